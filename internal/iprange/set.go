@@ -1,0 +1,93 @@
+package iprange
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// Range is the part of a subnet that is handed out.
+type Range struct {
+	Span
+	Subnet  netip.Prefix
+	Gateway netip.Addr
+}
+
+// Set is a range set: disjoint ranges of one family, of which an attachment
+// gets one address, less the excluded addresses.
+type Set struct {
+	Ranges  []Range
+	Exclude Spans
+}
+
+// RangeOf returns the range that holds a.
+func (s Set) RangeOf(a netip.Addr) (Range, bool) {
+	if i := s.position(a); i >= 0 {
+		return s.Ranges[i], true
+	}
+	return Range{}, false
+}
+
+func (s Set) position(a netip.Addr) int {
+	return slices.IndexFunc(s.Ranges, func(r Range) bool { return r.Contains(a) })
+}
+
+// Contains reports whether a lies in one of the ranges.
+func (s Set) Contains(a netip.Addr) bool { return s.position(a) >= 0 }
+
+// Usable reports whether a may be handed out: in range, no gateway, not excluded.
+func (s Set) Usable(a netip.Addr) bool {
+	r, in := s.RangeOf(a)
+	_, excluded := s.Exclude.Find(a)
+	return in && !excluded && a != r.Gateway
+}
+
+// String has the form that host-local's error messages use.
+func (s Set) String() string {
+	parts := make([]string, len(s.Ranges))
+	for i, r := range s.Ranges {
+		parts[i] = r.String()
+	}
+	return strings.Join(parts, ",")
+}
+
+// Obstacle tells a search that a cannot be had, nor anything after it up to
+// and including through. It returns the zero Addr if a can be had.
+type Obstacle func(a netip.Addr) (through netip.Addr, err error)
+
+// Next returns the first usable address after cursor that meets no obstacle,
+// going once round the set. A cursor outside the set starts at its beginning.
+// The result is the zero Addr if there is none.
+func (s Set) Next(cursor netip.Addr, obstacle Obstacle) (netip.Addr, error) {
+	for _, r := range s.rotated(cursor) {
+		for a := r.First; a.IsValid() && r.Contains(a); a = a.Next() {
+			if a == r.Gateway {
+				continue
+			}
+			if excluded, ok := s.Exclude.Find(a); ok {
+				a = excluded.Last
+				continue
+			}
+			through, err := obstacle(a)
+			if err != nil {
+				return netip.Addr{}, err
+			}
+			if !through.IsValid() {
+				return a, nil
+			}
+			a = through
+		}
+	}
+	return netip.Addr{}, nil
+}
+
+// rotated cuts the ranges after cursor and puts the part up to it last.
+func (s Set) rotated(cursor netip.Addr) []Range {
+	i := s.position(cursor)
+	if i < 0 {
+		return s.Ranges
+	}
+	after, upTo := s.Ranges[i], s.Ranges[i]
+	after.First, upTo.Last = cursor.Next(), cursor
+	return slices.Concat([]Range{after}, s.Ranges[i+1:], s.Ranges[:i], []Range{upTo})
+}

@@ -1,0 +1,100 @@
+// Package iprange is the arithmetic of address ranges: what a range set holds,
+// in which order, and what is left out. It never walks a span that it can skip.
+package iprange
+
+import (
+	"net/netip"
+	"slices"
+	"sort"
+)
+
+// Span is the addresses from First to Last, both included, of one family.
+type Span struct{ First, Last netip.Addr }
+
+// One is the span of a single address.
+func One(a netip.Addr) Span { return Span{a, a} }
+
+// SpanOf is every address of p.
+func SpanOf(p netip.Prefix) Span {
+	first := p.Masked().Addr()
+	b := first.AsSlice()
+	for bit := p.Bits(); bit < first.BitLen(); bit++ {
+		b[bit/8] |= 0x80 >> (bit % 8)
+	}
+	last, _ := netip.AddrFromSlice(b)
+	return Span{first, last}
+}
+
+// Contains reports whether a lies in s.
+func (s Span) Contains(a netip.Addr) bool {
+	return s.First.Compare(a) <= 0 && a.Compare(s.Last) <= 0
+}
+
+// Overlaps reports whether s and o share an address.
+func (s Span) Overlaps(o Span) bool { return s.Contains(o.First) || o.Contains(s.First) }
+
+// String has the form that host-local's error messages use.
+func (s Span) String() string { return s.First.String() + "-" + s.Last.String() }
+
+// Spans is a set of addresses, as sorted spans that neither overlap nor touch.
+type Spans []Span
+
+// Merge builds the set that covers all of spans. It reuses their storage.
+func Merge(spans []Span) Spans {
+	slices.SortFunc(spans, func(a, b Span) int { return a.First.Compare(b.First) })
+	merged := spans[:0]
+	for _, s := range spans {
+		n := len(merged)
+		if n == 0 || (merged[n-1].Last.Less(s.First) && merged[n-1].Last.Next() != s.First) {
+			merged = append(merged, s)
+		} else if merged[n-1].Last.Less(s.Last) {
+			merged[n-1].Last = s.Last
+		}
+	}
+	return merged
+}
+
+// search returns the position of the first span that ends at or after a.
+func (ss Spans) search(a netip.Addr) int {
+	return sort.Search(len(ss), func(i int) bool { return !ss[i].Last.Less(a) })
+}
+
+// Find returns the span that holds a.
+func (ss Spans) Find(a netip.Addr) (Span, bool) {
+	if i := ss.search(a); i < len(ss) && ss[i].Contains(a) {
+		return ss[i], true
+	}
+	return Span{}, false
+}
+
+// With returns the set with a added. It reuses the storage of ss.
+func (ss Spans) With(a netip.Addr) Spans {
+	i := ss.search(a)
+	if i < len(ss) && ss[i].Contains(a) {
+		return ss
+	}
+	joined, from, to := One(a), i, i
+	if i > 0 && ss[i-1].Last.Next() == a {
+		joined.First, from = ss[i-1].First, i-1
+	}
+	if i < len(ss) && ss[i].First == a.Next() {
+		joined.Last, to = ss[i].Last, i+1
+	}
+	return slices.Replace(ss, from, to, joined)
+}
+
+// Without returns the set with a taken out. It reuses the storage of ss.
+func (ss Spans) Without(a netip.Addr) Spans {
+	i := ss.search(a)
+	if i == len(ss) || !ss[i].Contains(a) {
+		return ss
+	}
+	rest := make([]Span, 0, 2)
+	if ss[i].First != a {
+		rest = append(rest, Span{ss[i].First, a.Prev()})
+	}
+	if ss[i].Last != a {
+		rest = append(rest, Span{a.Next(), ss[i].Last})
+	}
+	return slices.Replace(ss, i, i+1, rest...)
+}

@@ -1,0 +1,216 @@
+package store
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// careful opens never follow a link, wait on a FIFO or adopt a terminal.
+const careful = unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC
+
+// dir is an open directory. Working relative to it keeps one operation in one
+// directory, even if that is renamed or replaced meanwhile. It uses bare
+// descriptors because os.File costs several system calls more for each file.
+type dir struct {
+	fd   int
+	path string
+}
+
+// restart repeats a call that a signal interrupted, as FUSE and NFS allow.
+func restart(call func() error) error {
+	for {
+		if err := call(); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
+
+func openAt(at int, name string, flags int, mode uint32) (fd int, err error) {
+	err = restart(func() error {
+		fd, err = unix.Openat(at, name, flags, mode)
+		return err
+	})
+	return fd, err
+}
+
+func openDir(path string) (*dir, error) {
+	fd, err := openAt(unix.AT_FDCWD, path, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return &dir{fd, path}, nil
+}
+
+func (d *dir) close() {
+	if d != nil {
+		unix.Close(d.fd)
+	}
+}
+
+// wrap names the operation and the path in err, which may be nil.
+func (d *dir) wrap(op, name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &fs.PathError{Op: op, Path: filepath.Join(d.path, name), Err: err}
+}
+
+// sub opens a subdirectory, or returns nil.
+func (d *dir) sub(name string, create bool) *dir {
+	if d == nil {
+		return nil
+	}
+	const flags = unix.O_RDONLY | unix.O_DIRECTORY | careful
+	fd, err := openAt(d.fd, name, flags, 0)
+	if create && errors.Is(err, unix.ENOENT) {
+		_ = unix.Mkdirat(d.fd, name, 0o700) // the second open tells
+		fd, err = openAt(d.fd, name, flags, 0)
+	}
+	if err != nil {
+		return nil
+	}
+	return &dir{fd, filepath.Join(d.path, name)}
+}
+
+func (d *dir) names() ([]string, error) {
+	if _, err := unix.Seek(d.fd, 0, io.SeekStart); err != nil {
+		return nil, d.wrap("list", "", err)
+	}
+	var names []string
+	buf := make([]byte, 32<<10)
+	for {
+		var n int
+		err := restart(func() (err error) {
+			n, err = unix.Getdents(d.fd, buf)
+			return err
+		})
+		if err != nil || n == 0 {
+			return names, d.wrap("list", "", err)
+		}
+		_, _, names = unix.ParseDirent(buf[:n], -1, names)
+	}
+}
+
+func (d *dir) stat(name string) (st unix.Stat_t, err error) {
+	err = restart(func() error { return unix.Fstatat(d.fd, name, &st, unix.AT_SYMLINK_NOFOLLOW) })
+	return st, d.wrap("stat", name, err)
+}
+
+func (d *dir) remove(name string) error {
+	return d.wrap("remove", name, restart(func() error { return unix.Unlinkat(d.fd, name, 0) }))
+}
+
+// touch sets the mtime, in nanoseconds since 1970.
+func (d *dir) touch(name string, mtime int64) error {
+	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(mtime)}
+	return d.wrap("set the time of", name, restart(func() error {
+		return unix.UtimesNanoAt(d.fd, name, times, unix.AT_SYMLINK_NOFOLLOW)
+	}))
+}
+
+var (
+	errNotRegular = errors.New("not a regular file")
+	errTooLarge   = errors.New("too large")
+)
+
+// open opens a regular file and refuses anything else.
+func (d *dir) open(name string, flags int) (fd int, st unix.Stat_t, err error) {
+	// O_NOATIME spares a scan from dirtying every inode, but only the file's
+	// owner may ask for it.
+	fd, err = openAt(d.fd, name, flags|careful|unix.O_NOATIME, 0o600)
+	if errors.Is(err, unix.EPERM) {
+		fd, err = openAt(d.fd, name, flags|careful, 0o600)
+	}
+	switch {
+	case errors.Is(err, unix.ELOOP), errors.Is(err, unix.ENXIO), errors.Is(err, unix.EISDIR):
+		return -1, st, d.wrap("open", name, errNotRegular)
+	case err != nil:
+		return -1, st, d.wrap("open", name, err)
+	}
+	if err = unix.Fstat(fd, &st); err == nil && st.Mode&unix.S_IFMT != unix.S_IFREG {
+		err = errNotRegular
+	}
+	if err != nil {
+		unix.Close(fd)
+		return -1, st, d.wrap("open", name, err)
+	}
+	return fd, st, nil
+}
+
+// read returns a regular file of at most limit bytes, with its mtime.
+func (d *dir) read(name string, limit int64) (data []byte, mtime int64, err error) {
+	fd, st, err := d.open(name, unix.O_RDONLY)
+	if err != nil {
+		return nil, 0, err
+	}
+	defer unix.Close(fd)
+	if st.Size > limit {
+		return nil, 0, d.wrap("read", name, errTooLarge)
+	}
+	data, err = readAt(fd, make([]byte, st.Size), 0)
+	return data, st.Mtim.Nano(), d.wrap("read", name, err)
+}
+
+// readAt fills buf, or as much of it as the file has.
+func readAt(fd int, buf []byte, offset int64) ([]byte, error) {
+	done := 0
+	for done < len(buf) {
+		n, err := unix.Pread(fd, buf[done:], offset+int64(done))
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if err != nil || n == 0 {
+			return buf[:done], err
+		}
+		done += n
+	}
+	return buf, nil
+}
+
+func writeAt(fd int, data []byte, offset int64) error {
+	for len(data) > 0 {
+		n, err := unix.Pwrite(fd, data, offset)
+		switch {
+		case errors.Is(err, unix.EINTR):
+			continue
+		case err != nil:
+			return err
+		case n == 0:
+			return io.ErrShortWrite
+		}
+		data, offset = data[n:], offset+int64(n)
+	}
+	return nil
+}
+
+// create writes a new file in place, and removes it again if that fails.
+func (d *dir) create(name string, data []byte) error {
+	fd, err := openAt(d.fd, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|careful, 0o600)
+	if err != nil {
+		return d.wrap("create", name, err)
+	}
+	err = writeAt(fd, data, 0)
+	if closeErr := unix.Close(fd); err == nil {
+		err = closeErr
+	}
+	if err != nil {
+		return errors.Join(d.wrap("write", name, err), d.remove(name))
+	}
+	return nil
+}
+
+// recreate is create for a name that may be in use. It neither truncates nor
+// renames over the old file, since ext4 answers both by writing to the disk.
+func (d *dir) recreate(name string, data []byte) error {
+	err := d.create(name, data)
+	if errors.Is(err, fs.ErrExist) {
+		if err = d.remove(name); err == nil {
+			err = d.create(name, data)
+		}
+	}
+	return err
+}

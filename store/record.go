@@ -1,0 +1,230 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	recordsName = "records"
+	// maxRecord holds the longest ID and pod name with every byte escaped.
+	maxRecord = 2 << 20
+	// spareRecords is how many records may outlive their reservations. They are
+	// what restores files that were removed under running pods.
+	spareRecords = 1024
+)
+
+// PodUID is a pod's Kubernetes UID. It outlasts the pod's sandboxes.
+type PodUID string
+
+// Pod names the pod of a sandbox. It is empty outside Kubernetes.
+type Pod struct {
+	Namespace, Name string
+	UID             PodUID
+}
+
+// NetNS is what ADD saw of a sandbox's network namespace.
+type NetNS struct {
+	// Path is CNI_NETNS.
+	Path string
+	// Inode is 0 if Path was not a network namespace. The kernel reuses it.
+	Inode uint64
+	// Cookie is never reused within a boot. It is 0 before Linux 5.14.
+	Cookie uint64
+	// ParentDev and ParentInode identify the directory that held Path.
+	ParentDev, ParentInode uint64
+	// ProcessStart is the start time of PID, in ticks, for /proc/PID/ns/net.
+	ProcessStart uint64
+	// SeenFrom is where the plugin stood.
+	SeenFrom Vantage
+}
+
+// Vantage is the inodes of a process's own namespaces.
+type Vantage struct{ Mount, PID, Net uint64 }
+
+// Record is what is known of an attachment beyond its reservation files.
+type Record struct {
+	Owner  Owner
+	Boot   BootID
+	Uptime time.Duration
+	NetNS  NetNS
+	Pod    Pod
+
+	bindings []binding
+}
+
+// binding ties a record to one reservation file.
+type binding struct {
+	addr  netip.Addr
+	mtime int64
+}
+
+// Addresses returns what the attachment was given.
+func (r *Record) Addresses() []netip.Addr {
+	addrs := make([]netip.Addr, len(r.bindings))
+	for i, b := range r.bindings {
+		addrs[i] = b.addr
+	}
+	return addrs
+}
+
+// recordName is a hash because an ID can be longer than a file name. If two
+// owners ever shared one, the earlier would merely lose its record.
+func recordName(o Owner) string { return strconv.FormatUint(digest(o.encode()), 16) }
+
+// The fields of a record in file order, one to a line, for encode and decode alike.
+type (
+	textField struct {
+		key   string
+		value *string
+	}
+	numberField struct {
+		key   string
+		value *uint64
+	}
+)
+
+func (r *Record) fields(uptime *uint64) ([7]textField, [9]numberField) {
+	ns := &r.NetNS
+	return [...]textField{
+			{"id", (*string)(&r.Owner.ID)}, {"ifname", (*string)(&r.Owner.IfName)}, {"boot", (*string)(&r.Boot)},
+			{"pod-namespace", &r.Pod.Namespace}, {"pod-name", &r.Pod.Name}, {"pod-uid", (*string)(&r.Pod.UID)},
+			{"netns", &ns.Path},
+		}, [...]numberField{
+			{"uptime", uptime}, {"netns-inode", &ns.Inode}, {"netns-cookie", &ns.Cookie},
+			{"parent-dev", &ns.ParentDev}, {"parent-inode", &ns.ParentInode}, {"process-start", &ns.ProcessStart},
+			{"from-mnt", &ns.SeenFrom.Mount}, {"from-pid", &ns.SeenFrom.PID}, {"from-net", &ns.SeenFrom.Net},
+		}
+}
+
+func (r *Record) encode() []byte {
+	uptime := uint64(r.Uptime)
+	texts, numbers := r.fields(&uptime)
+	b := make([]byte, 0, 768)
+	for _, f := range texts {
+		b = append(strconv.AppendQuote(append(b, f.key+" "...), *f.value), '\n')
+	}
+	for _, f := range numbers {
+		b = append(strconv.AppendUint(append(b, f.key+" "...), *f.value, 10), '\n')
+	}
+	for _, bound := range r.bindings {
+		b = append(bound.addr.AppendTo(append(b, "address "...)), ' ')
+		b = append(strconv.AppendInt(b, bound.mtime, 10), '\n')
+	}
+	return b
+}
+
+// decodeRecord returns nil unless body is a whole record.
+func decodeRecord(body []byte) *Record {
+	r, rest, whole := new(Record), string(body), true
+	next := func(key string) string {
+		var line string
+		line, rest, _ = strings.Cut(rest, "\n")
+		found, value, _ := strings.Cut(line, " ")
+		whole = whole && found == key
+		return value
+	}
+	var uptime uint64
+	texts, numbers := r.fields(&uptime)
+	for _, f := range texts {
+		text, err := strconv.Unquote(next(f.key))
+		*f.value, whole = strings.Clone(text), whole && err == nil // the clone lets go of the body
+	}
+	for _, f := range numbers {
+		n, err := strconv.ParseUint(next(f.key), 10, 64)
+		*f.value, whole = n, whole && err == nil
+	}
+	for whole && rest != "" {
+		addrText, mtimeText, _ := strings.Cut(next("address"), " ")
+		addr, badAddr := netip.ParseAddr(addrText)
+		mtime, badTime := strconv.ParseInt(mtimeText, 10, 64)
+		r.bindings, whole = append(r.bindings, binding{addr, mtime}), whole && badAddr == nil && badTime == nil
+	}
+	if !whole {
+		return nil
+	}
+	r.Uptime = time.Duration(uptime)
+	return r
+}
+
+func (s *side) recordsDir(create bool) *dir {
+	if s.records == nil {
+		s.records = s.top(create).sub(recordsName, create)
+	}
+	return s.records
+}
+
+func (s *side) readRecord(name string) *Record {
+	d := s.recordsDir(false)
+	if d == nil {
+		return nil
+	}
+	data, _, _ := d.read(name, maxRecord)
+	return decodeRecord(recordKind.unseal(data))
+}
+
+func (s *side) writeRecord(r *Record) {
+	if d := s.recordsDir(true); d != nil {
+		_ = d.recreate(recordName(r.Owner), recordKind.seal(r.encode()))
+	}
+}
+
+func (s *side) removeRecord(name string) {
+	if d := s.recordsDir(false); d != nil {
+		_ = d.remove(name)
+	}
+}
+
+func (s *side) recordNames() []string {
+	d := s.recordsDir(false)
+	if d == nil {
+		return nil
+	}
+	names, _ := d.names()
+	return names
+}
+
+func (s *side) allRecords(ctx context.Context) []*Record {
+	var all []*Record
+	for _, name := range s.recordNames() {
+		if ctx.Err() != nil {
+			break
+		}
+		if r := s.readRecord(name); r != nil {
+			all = append(all, r)
+		}
+	}
+	return all
+}
+
+// trimRecords drops the oldest records that have no reservation, once there are
+// too many. Only another writer or a crash leaves such records, and both lead
+// to a scan, so calling this from the scan keeps them bounded.
+func (s *side) trimRecords(all []Reservation) {
+	names := s.recordNames()
+	if len(names) <= spareRecords {
+		return
+	}
+	needed := make(map[string]bool, len(all))
+	for _, r := range all {
+		needed[recordName(r.Owner)] = true
+	}
+	spare := slices.DeleteFunc(names, func(name string) bool { return needed[name] })
+	if len(spare) <= spareRecords {
+		return
+	}
+	written := make(map[string]int64, len(spare))
+	for _, name := range spare {
+		st, _ := s.records.stat(name)
+		written[name] = st.Mtim.Nano()
+	}
+	slices.SortFunc(spare, func(a, b string) int { return cmp.Compare(written[a], written[b]) })
+	for _, name := range spare[:len(spare)-spareRecords] {
+		s.removeRecord(name)
+	}
+}

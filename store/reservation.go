@@ -1,0 +1,133 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+)
+
+// maxReservation is twice what Linux lets one environment variable hold, so no
+// container ID that reached a plugin is too long.
+const maxReservation = 256 << 10
+
+// ContainerID is a runtime's name for a sandbox. Read from a file, it is any text.
+type ContainerID string
+
+// IfName is the name of an interface inside a sandbox.
+type IfName string
+
+// Owner is the attachment that a reservation belongs to. Old files have no
+// IfName, and an empty file has no ID either.
+type Owner struct {
+	ID     ContainerID
+	IfName IfName
+}
+
+// Covers reports whether a reservation that names o belongs to attachment.
+func (o Owner) Covers(attachment Owner) bool {
+	return o.ID != "" && o.ID == attachment.ID && (o.IfName == "" || o.IfName == attachment.IfName)
+}
+
+func (o Owner) encode() []byte { return []byte(string(o.ID) + "\r\n" + string(o.IfName)) }
+
+func parseOwner(data []byte) Owner {
+	trim := func(s string) string {
+		return strings.TrimFunc(s, func(r rune) bool { return r == 0 || r == '\ufeff' || unicode.IsSpace(r) })
+	}
+	id, ifName, _ := strings.Cut(trim(string(data)), "\n")
+	return Owner{ContainerID(trim(id)), IfName(trim(ifName))}
+}
+
+// Reservation is a directory entry that is named for an address.
+type Reservation struct {
+	Addr  netip.Addr
+	Owner Owner
+	// Junk is set if the entry is not a readable file, and says why. Junk takes
+	// up its address, has no owner, and is never removed.
+	Junk error
+	// Record is nil unless a record is bound to this very file.
+	Record *Record
+
+	mtime int64
+}
+
+// Same reports whether r and o are one file that has not been remade.
+func (r Reservation) Same(o Reservation) bool {
+	return r.Addr == o.Addr && r.Owner == o.Owner && r.mtime == o.mtime && r.Junk == nil && o.Junk == nil
+}
+
+// EarlierBoot reports whether the record shows that r was made before the
+// machine last booted. An mtime cannot show that: the clock may have been stepped.
+func (r Reservation) EarlierBoot(now Instant) bool {
+	return r.Record != nil && r.Record.Boot != "" && now.Boot != "" && r.Record.Boot != now.Boot
+}
+
+// Age is on the boot clock if the record allows, else from the file's mtime.
+func (r Reservation) Age(now Instant) time.Duration {
+	if r.Record != nil && r.Record.Boot != "" && r.Record.Boot == now.Boot {
+		return max(now.Uptime-r.Record.Uptime, 0)
+	}
+	return max(now.Wall.Sub(time.Unix(0, r.mtime)), 0)
+}
+
+// bind attaches record if it was made for this file. After host-local or an
+// admin has remade the file, the record describes some other sandbox.
+func (r *Reservation) bind(record *Record) {
+	if record != nil && record.Owner == r.Owner && slices.Contains(record.bindings, binding{r.Addr, r.mtime}) {
+		r.Record, r.Owner = record, record.Owner // the same text, held once
+	}
+}
+
+// listAddresses returns the entries that host-local would take for addresses.
+func listAddresses(d *dir) ([]netip.Addr, error) {
+	names, err := d.names()
+	addrs := make([]netip.Addr, 0, len(names))
+	var buf [len("ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff")]byte
+	for _, name := range names {
+		a, bad := netip.ParseAddr(name)
+		if bad == nil && a.Zone() == "" && !a.Is4In6() && string(a.AppendTo(buf[:0])) == name {
+			addrs = append(addrs, a)
+		}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(addrs), err
+}
+
+func readReservation(d *dir, addr netip.Addr) (r Reservation, found bool, err error) {
+	data, mtime, err := d.read(addr.String(), maxReservation)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return r, false, nil
+	case errors.Is(err, errNotRegular), errors.Is(err, errTooLarge), errors.Is(err, fs.ErrPermission):
+		st, _ := d.stat(addr.String())
+		return Reservation{Addr: addr, Junk: err, mtime: st.Mtim.Nano()}, true, nil
+	case err != nil:
+		return Reservation{Addr: addr, Junk: err}, true, err
+	}
+	return Reservation{Addr: addr, Owner: parseOwner(data), mtime: mtime}, true, nil
+}
+
+// readAll reads every reservation. One bad file does not stop the others.
+func readAll(ctx context.Context, d *dir) ([]Reservation, error) {
+	addrs, err := listAddresses(d)
+	errs := []error{err}
+	all := make([]Reservation, 0, len(addrs))
+	for _, addr := range addrs {
+		if ctx.Err() != nil {
+			break
+		}
+		r, found, err := readReservation(d, addr)
+		if err != nil {
+			errs = append(errs, err)
+		}
+		if found {
+			all = append(all, r)
+		}
+	}
+	return all, errors.Join(errs...)
+}

@@ -1,0 +1,160 @@
+// Package store keeps a network's reservations in host-local's files, under
+// host-local's lock, with side state next to them.
+//
+// The reservation files are the only truth. The real host-local may use the
+// directory at any moment, and admins remove files by hand. Side state (records,
+// cooling stamps, settings and the owner index) may be missing, torn, stale or
+// unwritable; that never fails a call and never frees an address.
+//
+// The package knows nothing of CNI verbs or runtimes. docs/store.md has the format.
+package store
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+)
+
+// DefaultDataDir is where host-local keeps its networks.
+const DefaultDataDir = "/var/lib/cni/networks"
+
+// Network is the name of a CNI network.
+type Network string
+
+// Valid reports whether n names a directory of its own inside a data directory.
+func (n Network) Valid() bool {
+	return n != "" && n[0] != '.' && !strings.ContainsAny(string(n), "/\x00")
+}
+
+// Store is one network's directory. It holds nothing open between calls.
+type Store struct {
+	dataDir string
+	network Network
+	clock   Clock
+}
+
+// Open returns the store of a network. It touches no file.
+func Open(dataDir string, network Network, clock Clock) (*Store, error) {
+	if !network.Valid() {
+		return nil, fmt.Errorf("%q is not a network name", network)
+	}
+	return &Store{dataDir: dataDir, network: network, clock: clock}, nil
+}
+
+// Networks lists the networks that have a directory or side state in dataDir.
+func Networks(dataDir string) ([]Network, error) {
+	entries, err := os.ReadDir(dataDir)
+	if err != nil {
+		return nil, err
+	}
+	withSideState, _ := os.ReadDir(filepath.Join(dataDir, sideRoot))
+	var networks []Network
+	for _, e := range append(entries, withSideState...) {
+		if n := Network(e.Name()); e.IsDir() && n.Valid() && n != "lost+found" {
+			networks = append(networks, n)
+		}
+	}
+	slices.Sort(networks)
+	return slices.Compact(networks), nil
+}
+
+// Network returns the network's name.
+func (s *Store) Network() Network { return s.network }
+
+// DataDir returns the directory that holds the network's directory.
+func (s *Store) DataDir() string { return s.dataDir }
+
+// Dir returns the network's directory.
+func (s *Store) Dir() string { return filepath.Join(s.dataDir, string(s.network)) }
+
+// Update runs change under the network's lock, making the directory if need be.
+// If change fails, the reservations that it made are removed; what it released
+// stays released. Waiting for the lock ends with a *LockTimeoutError.
+func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change func(*Tx) error) error {
+	held, err := acquire(ctx, s.Dir(), lockTimeout)
+	if err != nil {
+		return err
+	}
+	defer held.release()
+
+	tx := begin(s, held.dir)
+	defer tx.finish()
+	if err := change(tx); err != nil {
+		return errors.Join(err, tx.rollBack())
+	}
+	return nil
+}
+
+// Snapshot is a network as read without the lock. Any of it may be out of date.
+type Snapshot struct {
+	// Exists is whether the network has a directory.
+	Exists bool
+	// Reservations are in address order.
+	Reservations []Reservation
+	// Records holds every readable record, bound to a reservation or not.
+	Records []*Record
+}
+
+// Snapshot reads the whole network and writes nothing. It returns what it could
+// read along with any error.
+func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) {
+	side := s.side()
+	defer side.close()
+	// Records first: a record then never names a reservation that is absent only
+	// because its ADD had yet to run.
+	snap := Snapshot{Records: side.allRecords(ctx)}
+
+	d, err := openDir(s.Dir())
+	if errors.Is(err, fs.ErrNotExist) {
+		return snap, nil
+	} else if err != nil {
+		return snap, err
+	}
+	defer d.close()
+	snap.Exists = true
+	snap.Reservations, err = readAll(ctx, d)
+	for _, record := range snap.Records {
+		for _, b := range record.bindings {
+			i, found := slices.BinarySearchFunc(snap.Reservations, b.addr, func(r Reservation, a netip.Addr) int { return r.Addr.Compare(a) })
+			if found {
+				snap.Reservations[i].bind(record)
+			}
+		}
+	}
+	return snap, cmp.Or(ctx.Err(), err)
+}
+
+// Addresses lists the taken addresses in order, without the lock.
+func (s *Store) Addresses() ([]netip.Addr, error) {
+	d, err := openDir(s.Dir())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer d.close()
+	return listAddresses(d)
+}
+
+// Cooling reads, without the lock, the stamps that are newer than cooldown.
+func (s *Store) Cooling(cooldown time.Duration) *Cooling {
+	side := s.side()
+	defer side.close()
+	cooling, _ := side.readCooling(s.clock(), cooldown)
+	return cooling
+}
+
+// Settings returns what [Tx.SaveSettings] last stored, or nil.
+func (s *Store) Settings() []byte {
+	side := s.side()
+	defer side.close()
+	return side.readSettings()
+}
