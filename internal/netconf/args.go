@@ -1,0 +1,142 @@
+package netconf
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+// ArgsError is a CNI_ARGS that cannot be used.
+type ArgsError struct{ error }
+
+// request is an address that the caller asks for, with or without a mask.
+type request netip.Addr
+
+func (r *request) UnmarshalText(text []byte) error {
+	if len(text) == 0 {
+		return nil
+	}
+	a, ok := parseAddr(string(text))
+	if strings.Contains(string(text), "/") {
+		p, err := netip.ParsePrefix(string(text))
+		a, ok = p.Addr().Unmap(), err == nil
+	}
+	if !ok {
+		return errors.New("invalid IP address " + clip(string(text)))
+	}
+	*r = request(a)
+	return nil
+}
+
+// RequestedInArgs checks CNI_ARGS as host-local does and returns its IP=, or
+// the zero Addr.
+func RequestedInArgs(cniArgs string) (netip.Addr, error) {
+	// LoadArgs finds fields by the name of the argument.
+	var known struct {
+		types.CommonArgs
+		IP                                                                       request
+		K8S_POD_NAMESPACE, K8S_POD_NAME, K8S_POD_UID, K8S_POD_INFRA_CONTAINER_ID types.UnmarshallableString
+	}
+	if err := types.LoadArgs(cniArgs, &known); err != nil {
+		return netip.Addr{}, &ArgsError{err}
+	}
+	return netip.Addr(known.IP), nil
+}
+
+// PodInArgs picks the pod out of CNI_ARGS and ignores all else.
+func PodInArgs(cniArgs string) store.Pod {
+	var pod store.Pod
+	for pair := range strings.SplitSeq(cniArgs, ";") {
+		key, value, _ := strings.Cut(pair, "=")
+		SetPodArg(&pod, key, value)
+	}
+	return pod
+}
+
+// SetPodArg notes one CNI argument in pod, if it is about the pod.
+func SetPodArg(pod *store.Pod, key, value string) {
+	switch key {
+	case "K8S_POD_NAMESPACE":
+		pod.Namespace = value
+	case "K8S_POD_NAME":
+		pod.Name = value
+	case "K8S_POD_UID":
+		pod.UID = store.PodUID(value)
+	}
+}
+
+// requested gathers args.cni.ips and runtimeConfig.ips.
+func requested(top, runtimeConfig object) ([]netip.Addr, error) {
+	args, err := asObject("args", top.get("args"))
+	if err != nil {
+		return nil, err
+	}
+	cni, err := asObject("args.cni", args.get("cni"))
+	if err != nil {
+		return nil, err
+	}
+	first, err := readRequests("args.cni.ips", cni.get("ips"))
+	if err != nil {
+		return nil, err
+	}
+	second, err := readRequests("runtimeConfig.ips", runtimeConfig.get("ips"))
+	return append(first, second...), err
+}
+
+func readRequests(key string, raw json.RawMessage) ([]netip.Addr, error) {
+	list, err := asList(key, raw)
+	if err != nil {
+		return nil, err
+	}
+	if len(list) > MaxRanges {
+		return nil, &Error{Msg: fmt.Sprintf("%s has %d entries; the limit is %d", key, len(list), MaxRanges)}
+	}
+	addrs := make([]netip.Addr, len(list))
+	for i, item := range list {
+		text, err := asString(key, item)
+		if err != nil {
+			return nil, err
+		}
+		if text == "" {
+			return nil, &Error{Msg: "cannot understand ip: IP <nil> not v4 nor v6", Details: key + " has an empty entry"}
+		}
+		if err := (*request)(&addrs[i]).UnmarshalText([]byte(text)); err != nil {
+			return nil, &Error{Msg: key + ": " + err.Error()}
+		}
+	}
+	return addrs, nil
+}
+
+// ValidAttachments reads the attachments that a GC call wants kept. The spec
+// has had two names for the key, and libcni sends both.
+func ValidAttachments(data []byte) ([]store.Owner, error) {
+	top, err := asObject("network config", data)
+	if err != nil {
+		return nil, err
+	}
+	var owners []store.Owner
+	for _, key := range []string{"cni.dev/valid-attachments", "cni.dev/attachments"} {
+		raw := top.get(key)
+		if raw == nil {
+			continue
+		}
+		var list []types.GCAttachment
+		bad := invalid(key, raw, "want a list of objects with containerID and ifname")
+		if json.Unmarshal(raw, &list) != nil {
+			return nil, bad
+		}
+		for _, a := range list {
+			if a.ContainerID == "" {
+				return nil, bad // a misspelt field must not read as "keep nothing"
+			}
+			owners = append(owners, store.Owner{ID: store.ContainerID(a.ContainerID), IfName: store.IfName(a.IfName)})
+		}
+	}
+	return owners, nil
+}

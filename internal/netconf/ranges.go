@@ -1,0 +1,212 @@
+package netconf
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/containernetworking/cni/pkg/version"
+
+	"github.com/ipamlocal/ipam-local/internal/iprange"
+)
+
+// writtenRange is a range as the config has it, before defaults and checks.
+type writtenRange struct {
+	key                 string
+	subnet              netip.Prefix
+	start, end, gateway netip.Addr
+}
+
+// rangeSets gathers the range sets in host-local's order, which numbers the
+// cursor files: the runtime's, then the top-level subnet, then ranges.
+func rangeSets(ipam, runtimeConfig object, cniVersion string) ([]iprange.Set, error) {
+	budget := MaxRanges
+	written, err := readSets("runtimeConfig.ipRanges", runtimeConfig.get("ipRanges"), &budget)
+	if err != nil {
+		return nil, err
+	}
+	single, err := readRange("ipam", ipam)
+	if err != nil {
+		return nil, err
+	}
+	if single.subnet.IsValid() {
+		written = append(written, []writtenRange{single})
+		budget--
+	}
+	listed, err := readSets("ipam.ranges", ipam.get("ranges"), &budget)
+	if err != nil {
+		return nil, err
+	}
+	written = append(written, listed...)
+
+	sets := make([]iprange.Set, len(written))
+	for i, ranges := range written {
+		var problem *Error
+		if sets[i], problem = checkSet(ranges); problem != nil {
+			problem.Msg = fmt.Sprintf("invalid range set %d: %s", i, problem.Msg)
+			return nil, problem
+		}
+	}
+	return sets, checkTogether(sets, cniVersion)
+}
+
+func readSets(key string, raw json.RawMessage, budget *int) ([][]writtenRange, error) {
+	list, err := asList(key, raw)
+	if err != nil {
+		return nil, err
+	}
+	var sets [][]writtenRange
+	for i, rawSet := range list {
+		setKey := key + "[" + strconv.Itoa(i) + "]"
+		items, err := decode[[]json.RawMessage](setKey, rawSet, `want a list of ranges, as in "ranges": [[{"subnet": "10.0.0.0/24"}]]`)
+		if err != nil {
+			return nil, err
+		}
+		if *budget -= max(len(items), 1); *budget < 0 {
+			return nil, &Error{Msg: fmt.Sprintf("%s has too many ranges; the limit is %d in all", key, MaxRanges)}
+		}
+		set := make([]writtenRange, len(items))
+		for j, item := range items {
+			rangeKey := setKey + "[" + strconv.Itoa(j) + "]"
+			fields, err := asObject(rangeKey, item)
+			if err != nil {
+				return nil, err
+			}
+			if set[j], err = readRange(rangeKey, fields); err != nil {
+				return nil, err
+			}
+		}
+		sets = append(sets, set)
+	}
+	return sets, nil
+}
+
+func readRange(key string, fields object) (w writtenRange, err error) {
+	w.key = key
+	if raw := fields.get("subnet"); raw != nil {
+		text, err := asString(key+".subnet", raw)
+		if err != nil {
+			return w, err
+		}
+		if w.subnet, err = netip.ParsePrefix(text); err != nil {
+			return w, &Error{Msg: key + ".subnet: invalid CIDR address: " + clip(text), Details: `want a subnet such as "10.0.0.0/24"`}
+		}
+	}
+	if w.start, err = readAddr(key, fields, "rangeStart"); err != nil {
+		return w, err
+	}
+	if w.end, err = readAddr(key, fields, "rangeEnd"); err != nil {
+		return w, err
+	}
+	w.gateway, err = readAddr(key, fields, "gateway")
+	return w, err
+}
+
+func readAddr(key string, fields object, name string) (netip.Addr, error) {
+	text, err := asString(key+"."+name, fields.get(name))
+	if err != nil || text == "" {
+		return netip.Addr{}, err
+	}
+	a, ok := parseAddr(text)
+	if !ok {
+		return a, &Error{Msg: key + "." + name + ": invalid IP address: " + clip(text)}
+	}
+	return a, nil
+}
+
+// check fills in the defaults. Its messages are host-local's.
+func (w writtenRange) check() (iprange.Range, *Error) {
+	r := iprange.Range{Subnet: w.subnet, Gateway: w.gateway}
+	fail := func(field, msg string) (iprange.Range, *Error) {
+		return r, &Error{Msg: msg, Details: "see " + w.key + "." + field}
+	}
+	base := w.subnet.Addr()
+	switch {
+	case !w.subnet.IsValid():
+		return r, &Error{Msg: "IP <nil> not v4 nor v6", Details: w.key + ".subnet is missing"}
+	case w.subnet.Bits() > base.BitLen()-2:
+		return fail("subnet", fmt.Sprintf("Network %s too small to allocate from", w.subnet))
+	case base.Is4In6():
+		return fail("subnet: "+w.subnet.String(), "IPNet IP and Mask version mismatch")
+	case w.subnet != w.subnet.Masked():
+		return fail("subnet: "+w.subnet.String(), fmt.Sprintf("Network has host bits set. For a subnet mask of length %d the network address is %s", w.subnet.Bits(), w.subnet.Masked().Addr()))
+	}
+
+	if !r.Gateway.IsValid() {
+		r.Gateway = base.Next()
+	}
+	r.Span = iprange.Span{First: base.Next(), Last: iprange.SpanOf(w.subnet).Last}
+	if base.Is4() {
+		r.Last = r.Last.Prev() // the broadcast address
+	}
+	if w.start.IsValid() {
+		if !w.subnet.Contains(w.start) {
+			return fail("rangeStart", fmt.Sprintf("RangeStart %s not in network %s", w.start, w.subnet))
+		}
+		r.First = w.start
+	}
+	if w.end.IsValid() {
+		if !w.subnet.Contains(w.end) || w.end.Less(r.First) {
+			return fail("rangeEnd, which must lie in the subnet and not before rangeStart", fmt.Sprintf("RangeEnd %s not in network %s", w.end, w.subnet))
+		}
+		r.Last = w.end
+	}
+	if r.Last.Less(r.First) {
+		return fail("rangeStart", fmt.Sprintf("RangeStart %s is after RangeEnd %s in network %s", r.First, r.Last, w.subnet))
+	}
+	return r, nil
+}
+
+func checkSet(written []writtenRange) (iprange.Set, *Error) {
+	var set iprange.Set
+	if len(written) == 0 {
+		return set, &Error{Msg: "empty range set", Details: "each list in ranges needs a subnet"}
+	}
+	for _, w := range written {
+		r, problem := w.check()
+		if problem != nil {
+			return set, problem
+		}
+		set.Ranges = append(set.Ranges, r)
+		if r.First.Is4() != set.Ranges[0].First.Is4() {
+			return set, &Error{Msg: "mixed address families", Details: fmt.Sprintf("give %s.subnet %s a range set of its own", w.key, w.subnet)}
+		}
+	}
+	for i, a := range set.Ranges {
+		for j := i + 1; j < len(set.Ranges); j++ {
+			if b := set.Ranges[j]; a.Overlaps(b.Span) {
+				return set, &Error{Msg: fmt.Sprintf("subnets %s and %s overlap", a, b), Details: "see " + written[i].key + " and " + written[j].key}
+			}
+		}
+	}
+	return set, nil
+}
+
+func checkTogether(sets []iprange.Set, cniVersion string) error {
+	v4 := 0
+	for _, s := range sets {
+		if s.Ranges[0].First.Is4() {
+			v4++
+		}
+	}
+	if v4 > 1 || len(sets)-v4 > 1 {
+		if ok, _ := version.GreaterThanOrEqualTo(cniVersion, "0.3.0"); !ok {
+			return &Error{
+				Msg:     fmt.Sprintf("CNI version %v does not support more than 1 address per family", cniVersion),
+				Details: "raise cniVersion to 0.3.0 or later",
+			}
+		}
+	}
+	for i, a := range sets {
+		for j := i + 1; j < len(sets); j++ {
+			for _, r := range a.Ranges {
+				if slices.ContainsFunc(sets[j].Ranges, func(o iprange.Range) bool { return r.Overlaps(o.Span) }) {
+					return &Error{Msg: fmt.Sprintf("range set %d overlaps with %d", i, j), Details: "see the range " + r.String() + " in ranges"}
+				}
+			}
+		}
+	}
+	return nil
+}

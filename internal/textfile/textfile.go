@@ -1,0 +1,58 @@
+// Package textfile reads small config files the way people save them.
+package textfile
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"syscall"
+	"unicode/utf16"
+)
+
+// Read returns the file as UTF-8 with no byte order mark and with \n ending
+// each line. It refuses a file of more than limit bytes, and never waits on a FIFO.
+func Read(path string, limit int64) ([]byte, error) {
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if info.Mode()&fs.ModeNamedPipe != 0 {
+		return nil, fmt.Errorf("%s is a FIFO, not a file", path)
+	}
+	data, err := io.ReadAll(io.LimitReader(f, limit+1))
+	if err != nil {
+		return nil, err
+	}
+	if int64(len(data)) > limit {
+		return nil, fmt.Errorf("%s is larger than the limit of %d bytes", path, limit)
+	}
+	return Normalise(data), nil
+}
+
+// Normalise undoes byte order marks, UTF-16, and CRLF or CR line ends.
+func Normalise(data []byte) []byte {
+	if rest, ok := bytes.CutPrefix(data, []byte{0xff, 0xfe}); ok {
+		data = fromUTF16(rest, binary.LittleEndian)
+	} else if rest, ok := bytes.CutPrefix(data, []byte{0xfe, 0xff}); ok {
+		data = fromUTF16(rest, binary.BigEndian)
+	}
+	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
+	return bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
+}
+
+func fromUTF16(data []byte, order binary.ByteOrder) []byte {
+	units := make([]uint16, len(data)/2)
+	for i := range units {
+		units[i] = order.Uint16(data[2*i:])
+	}
+	return []byte(string(utf16.Decode(units)))
+}

@@ -1,0 +1,94 @@
+package ipam
+
+import (
+	"errors"
+	"io/fs"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+// errPluginNotAvailable is the spec's code for a STATUS that fails.
+const errPluginNotAvailable = 50
+
+// CNIError gives err its CNI code. Where the spec has none that fits, such as
+// for a full range, the code is host-local's: 999.
+func CNIError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return coded(err)
+}
+
+func coded(err error) *types.Error {
+	text := strings.ReplaceAll(err.Error(), "\n", "; ")
+	if e, ok := errors.AsType[*types.Error](err); ok {
+		return e
+	}
+	if e, ok := errors.AsType[*refusal](err); ok {
+		code := types.ErrInternal
+		if e.cause == onlyCooling {
+			code = types.ErrTryAgainLater
+		}
+		return types.NewError(code, text, e.details)
+	}
+	if e, ok := errors.AsType[*netconf.Error](err); ok {
+		return types.NewError(types.ErrInvalidNetworkConfig, e.Msg, e.Details)
+	}
+	if _, ok := errors.AsType[*netconf.ArgsError](err); ok {
+		return types.NewError(types.ErrInvalidEnvironmentVariables, text, "see CNI_ARGS")
+	}
+	if e, ok := errors.AsType[*store.LockTimeoutError](err); ok {
+		return types.NewError(types.ErrTryAgainLater, text, "lslocks shows which process holds "+e.Path+"; the wait is set by ipam.lockTimeout")
+	}
+	if _, ok := errors.AsType[*fs.PathError](err); ok {
+		return types.NewError(types.ErrIOFailure, text, "check that the data directory's filesystem is writable and has free blocks and inodes")
+	}
+	return types.NewError(types.ErrInternal, text, "")
+}
+
+// retryable rewords a DEL error. containerd takes one that has either of these
+// phrases for success, and would never try again.
+func retryable(err error) error {
+	e := coded(err)
+	reword := strings.NewReplacer("no such file or directory", "ENOENT", "not found", "absent")
+	return types.NewError(e.Code, reword.Replace(e.Msg), reword.Replace(e.Details))
+}
+
+// cause is why an ADD was refused.
+type cause uint8
+
+const (
+	badRequest  cause = iota // nothing that the store holds could change the answer
+	repeated                 // the attachment has an address already
+	unavailable              // a requested address is taken
+	full
+	onlyCooling
+)
+
+// refusal is an ADD that cannot be granted. Its message is host-local's.
+type refusal struct {
+	cause        cause
+	msg, details string
+	// obstacles are the reservations whose death would change the answer.
+	obstacles []store.Reservation
+}
+
+func (r *refusal) Error() string { return r.msg }
+
+func noAddresses(set iprange.Set) string {
+	return "no IP addresses available in range set: " + set.String()
+}
+
+// advice names the command that explains a full range.
+func advice(conf *netconf.Config) string {
+	command := "ipam-gc status --network " + string(conf.Network)
+	if conf.DataDir != store.DefaultDataDir {
+		command += " --data-dir " + conf.DataDir
+	}
+	return "to see who holds them, run: " + command
+}

@@ -1,0 +1,162 @@
+// Package ipam is the plugin's verbs. Each parses, calls the store and answers.
+package ipam
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/cnicache"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+// Kernel is the collector's view, and what ADD needs to make a record.
+type Kernel interface {
+	gc.Kernel
+	Identify(netnsPath string) store.NetNS
+}
+
+// Plugin is the verbs with what they need from outside.
+type Plugin struct {
+	Clock  store.Clock
+	Kernel Kernel
+	// CacheDir is libcni's. GC looks there for the netns of a file with no record.
+	CacheDir string
+}
+
+func ownerOf(args *skel.CmdArgs) store.Owner {
+	return store.Owner{ID: store.ContainerID(args.ContainerID), IfName: store.IfName(args.IfName)}
+}
+
+func (p Plugin) locate(args *skel.CmdArgs) (*store.Store, netconf.Location, error) {
+	where, err := netconf.Locate(args.StdinData)
+	if err != nil {
+		return nil, where, err
+	}
+	s, err := store.Open(where.DataDir, where.Network, p.Clock)
+	return s, where, err
+}
+
+// Del releases all that it can of what the attachment holds, by owner alone.
+func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
+	s, where, err := p.locate(args)
+	if err != nil {
+		return err
+	}
+	owner, pod := ownerOf(args), netconf.PodInArgs(args.Args)
+	err = s.Update(ctx, where.LockTimeout, func(tx *store.Tx) error {
+		owned, err := tx.Search(owner)
+		errs := []error{err}
+		for _, r := range owned {
+			if !belongsElsewhere(r, owned) {
+				_, err := tx.Release(r, pod.UID)
+				errs = append(errs, err)
+			}
+		}
+		if err == nil && !slices.ContainsFunc(owned, func(r store.Reservation) bool { return r.Record != nil }) {
+			tx.Forget(owner)
+		}
+		return errors.Join(errs...)
+	})
+	if err == nil {
+		return nil
+	}
+	if _, absent := os.Lstat(s.Dir()); errors.Is(absent, fs.ErrNotExist) {
+		return nil // no directory and no room to make one: there is nothing to release
+	}
+	return retryable(err)
+}
+
+// belongsElsewhere spots an old file with a bare ID next to one of the same family
+// that names the interface. The old one is another interface's, and may be live.
+func belongsElsewhere(r store.Reservation, owned []store.Reservation) bool {
+	return r.Owner.IfName == "" && slices.ContainsFunc(owned, func(o store.Reservation) bool {
+		return o.Owner.IfName != "" && o.Addr.Is4() == r.Addr.Is4()
+	})
+}
+
+// Check passes while the attachment holds any address.
+func (p Plugin) Check(ctx context.Context, args *skel.CmdArgs) error {
+	s, where, err := p.locate(args)
+	if err != nil {
+		return err
+	}
+	return s.Update(ctx, where.LockTimeout, func(tx *store.Tx) error {
+		switch owned, err := tx.Search(ownerOf(args)); {
+		case len(owned) > 0:
+			return nil
+		case err != nil:
+			return err
+		}
+		return types.NewError(types.ErrInternal, "host-local: Failed to find address added by container "+args.ContainerID,
+			"no file in "+s.Dir()+" names it and "+args.IfName+"; if its pod is running, ipam-gc restores the file")
+	})
+}
+
+// GC frees what the runtime does not list, except what the kernel shows in use.
+func (p Plugin) GC(ctx context.Context, args *skel.CmdArgs) error {
+	s, where, err := p.locate(args)
+	if err != nil {
+		return err
+	}
+	attachments, err := netconf.ValidAttachments(args.StdinData)
+	if err != nil {
+		return err
+	}
+	valid := make(map[store.ContainerID][]store.Owner, len(attachments))
+	for _, a := range attachments {
+		valid[a.ID] = append(valid[a.ID], a)
+	}
+	snap, readErr := s.Snapshot(ctx)
+	unlisted := slices.DeleteFunc(snap.Reservations, func(r store.Reservation) bool {
+		return slices.ContainsFunc(valid[r.Owner.ID], func(a store.Owner) bool { return a.IfName == "" || r.Owner.Covers(a) })
+	})
+	if len(unlisted) == 0 {
+		return readErr
+	}
+	cache, _ := cnicache.ReadAll(p.CacheDir) // a runtime may keep it elsewhere, so it is optional
+	unused, err := gc.NotHeld(ctx, p.Kernel, p.Clock(), where.Network, unlisted, cache)
+	return errors.Join(readErr, err, gc.Free(ctx, s, where.LockTimeout, unused))
+}
+
+// Status never takes the lock: containerd asks on every kubelet poll, with no timeout.
+func (p Plugin) Status(_ context.Context, args *skel.CmdArgs) error {
+	conf, err := netconf.Parse(args.StdinData)
+	if err != nil || !conf.StatusFailsWhenFull {
+		return err
+	}
+	s, err := store.Open(conf.DataDir, conf.Network, p.Clock)
+	if err != nil {
+		return err
+	}
+	sets := conf.Sets
+	if len(sets) == 0 { // runtimes pass ipRanges with ADD only
+		saved, _ := netconf.DecodeSettings(s.Settings())
+		sets = saved.Sets
+	}
+	taken, err := s.Addresses()
+	if err != nil {
+		return err
+	}
+	for i, set := range sets {
+		free, _ := set.Next(netip.Addr{}, func(a netip.Addr) (netip.Addr, error) {
+			if _, found := slices.BinarySearchFunc(taken, a, netip.Addr.Compare); found {
+				return a, nil
+			}
+			return netip.Addr{}, nil
+		})
+		if !free.IsValid() {
+			return types.NewError(errPluginNotAvailable, noAddresses(set), fmt.Sprintf("range set %d has nothing free or cooling; %s", i, advice(conf)))
+		}
+	}
+	return nil
+}

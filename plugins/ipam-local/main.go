@@ -1,0 +1,43 @@
+// Command ipam-local is a CNI IPAM plugin that takes the place of host-local, on
+// the same files, and adds a reuse cooldown and self-healing.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/version"
+
+	"github.com/ipamlocal/ipam-local/internal/cnicache"
+	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/internal/release"
+	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+func main() {
+	command := os.Getenv("CNI_COMMAND")
+	if len(os.Args) > 1 && (command == "" || os.Args[1] == "gc") {
+		os.Exit(commandLine(os.Args[1:]))
+	}
+
+	plugin := ipam.Plugin{Clock: store.SystemClock(), Kernel: kernel.New(), CacheDir: cnicache.DefaultDir}
+	verb := func(run func(context.Context, *skel.CmdArgs) error) func(*skel.CmdArgs) error {
+		return func(args *skel.CmdArgs) error { return ipam.CNIError(run(context.Background(), args)) }
+	}
+	failure := limitStdin(command)
+	if failure == nil {
+		failure = skel.PluginMainFuncsWithError(skel.CNIFuncs{
+			Add: verb(func(ctx context.Context, args *skel.CmdArgs) error { return plugin.Add(ctx, args, os.Stdout) }),
+			Del: verb(plugin.Del), Check: verb(plugin.Check), GC: verb(plugin.GC), Status: verb(plugin.Status),
+		}, version.All, "CNI ipam-local plugin "+release.Version)
+	}
+	if failure != nil {
+		if err := failure.Print(); err != nil {
+			fmt.Fprintln(os.Stderr, "ipam-local:", failure)
+		}
+		os.Exit(1)
+	}
+}
