@@ -1,0 +1,74 @@
+package cli
+
+import (
+	"errors"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/metrics"
+	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/report"
+)
+
+func collectCommand(o *options) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ipam-gc",
+		Short: "Find, explain and free leaked pod addresses",
+		Long: `ipam-gc compares the reservation files of host-local or ipam-local with the
+sandboxes that the container runtime and the kernel know of. With no command, it
+frees the reservations that have leaked and restores those that are missing.
+When evidence is lacking it keeps the address, and says why.
+
+Exit status: 0 done, 1 something failed, 2 wrong usage.`,
+		Example: `  ipam-gc status               # how full is each range, and why?
+  ipam-gc --dry-run            # what would be freed?
+  ipam-gc                      # free it
+  ipam-gc --grace 0s           # also judge reservations under two minutes old
+  ipam-gc --teardown-orphans   # also remove sandboxes that the runtime forgot`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			start := time.Now()
+			return o.examine(cmd, (*gc.Collector).Collect, func(s *session) error {
+				// First, so that a closed pipe on stdout cannot lose them.
+				err := s.writeMetrics(start)
+				return errors.Join(err, s.showRun())
+			})
+		},
+	}
+	o.addGraceFlag(cmd)
+	f := cmd.Flags()
+	f.BoolVar(&o.dryRun, "dry-run", false, "show every verdict and change nothing")
+	f.BoolVar(&o.teardown, "teardown-orphans", false, "send a CNI DEL to each sandbox that the runtime has forgotten and that has no process")
+	f.DurationVar(&o.orphanGrace, "orphan-grace", 15*time.Minute, "never tear down a sandbox that is newer than this")
+	f.StringVar(&o.metricsFile, "metrics-file", "", "write metrics to `PATH`, for node_exporter's textfile collector")
+	return cmd
+}
+
+// showRun leaves out the live addresses of a real run, which a timer logs each minute.
+func (s *session) showRun() error {
+	all := report.Findings{Report: s.report}
+	if s.output == asJSON {
+		return report.WriteJSON(s.stdout, s.outcome(), all, s.dryRun)
+	}
+	if s.blank() {
+		return nil
+	}
+	shown := all
+	if !s.dryRun {
+		shown.Wanted = func(f *gc.Finding) bool { return f.Verdict != gc.Live && s.report.Doubt == nil || f.Action != "" }
+	}
+	if err := s.style.Table(s.stdout, shown, true); err != nil {
+		return err
+	}
+	return s.println(report.Summary(all, s.dryRun))
+}
+
+func (s *session) writeMetrics(start time.Time) error {
+	if s.metricsFile == "" {
+		return nil
+	}
+	_, actions := report.Findings{Report: s.report}.Tally()
+	return metrics.Write(s.metricsFile, metrics.Run{
+		Usage: s.node.Measure(s.report), Actions: actions, Succeeded: s.err == nil, Ended: time.Now(), Took: time.Since(start),
+	})
+}

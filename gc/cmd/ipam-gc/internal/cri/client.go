@@ -1,0 +1,177 @@
+// Package cri finds the node's container runtimes and asks them, over CRI v1,
+// which sandboxes they have.
+package cri
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+const (
+	// maxReply is above the 80 MiB that a sandbox list has been known to reach.
+	maxReply = 512 << 20
+	// parallelCalls keeps a large node quick without crowding its kubelet.
+	parallelCalls = 8
+)
+
+var errNoCRI = errors.New("it does not serve CRI v1 (Docker's containerd has CRI turned off)")
+
+// Runtimes is a [gc.Runtime] that joins the answers of every runtime it finds.
+type Runtimes struct {
+	Search
+	// Timeout is for all the calls to one runtime.
+	Timeout time.Duration
+}
+
+// Sandboxes implements [gc.Runtime].
+func (r Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
+	sockets, guessed, err := r.sockets()
+	if err != nil {
+		return nil, err
+	}
+	var (
+		all         []gc.Sandbox
+		failed, off []error
+	)
+	for _, socket := range sockets {
+		list, err := socket.sandboxes(ctx, r.Timeout)
+		all = append(all, list...)
+		if err == nil {
+			continue
+		}
+		if err = fmt.Errorf("the runtime at %s: %w", socket, err); guessed && errors.Is(err, errNoCRI) {
+			off = append(off, err)
+		} else {
+			failed = append(failed, err)
+		}
+	}
+	if len(off) == len(sockets) {
+		failed = off
+	}
+	if len(failed) > 0 {
+		return nil, fmt.Errorf("%w; %s", errors.Join(failed...), advice)
+	}
+	return all, nil
+}
+
+func (s Socket) sandboxes(ctx context.Context, timeout time.Duration) ([]gc.Sandbox, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	dial := func(ctx context.Context, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", string(s))
+	}
+	// gRPC would flatten the reason, such as a lack of permission, to text.
+	probe, err := dial(ctx, "")
+	if err != nil {
+		return nil, err
+	}
+	probe.Close()
+	conn, err := grpc.NewClient("passthrough:///localhost", grpc.WithContextDialer(dial),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)))
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+
+	list, err := ask(ctx, runtimeapi.NewRuntimeServiceClient(conn))
+	switch status.Code(err) {
+	case codes.OK:
+		return list, nil
+	case codes.Unimplemented:
+		return nil, errNoCRI
+	case codes.DeadlineExceeded:
+		return nil, fmt.Errorf("no answer within --timeout %s", timeout)
+	default:
+		return nil, errors.New(status.Convert(err).Message())
+	}
+}
+
+func ask(ctx context.Context, client runtimeapi.RuntimeServiceClient) ([]gc.Sandbox, error) {
+	pods, err := client.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{})
+	if err != nil {
+		return nil, err
+	}
+	containers, err := client.ListContainers(ctx, &runtimeapi.ListContainersRequest{
+		Filter: &runtimeapi.ContainerFilter{State: &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_RUNNING}},
+	})
+	if err != nil {
+		return nil, err
+	}
+	running := map[store.ContainerID]bool{}
+	for _, c := range containers.GetContainers() {
+		if c.GetState() == runtimeapi.ContainerState_CONTAINER_RUNNING {
+			running[store.ContainerID(c.GetPodSandboxId())] = true
+		}
+	}
+
+	list := make([]gc.Sandbox, len(pods.GetItems()))
+	calls, callCtx := errgroup.WithContext(ctx)
+	calls.SetLimit(parallelCalls)
+	for i, pod := range pods.GetItems() {
+		id, meta := store.ContainerID(pod.GetId()), pod.GetMetadata()
+		list[i] = gc.Sandbox{
+			ID: id, Ready: pod.GetState() == runtimeapi.PodSandboxState_SANDBOX_READY, Running: running[id],
+			Pod: store.Pod{Namespace: meta.GetNamespace(), Name: meta.GetName(), UID: store.PodUID(meta.GetUid())},
+		}
+		delete(running, id)
+		if list[i].Ready {
+			calls.Go(func() error { return addStatus(callCtx, client, &list[i]) })
+		}
+	}
+	if err := calls.Wait(); err != nil {
+		return nil, err
+	}
+	// containerd omits a sandbox whose metadata it cannot read.
+	for id := range running {
+		list = append(list, gc.Sandbox{ID: id, Running: true})
+	}
+	return list, nil
+}
+
+func addStatus(ctx context.Context, client runtimeapi.RuntimeServiceClient, s *gc.Sandbox) error {
+	reply, err := client.PodSandboxStatus(ctx, &runtimeapi.PodSandboxStatusRequest{PodSandboxId: string(s.ID)})
+	if err != nil {
+		if status.Code(err) != codes.NotFound && stillListed(ctx, client, s.ID) {
+			return err
+		}
+		s.Ready = false // removed since the list was made
+		return nil
+	}
+	state := reply.GetStatus()
+	s.HostNetwork = state.GetLinux().GetNamespaces().GetOptions().GetNetwork() == runtimeapi.NamespaceMode_NODE
+	texts := []string{state.GetNetwork().GetIp()}
+	for _, extra := range state.GetNetwork().GetAdditionalIps() {
+		texts = append(texts, extra.GetIp())
+	}
+	for _, text := range texts {
+		if a, err := netip.ParseAddr(text); err == nil {
+			s.Addrs = append(s.Addrs, a.Unmap())
+		}
+	}
+	return nil
+}
+
+// stillListed settles a failed status call, since not every runtime says NotFound.
+func stillListed(ctx context.Context, client runtimeapi.RuntimeServiceClient, id store.ContainerID) bool {
+	reply, err := client.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: string(id)}})
+	for _, pod := range reply.GetItems() {
+		if pod.GetId() == string(id) {
+			return true
+		}
+	}
+	return err != nil
+}

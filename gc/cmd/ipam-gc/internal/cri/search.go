@@ -1,0 +1,107 @@
+package cri
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/ipamlocal/ipam-local/internal/textfile"
+)
+
+const (
+	advice = "name the right one with --runtime-endpoint, or pass --no-runtime to use the kernel's evidence alone"
+	// maxCrictlConfig is a thousand times the usual size.
+	maxCrictlConfig = 1 << 20
+)
+
+// Socket is the path of a runtime's unix socket.
+type Socket string
+
+// ParseEndpoint accepts a unix:// URL or a bare path.
+func ParseEndpoint(endpoint string) (Socket, error) {
+	path := strings.TrimSpace(endpoint)
+	if rest, ok := strings.CutPrefix(path, "unix:"); ok {
+		path = strings.TrimPrefix(rest, "//")
+	}
+	if path == "" || strings.Contains(path, "://") {
+		return "", fmt.Errorf("%q is not a unix socket, such as unix:///run/containerd/containerd.sock", endpoint)
+	}
+	return Socket(path), nil
+}
+
+// Search says where to look for runtimes. The first source that names any wins.
+type Search struct {
+	Named []Socket
+	// Environment is the value of CONTAINER_RUNTIME_ENDPOINT.
+	Environment string
+	// ConfigFile is crictl's.
+	ConfigFile string
+	Usual      []Socket
+}
+
+// AsCrictl searches as crictl does, unless sockets are named.
+func AsCrictl(named []Socket) Search {
+	return Search{
+		Named:       named,
+		Environment: os.Getenv("CONTAINER_RUNTIME_ENDPOINT"),
+		ConfigFile:  cmp.Or(os.Getenv("CRI_CONFIG_FILE"), "/etc/crictl.yaml"),
+		Usual: []Socket{
+			"/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock",
+			"/run/k3s/containerd/containerd.sock", "/run/k0s/containerd.sock",
+			"/var/snap/microk8s/common/run/containerd.sock",
+		},
+	}
+}
+
+// sockets also says whether they are guesses, which need not all speak CRI.
+func (s Search) sockets() (sockets []Socket, guessed bool, err error) {
+	if len(s.Named) > 0 {
+		return s.Named, false, nil
+	}
+	source, endpoint := "CONTAINER_RUNTIME_ENDPOINT", s.Environment
+	if endpoint == "" {
+		source = s.ConfigFile
+		if endpoint, err = configuredEndpoint(s.ConfigFile); err != nil {
+			return nil, false, err
+		}
+	}
+	if endpoint != "" {
+		socket, err := ParseEndpoint(endpoint)
+		if err != nil {
+			return nil, false, fmt.Errorf("%s: %w", source, err)
+		}
+		return []Socket{socket}, false, nil
+	}
+
+	// A socket that we may not even look at is kept, so that its error is seen.
+	sockets = slices.DeleteFunc(slices.Clone(s.Usual), func(socket Socket) bool {
+		_, err := os.Stat(string(socket))
+		return errors.Is(err, fs.ErrNotExist)
+	})
+	if len(sockets) == 0 {
+		return nil, true, fmt.Errorf("found no container runtime in CONTAINER_RUNTIME_ENDPOINT, in %s or at the usual sockets; %s", s.ConfigFile, advice)
+	}
+	return sockets, true, nil
+}
+
+func configuredEndpoint(path string) (string, error) {
+	data, err := textfile.Read(path, maxCrictlConfig)
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", nil
+	} else if err != nil {
+		return "", err
+	}
+	var config struct {
+		Endpoint string `yaml:"runtime-endpoint"`
+	}
+	if err := yaml.Unmarshal(data, &config); err != nil {
+		return "", fmt.Errorf("%s: %w", path, err)
+	}
+	return config.Endpoint, nil
+}

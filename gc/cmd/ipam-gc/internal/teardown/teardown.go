@@ -1,0 +1,102 @@
+// Package teardown sends an orphaned sandbox the CNI DEL that its runtime never did.
+package teardown
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
+	"github.com/containernetworking/cni/pkg/version"
+	"golang.org/x/sys/unix"
+
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/cnicache"
+)
+
+// Replayer replays DELs from libcni's cache.
+type Replayer struct {
+	BinDirs  []string
+	CacheDir string
+	// Timeout is for one sandbox.
+	Timeout time.Duration
+	Stderr  io.Writer
+}
+
+type pluginRunner struct {
+	invoke.RawExec
+	version.PluginDecoder
+}
+
+func (*pluginRunner) FindInPath(plugin string, paths []string) (string, error) {
+	path, err := invoke.FindInPath(plugin, paths)
+	if err != nil {
+		return "", fmt.Errorf("%w; name the plugins' directory with --cni-bin-dir", err)
+	}
+	return path, nil
+}
+
+// Sandbox deletes every attachment and then, if all went well, unpins the netns.
+// A signal does not cut it short: half a DEL helps nobody.
+func (r Replayer) Sandbox(ctx context.Context, attachments []*gc.CacheEntry, netns string) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), r.Timeout)
+	defer cancel()
+	cni := libcni.NewCNIConfigWithCacheDir(r.BinDirs, r.CacheDir, &pluginRunner{RawExec: invoke.RawExec{Stderr: r.Stderr}})
+	var errs []error
+	for _, a := range attachments {
+		// An entry that is gone was replayed by a run that overlaps ours.
+		if _, err := os.Lstat(a.File); errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err := replay(ctx, cni, a.File); err != nil {
+			errs = append(errs, fmt.Errorf("DEL on network %s: %w", a.Network, err))
+		}
+	}
+	if len(errs) > 0 {
+		return errors.Join(errs...)
+	}
+	return unpin(netns)
+}
+
+func replay(ctx context.Context, cni libcni.CNI, path string) error {
+	f, err := cnicache.Read(path)
+	if err != nil {
+		return err
+	}
+	call := &libcni.RuntimeConf{ContainerID: string(f.ContainerID), IfName: string(f.IfName), NetNS: f.NetNS, Args: f.Args}
+	call.CapabilityArgs = make(map[string]any, len(f.CapabilityArgs)) // libcni's type
+	for name, value := range f.CapabilityArgs {
+		call.CapabilityArgs[name] = value
+	}
+	if list, err := libcni.NetworkConfFromBytes(f.Config); err == nil && len(list.Plugins) > 0 {
+		return cni.DelNetworkList(ctx, list, call)
+	}
+	single, err := libcni.NetworkPluginConfFromBytes(f.Config)
+	if err != nil {
+		return fmt.Errorf("the config in %s: %w", path, err)
+	}
+	return cni.DelNetwork(ctx, single, call)
+}
+
+// unpin removes the file as well. From a service's own mount namespace, that is
+// what ends the mount for everyone else.
+func unpin(path string) error {
+	var mounted unix.Statfs_t
+	if strings.HasPrefix(filepath.Clean(path), "/proc/") || unix.Statfs(path, &mounted) != nil || mounted.Type != unix.NSFS_MAGIC {
+		return nil
+	}
+	if err := unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("unmount %s: %w", path, err)
+	}
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
