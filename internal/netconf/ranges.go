@@ -142,14 +142,14 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 		r.Last = r.Last.Prev() // the broadcast address
 	}
 	if w.start.IsValid() {
-		if !w.subnet.Contains(w.start) {
-			return fail("rangeStart", fmt.Sprintf("RangeStart %s not in network %s", w.start, w.subnet))
+		if !w.subnet.Contains(w.start) || (w.end.IsValid() && w.end.Is4() == base.Is4() && w.end.Less(w.start)) {
+			return fail("rangeStart, which must lie in the subnet and not after rangeEnd", fmt.Sprintf("RangeStart %s not in network %s", w.start, w.subnet))
 		}
 		r.First = w.start
 	}
 	if w.end.IsValid() {
 		if !w.subnet.Contains(w.end) || w.end.Less(r.First) {
-			return fail("rangeEnd, which must lie in the subnet and not before rangeStart", fmt.Sprintf("RangeEnd %s not in network %s", w.end, w.subnet))
+			return fail("rangeEnd, which must lie in the subnet, after its first address", fmt.Sprintf("RangeEnd %s not in network %s", w.end, w.subnet))
 		}
 		r.Last = w.end
 	}

@@ -44,7 +44,8 @@ Exit status: 0 done, 1 something failed, 2 wrong usage.`,
 	return cmd
 }
 
-// showRun leaves out the live addresses of a real run, which a timer logs each minute.
+// showRun keeps a real run short, since a timer logs one each minute: it leaves
+// out healthy addresses, and those that only a missing witness puts in doubt.
 func (s *session) showRun() error {
 	all := report.Findings{Report: s.report}
 	if s.output == asJSON {
@@ -55,7 +56,11 @@ func (s *session) showRun() error {
 	}
 	shown := all
 	if !s.dryRun {
-		shown.Wanted = func(f *gc.Finding) bool { return f.Verdict != gc.Live && s.report.Doubt == nil || f.Action != "" }
+		shown.Wanted = func(f *gc.Finding) bool {
+			// With no runtime to ask, every running sandbox is held.
+			healthy := f.Verdict == gc.Live || (f.Verdict == gc.Held && s.noRuntime)
+			return f.Action != "" || f.Verdict == gc.Conflict || (!healthy && s.report.Doubt == nil)
+		}
 	}
 	if err := s.style.Table(s.stdout, shown, true); err != nil {
 		return err

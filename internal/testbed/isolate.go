@@ -1,0 +1,187 @@
+// Package testbed gives the tests, the benchmarks and the demo a machine of their
+// own: private namespaces, the real binaries, sandboxes, and injected faults.
+package testbed
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// T is the part of testing.TB that the demo can also provide.
+type T interface {
+	Helper()
+	Fatal(args ...any)
+	Cleanup(func())
+	TempDir() string
+}
+
+// Must ends the test if err is set.
+func Must(t T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// The program runs itself again in these roles.
+const (
+	roleVar   = "TESTBED_ROLE"
+	rootVar   = "TESTBED_ROOT"
+	roleInit  = "init"
+	roleMain  = "main"
+	rolePause = "pause"
+)
+
+// Main builds the binaries, and then runs the program again as root of private
+// mount, network and PID namespaces, where it calls run and exits. The default
+// paths there are empty, and all that it starts ends with it.
+func Main(run func() int) {
+	var (
+		status int
+		err    error
+	)
+	switch os.Getenv(roleVar) {
+	case roleMain:
+		status = run()
+	case rolePause:
+		for {
+			_ = unix.Pause()
+		}
+	case roleInit:
+		status, err = beInit()
+	default:
+		status, err = isolate()
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "testbed:", err)
+		status = 1
+	}
+	os.Exit(status)
+}
+
+func self(role string) *exec.Cmd {
+	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
+	cmd.Args[0], _ = os.Executable() // the fuzzer starts its workers by this name
+	cmd.Env = append(os.Environ(), roleVar+"="+role)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	return cmd
+}
+
+func isolate() (int, error) {
+	if err := build(); err != nil {
+		return 0, err
+	}
+	tmp, err := os.MkdirTemp("", "ipam")
+	if err != nil {
+		return 0, err
+	}
+	defer os.RemoveAll(tmp)
+	cmd := self(roleInit)
+	cmd.Env = append(cmd.Env, "TMPDIR="+tmp, "CONTAINER_RUNTIME_ENDPOINT=", "CRI_CONFIG_FILE=", "GORACE=atexit_sleep_ms=0")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID, Pdeathsig: unix.SIGKILL}
+	if os.Geteuid() != 0 {
+		cmd.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
+		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	}
+	err = cmd.Run()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
+		return exit.ExitCode(), nil
+	} else if err != nil {
+		return 0, fmt.Errorf("make private namespaces (this takes root, or unprivileged user namespaces): %w", err)
+	}
+	return 0, nil
+}
+
+func beInit() (int, error) {
+	if os.Getpid() != 1 {
+		return 0, errors.New(roleVar + " is set outside the private namespaces")
+	}
+	if err := furnish(); err != nil {
+		return 0, fmt.Errorf("set up the private namespaces (this takes root, or unrestricted user namespaces): %w", err)
+	}
+	cmd := self(roleMain)
+	if err := cmd.Start(); err != nil {
+		return 0, err
+	}
+	for {
+		var status unix.WaitStatus
+		if pid, _ := unix.Wait4(-1, &status, 0, nil); pid == cmd.Process.Pid {
+			return status.ExitStatus(), nil
+		}
+	}
+}
+
+func furnish() error {
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return err
+	}
+	if err := unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
+		return err
+	}
+	for _, dir := range []string{"/run", "/var/lib", "/var/snap", "/etc/cni"} {
+		if err := hide(dir, Root(), os.TempDir(), filepath.Dir(os.Args[0])); err != nil {
+			return fmt.Errorf("hide %s: %w", dir, err)
+		}
+	}
+	if err := unix.Mount(os.DevNull, "/etc/crictl.yaml", "", unix.MS_BIND, ""); err != nil && !errors.Is(err, unix.ENOENT) {
+		return err
+	}
+	return errors.Join(
+		os.MkdirAll(pinDir, 0o755),
+		reboot(),
+		unix.Mount(bootIDFile, "/proc/sys/kernel/random/boot_id", "", unix.MS_BIND, ""),
+		netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}),
+	)
+}
+
+// hide mounts an empty tmpfs on dir, and brings back those of keep that were in it.
+func hide(dir string, keep ...string) error {
+	kept := map[string]*os.File{}
+	for _, path := range keep {
+		if strings.HasPrefix(path, dir+"/") {
+			f, err := os.Open(path)
+			if err != nil {
+				return err
+			}
+			defer f.Close()
+			kept[path] = f
+		}
+	}
+	if err := unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=755"); err != nil && !errors.Is(err, unix.ENOENT) {
+		return err
+	}
+	for path, f := range kept {
+		if err := errors.Join(os.MkdirAll(path, 0o755), unix.Mount(fmt.Sprint("/proc/self/fd/", f.Fd()), path, "", unix.MS_BIND|unix.MS_REC, "")); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+const bootIDFile = "/run/boot_id"
+
+func reboot() error {
+	id, err := os.ReadFile("/proc/sys/kernel/random/uuid")
+	return errors.Join(err, os.WriteFile(bootIDFile, id, 0o644))
+}
+
+// NewBootID makes every process started from now on see a new boot.
+func NewBootID(t T) { t.Helper(); Must(t, reboot()) }
+
+// Tmpfs returns a new filesystem with the given mount options.
+func Tmpfs(t T, options string) string {
+	t.Helper()
+	dir := t.TempDir()
+	Must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, options))
+	t.Cleanup(func() { Must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	return dir
+}

@@ -1,0 +1,144 @@
+package main_test
+
+import (
+	"bytes"
+	"fmt"
+	"math/rand/v2"
+	"os/exec"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	. "github.com/ipamlocal/ipam-local/internal/testbed"
+)
+
+// storm is pods that come and go while their CNI calls are killed at random.
+type storm struct {
+	t       *testing.T
+	network Network
+	// users maps an address to the pod that was told it has it.
+	users                        sync.Map
+	calls, killed, granted, lost atomic.Int64
+}
+
+// run kills cmd at a random moment, one time in three.
+func (s *storm) run(rng *rand.Rand, cmd *exec.Cmd, within time.Duration) (stdout []byte, killed bool, err error) {
+	var out bytes.Buffer
+	cmd.Stdout = &out
+	if err := cmd.Start(); err != nil {
+		return nil, false, err
+	}
+	if rng.IntN(3) == 0 {
+		timer := time.AfterFunc(time.Duration(rng.Int64N(int64(within))), func() { _ = cmd.Process.Kill() })
+		defer timer.Stop()
+	}
+	err = cmd.Wait()
+	s.calls.Add(1)
+	if killed = cmd.ProcessState.ExitCode() < 0; killed {
+		s.killed.Add(1)
+	}
+	return out.Bytes(), killed, err
+}
+
+func (s *storm) call(rng *rand.Rand, c Call) (reply Reply, killed bool) {
+	stdout, killed, err := s.run(rng, c.Command(), 40*time.Millisecond)
+	if killed {
+		return reply, true
+	}
+	if reply, err = ParseReply(stdout, err); err != nil || (reply.Code != 0 && !strings.Contains(reply.Msg, "no IP addresses")) {
+		s.t.Errorf("%s: %v %s", c.Verb, err, stdout)
+	}
+	return reply, false
+}
+
+func (s *storm) pod(rng *rand.Rand, name string) {
+	ns := NewNetNS(s.t)
+	defer ns.Destroy()
+	ns.Plug() // as bridge does, before it asks for an address
+	reply, killed := s.call(rng, s.network.Call(Add, name, ns))
+	if !killed && reply.Code == 0 {
+		s.granted.Add(1)
+		addrs := strings.Fields(reply.Addrs)
+		for _, a := range addrs {
+			if other, shared := s.users.LoadOrStore(a, name); shared {
+				s.t.Errorf("%s and %s both have %s", name, other, a)
+			}
+		}
+		s.call(rng, s.network.Call(Check, name, ns))
+		for _, a := range addrs {
+			s.users.Delete(a)
+		}
+		if rng.IntN(4) == 0 {
+			s.lost.Add(1)
+			return
+		}
+	}
+	for again := true; again; {
+		_, again = s.call(rng, s.network.Call(Del, name, nil))
+	}
+}
+
+func TestKillStorm(t *testing.T) {
+	const workers = 16
+	s := &storm{t: t, network: NewNetwork(t, `"ranges":[[{"subnet":"10.0.0.0/27"}],[{"subnet":"fd00::/123"}]],"cooldown":"20ms"`)}
+	collect := func() *exec.Cmd { return s.network.Collector("--no-runtime", "--grace=0s") }
+	target := int64(Scale(4000))
+	var all sync.WaitGroup
+	for w := range uint64(workers) {
+		all.Go(func() {
+			rng := rand.New(rand.NewPCG(w, 3))
+			for i := 0; s.calls.Load() < target && !t.Failed(); i++ {
+				s.pod(rng, fmt.Sprint("p", w, "-", i))
+			}
+		})
+	}
+	all.Go(func() {
+		for rng := rand.New(rand.NewPCG(workers, 3)); s.calls.Load() < target && !t.Failed(); {
+			if stdout, killed, err := s.run(rng, collect(), 200*time.Millisecond); err != nil && !killed {
+				t.Errorf("ipam-gc: %v: %s", err, stdout)
+			}
+		}
+	})
+	all.Wait()
+	t.Logf("%d processes, %d killed; %d pods started, %d with no DEL", s.calls.Load(), s.killed.Load(), s.granted.Load(), s.lost.Load())
+	Equal(t, "the storm did its work", min(s.killed.Load(), s.granted.Load(), s.lost.Load()) > 50, true)
+
+	s.network.CheckWhole(t)
+	last := Run(t, collect())
+	Equal(t, last.String(), s.network.Reserved(t), "")
+}
+
+// Without the lock, two of these would both find that the pod has no address.
+func TestConcurrentRepeatsGetOneAddress(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/24"`)
+	for round := range 10 {
+		var all sync.WaitGroup
+		for range 8 {
+			all.Go(func() { _ = n.Call(Add, fmt.Sprint("p", round), nil).Command().Run() })
+		}
+		all.Wait()
+		Equal(t, "reservations", len(n.Reservations(t)), round+1)
+	}
+}
+
+func TestSharesTheLockWithHostLocal(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/24"`)
+	var all sync.WaitGroup
+	for w := range 8 {
+		all.Go(func() {
+			mine, other := n.Using([]Binary{Plugin, HostLocal}[w%2]), n.Using([]Binary{HostLocal, Plugin}[w%2])
+			for i := range 25 {
+				pod := fmt.Sprint("p", w, "-", i)
+				if mine.Call(Add, pod, nil).Command().Run() != nil || other.Call(Add, pod, nil).Command().Run() == nil ||
+					(i%2 == 1 && other.Call(Del, pod, nil).Command().Run() != nil) {
+					t.Errorf("%s: want the ADD granted, its repeat refused and the DEL done", pod)
+				}
+			}
+		})
+	}
+	all.Wait()
+	Equal(t, "reservations", len(n.Reservations(t)), 8*13)
+	n.CheckWhole(t)
+}

@@ -1,0 +1,74 @@
+// Command bench runs our binaries, a plugin that stores nothing and the real
+// host-local in turn, and prints ratios. It exits with 1 if a target is missed.
+package main
+
+import (
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/testbed"
+)
+
+// bench is a testbed.T whose namespaces do the cleaning up.
+type bench struct {
+	*log.Logger
+	netns  *testbed.NetNS
+	rounds int
+	missed bool
+}
+
+func (*bench) Helper()        {}
+func (*bench) Cleanup(func()) {}
+
+func (b *bench) TempDir() string {
+	dir, err := os.MkdirTemp("", "")
+	testbed.Must(b, err)
+	return dir
+}
+
+// target marks a figure that misses its target.
+func (b *bench) target(met bool) string {
+	if met {
+		return ""
+	}
+	b.missed = true
+	return " MISSED"
+}
+
+func main() {
+	testbed.Main(func() int {
+		b := &bench{Logger: log.New(os.Stderr, "bench: ", 0)}
+		flag.IntVar(&b.rounds, "rounds", 400, "ADD and DEL pairs for each figure")
+		only := flag.String("only", "sizes,cliffs,concurrent,collector", "the parts to run")
+		flag.Parse()
+		b.netns = testbed.NewNetNS(b)
+		fmt.Printf("%d cores, %s\n", runtime.NumCPU(), runtime.Version())
+		parts := map[string]func(){"sizes": b.sizes, "cliffs": b.cliffs, "concurrent": b.concurrent, "collector": b.collector}
+		for name := range strings.SplitSeq(*only, ",") {
+			if parts[name] == nil {
+				b.Fatal("there is no part called ", name)
+			}
+			fmt.Println()
+			parts[name]()
+		}
+		if b.missed {
+			return 1
+		}
+		return 0
+	})
+}
+
+func quantile(times []time.Duration, q float64) time.Duration {
+	slices.Sort(times)
+	return times[int(q*float64(len(times)-1))]
+}
+
+func median(times []time.Duration) time.Duration { return quantile(times, 0.5) }
+func ms(d time.Duration) float64                 { return d.Seconds() * 1000 }
+func ratio(a, b time.Duration) float64           { return a.Seconds() / b.Seconds() }
