@@ -10,7 +10,7 @@ import (
 const (
 	// batchTime is how long one batch goes on unlinking. With the side state
 	// that follows, the lock is held for about 10 ms.
-	batchTime = 6 * time.Millisecond
+	batchTime = 5 * time.Millisecond
 	// batchPause lets a waiting ADD take the lock, since flock keeps no queue.
 	batchPause = 500 * time.Microsecond
 )

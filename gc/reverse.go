@@ -93,25 +93,30 @@ func (r *Report) ownersOf(addr netip.Addr) []store.ContainerID {
 func (r *Report) claims(n *NetworkReport) []claim {
 	t := r.testimony
 	var claims []claim
-	consider := func(owner store.Owner, addrs []netip.Addr) {
-		if s := t.sandboxes[owner.ID]; s == nil || !s.Ready || s.HostNetwork || owner.IfName == "" {
-			return
+	ready := func(owner store.Owner) bool {
+		s := t.sandboxes[owner.ID]
+		return s != nil && s.Ready && !s.HostNetwork && owner.IfName != ""
+	}
+	consider := func(owner store.Owner, addrs []netip.Addr, own netnsEvidence) {
+		// A stale note must not claim an address that some other sandbox has now.
+		mayBeOwn := func(ns *Namespace) bool {
+			return !ns.Host && own.presence != Gone && (own.found == nil || own.found == ns)
 		}
 		for _, a := range addrs {
-			if slices.ContainsFunc(t.holders[a], func(ns *Namespace) bool { return !ns.Host }) {
+			if slices.ContainsFunc(t.holders[a], mayBeOwn) {
 				claims = append(claims, claim{a, owner})
 			}
 		}
 	}
 	for _, record := range n.records {
-		if record.Boot == t.now.Boot {
-			consider(record.Owner, record.Addresses())
+		if ready(record.Owner) {
+			consider(record.Owner, record.Addresses(), t.netns(record, nil))
 		}
 	}
 	for _, entries := range t.cache {
 		for _, e := range entries {
-			if e.Network == n.Store.Network() && r.isHomeOf(n, e) {
-				consider(e.Owner, e.Addrs)
+			if e.Network == n.Store.Network() && ready(e.Owner) && r.isHomeOf(n, e) {
+				consider(e.Owner, e.Addrs, t.netns(nil, e))
 			}
 		}
 	}

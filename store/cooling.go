@@ -3,6 +3,7 @@ package store
 import (
 	"bytes"
 	"encoding/binary"
+	"math/bits"
 	"net/netip"
 	"slices"
 	"sort"
@@ -22,8 +23,8 @@ const (
 	maxStamps = 1 << 19
 	// minExpired is how many stamps must have expired to be worth a rewrite.
 	minExpired = 256
-	// directLookups is how many searches of the file cost less than a map of it.
-	directLookups = 32
+	// directLookups is how many searches of the file cost less than a table of it.
+	directLookups = 8
 )
 
 // rawStamp is a stamp as stored: the address in 16 bytes, then 8 each for the
@@ -43,13 +44,22 @@ func newStamp(addr netip.Addr, now Instant, id ContainerID, uid PodUID) rawStamp
 	le.PutUint64(s[24:], digest([]byte(id)))
 	le.PutUint64(s[32:], digest([]byte(uid)))
 	copy(s[40:56], id)
-	le.PutUint64(s[56:], digest(s[:56]))
+	le.PutUint64(s[56:], s.checksum())
 	return s
 }
 
 func (s rawStamp) addr() netip.Addr      { return netip.AddrFrom16([16]byte(s)).Unmap() }
 func (s rawStamp) uptime() time.Duration { return time.Duration(le.Uint64(s[16:])) }
-func (s rawStamp) whole() bool           { return le.Uint64(s[56:]) == digest(s[:56]) }
+func (s rawStamp) whole() bool           { return le.Uint64(s[56:]) == s.checksum() }
+
+// checksum goes by the word, since one ADD may check thousands of stamps.
+func (s rawStamp) checksum() uint64 {
+	sum := uint64(1)
+	for i := 0; i < 56; i += 8 {
+		sum = bits.RotateLeft64((sum^le.Uint64(s[i:]))*golden, 31)
+	}
+	return sum
+}
 
 // coolingHeader ties the stamps to a boot: after a reboot nothing cools.
 func coolingHeader(boot BootID) []byte {
@@ -73,7 +83,9 @@ type Cooling struct {
 	raw           []byte
 	now, cooldown time.Duration
 	lookups       int
-	latest        map[[16]byte]int32
+	// latest is a hash table of stamp positions plus one. A map of 10,000
+	// addresses takes longer to build than all the rest of an ADD.
+	latest []int32
 }
 
 func (c *Cooling) count() int        { return len(c.raw) / stampSize }
@@ -97,15 +109,22 @@ func (c *Cooling) find(addr netip.Addr) int {
 		return -1
 	}
 	if c.latest == nil {
-		c.latest = make(map[[16]byte]int32, c.count())
+		c.latest = make([]int32, 2<<bits.Len(uint(c.count())))
 		for i := range c.count() {
-			c.latest[[16]byte(c.at(i))] = int32(i)
+			*c.slot([16]byte(c.at(i))) = int32(i + 1)
 		}
 	}
-	if i, ok := c.latest[key]; ok {
-		return int(i)
+	return int(*c.slot(key)) - 1
+}
+
+// slot returns where latest has key, or the empty place for it.
+func (c *Cooling) slot(key [16]byte) *int32 {
+	mask := uint64(len(c.latest) - 1)
+	for i := (be.Uint64(key[:])*golden + be.Uint64(key[8:])) * golden >> 32; ; i++ {
+		if at := &c.latest[i&mask]; *at == 0 || [16]byte(c.at(int(*at-1))) == key {
+			return at
+		}
 	}
-	return -1
 }
 
 // Has reports whether addr is cooling.

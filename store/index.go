@@ -119,7 +119,7 @@ func (x *index) offset(bucket int) int64 {
 
 // slot mixes the digest once more, as FNV's bits are uneven for similar IDs.
 func (x *index) slot(entry []byte) int {
-	return int(le.Uint64(entry) * 0x9e3779b97f4a7c15 >> 40 % uint64(len(x.sums)))
+	return int(le.Uint64(entry) * golden >> 40 % uint64(len(x.sums)))
 }
 
 // bucket loads the bucket that entry belongs in. Damage invalidates the index.

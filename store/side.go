@@ -48,6 +48,9 @@ func digest(data []byte) uint64 {
 	return h.Sum64()
 }
 
+// golden is 2^64 over the golden ratio. Multiplying by it spreads similar numbers.
+const golden = 0x9e3779b97f4a7c15
+
 // textKind names a kind of text file and the version of its format.
 type textKind string
 

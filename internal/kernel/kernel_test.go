@@ -1,0 +1,110 @@
+package kernel
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/testbed"
+)
+
+func TestMain(m *testing.M) { testbed.Main(m.Run) }
+
+// Kernels from 5.14 to 6.17 give the cookie only through a socket.
+func TestSocketCookieTellsNamespacesApart(t *testing.T) {
+	cookie := func(ns *testbed.NetNS) uint64 {
+		opened, err := openNetNS(ns.Path)
+		testbed.Must(t, err)
+		defer opened.close()
+		return opened.socketCookie()
+	}
+	a, b := testbed.NewNetNS(t), testbed.NewNetNS(t)
+	home := linkedInode(self + "/ns/net")
+	if first, again, other := cookie(a), cookie(a), cookie(b); first == 0 || first != again || first == other {
+		t.Fatal(first, again, other)
+	}
+	testbed.Equal(t, "our netns", linkedInode(self+"/ns/net"), home)
+}
+
+func TestReusedPIDIsNotTheSameProcess(t *testing.T) {
+	host, p := New(), testbed.NewNetNS(t).Start()
+	was := host.Identify(p.NetNS())
+	was.Cookie = 0 // as before Linux 5.14
+	testbed.Equal(t, "presence", host.Locate(was).Presence, gc.Alive)
+	was.ProcessStart--
+	testbed.Equal(t, "presence", host.Locate(was).Presence, gc.Gone)
+	was.SeenFrom.PID++
+	testbed.Equal(t, "presence from another PID namespace", host.Locate(was).Presence, gc.Unknown)
+}
+
+func TestScanDescribesANamespaceOnce(t *testing.T) {
+	busy, shell := testbed.NewNetNS(t), testbed.NewNetNS(t)
+	busy.Plug("10.0.0.2", "fd00::2")
+	p := busy.Start()
+	shell.Do(func() error {
+		if _, err := netlink.LinkByName("tunl0"); err == nil {
+			return nil
+		}
+		return netlink.LinkAdd(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "tunl0"}})
+	})
+	all, err := New().Scan(t.Context())
+	testbed.Must(t, err)
+	var got []string
+	for _, ns := range all {
+		got = append(got, fmt.Sprint(ns.Pins, ns.Host, ns.PID, ns.Link == "", slices.Contains(ns.Addrs, netip.MustParseAddr("fd00::2"))))
+	}
+	want := fmt.Sprintf("[] true 1 false false|[%s] false %d false true|[%s] false 0 true false", busy.Path, p.PID(), shell.Path)
+	testbed.Equal(t, "namespaces", strings.Join(got, "|"), want)
+}
+
+func TestWhatVanishesMidScanIsNoFailure(t *testing.T) {
+	var churn sync.WaitGroup
+	done := make(chan struct{})
+	churn.Go(func() {
+		defer close(done)
+		for range 100 {
+			ns := testbed.NewNetNS(t)
+			ns.Plug("10.0.0.2")
+			p := ns.Start()
+			ns.Unpin()
+			p.Kill()
+		}
+	})
+	defer churn.Wait()
+	for {
+		select {
+		case <-done:
+			return
+		default:
+			_, err := New().Scan(t.Context())
+			testbed.Must(t, err)
+		}
+	}
+}
+
+func FuzzProc(f *testing.F) {
+	const mount = `9 1 0:4 net:[42] /run/a\040b rw - nsfs nsfs rw` + "\n"
+	const stat = "1 (a) b) S 1 1 1 0 -1 4 1 0 0 0 0 0 0 0 20 0 1 0 77 1"
+	if pins := parsePins(mount + "9 1 0:4 mnt:[43] /m rw - nsfs nsfs rw\n"); !slices.Equal(pins, []pin{{42, "/run/a b"}}) {
+		f.Fatal(pins)
+	}
+	if start, err := parseStartTime([]byte(stat)); start != 77 {
+		f.Fatal(start, err)
+	}
+	for _, seed := range []string{mount, stat, "/proc/1/task/2/ns/net", `\04`} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		_, _ = parseStartTime([]byte(text))
+		_, isProcess := processOf(text)
+		if len(parsePins(text)) > strings.Count(text, "nsfs") || len(unescapeOctal(text)) > len(text) || (isProcess && !strings.Contains(text, "proc/")) {
+			t.Fatalf("%q", text)
+		}
+	})
+}

@@ -1,0 +1,326 @@
+package ipam_test
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"maps"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/ipamlocal/ipam-local/gc"
+	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+const cooldown = 30 * time.Second
+
+// The configs that the network changes between. Each subnet is a range set whose
+// usable addresses are its third to its sixth.
+var layouts = [][]string{{"10.0.0.0/29"}, {"10.0.0.0/29", "fd00::/125"}, {"fd00::/125", "10.0.1.0/29"}}
+
+func usable(subnet string) (addrs []netip.Addr) {
+	for a := netip.MustParsePrefix(subnet).Addr().Next().Next(); len(addrs) < 4; a = a.Next() {
+		addrs = append(addrs, a)
+	}
+	return addrs
+}
+
+// file is the model of a reservation.
+type file struct {
+	pod string
+	// cookie and boot are set if it has a record.
+	cookie uint64
+	boot   store.BootID
+}
+
+type stamp struct {
+	pod   string
+	at    time.Duration
+	order int
+}
+
+// machine is the real store beside a model of it that uses maps and plain loops.
+type machine struct {
+	*world
+	t       *rapid.T
+	network Network
+	layout  []string
+	files   map[netip.Addr]file
+	stamps  map[netip.Addr]stamp
+	steps   *int
+}
+
+type rapidT struct{ *rapid.T }
+
+func (rapidT) TempDir() string { panic("not needed") }
+
+func (m *machine) tb() T { return rapidT{m.t} }
+
+func (m *machine) configure(layout []string) {
+	var sets []string
+	for _, subnet := range layout {
+		sets = append(sets, fmt.Sprintf(`[{"subnet":%q,"rangeEnd":"%s"}]`, subnet, usable(subnet)[3]))
+	}
+	m.layout, m.network.IPAM = layout, `"ranges":[`+strings.Join(sets, ",")+`]`
+}
+
+func (m *machine) pod() string { return fmt.Sprint("p", rapid.IntRange(0, 6).Draw(m.t, "pod")) }
+
+func (m *machine) where(match func(file) bool) []netip.Addr {
+	addrs := slices.SortedFunc(maps.Keys(m.files), netip.Addr.Compare)
+	return slices.DeleteFunc(addrs, func(a netip.Addr) bool { return !match(m.files[a]) })
+}
+
+func (m *machine) owned(pod string) []netip.Addr {
+	return m.where(func(f file) bool { return f.pod == pod })
+}
+
+func (m *machine) provablyDead(f file) bool {
+	s := m.running[f.pod]
+	return f.cookie != 0 && (s == nil || s.cookie != f.cookie)
+}
+
+func (m *machine) free(addrs []netip.Addr) {
+	for _, a := range addrs {
+		if f := m.files[a]; f.cookie == 0 || f.boot == m.now.Boot {
+			m.stamps[a] = stamp{f.pod, m.now.Uptime, *m.steps}
+		}
+		delete(m.files, a)
+	}
+}
+
+func (m *machine) cooling(a netip.Addr) bool {
+	s, ok := m.stamps[a]
+	return ok && m.now.Uptime-s.at < cooldown
+}
+
+// pick predicts the address from one range set, or the error code.
+func (m *machine) pick(set int, pod string) (netip.Addr, uint) {
+	addrs := usable(m.layout[set])
+	cursor, _ := netip.ParseAddr(m.network.Files(m.tb())[fmt.Sprint("last_reserved_ip.", set)])
+	after := slices.Index(addrs, cursor) + 1
+	var own, next netip.Addr
+	code := uint(999)
+	for _, a := range slices.Concat(addrs[after:], addrs[:after]) {
+		switch f, taken := m.files[a]; {
+		case taken && f.pod == pod:
+			return a, 0
+		case taken:
+		case !m.cooling(a):
+			if !next.IsValid() {
+				next = a
+			}
+		case m.stamps[a].pod != pod:
+			code = 11
+		case !own.IsValid() || m.stamps[a].order > m.stamps[own].order:
+			own = a
+		}
+	}
+	for _, a := range []netip.Addr{own, next} {
+		if a.IsValid() {
+			return a, 0
+		}
+	}
+	return next, code
+}
+
+func (m *machine) predict(pod string, mayReclaim bool) (addrs []netip.Addr, code uint) {
+	for set := range m.layout {
+		a, code := m.pick(set, pod)
+		if code != 0 && mayReclaim {
+			m.free(m.where(func(f file) bool { return f.pod != pod && m.provablyDead(f) }))
+			return m.predict(pod, false)
+		} else if code != 0 {
+			return nil, code
+		}
+		addrs = append(addrs, a)
+	}
+	return addrs, 0
+}
+
+func (m *machine) add(*rapid.T) {
+	pod := m.pod()
+	repeat := m.running[pod] != nil
+	inRange := slices.DeleteFunc(m.owned(pod), func(a netip.Addr) bool {
+		return !slices.ContainsFunc(m.layout, func(subnet string) bool { return slices.Contains(usable(subnet), a) })
+	})
+	if repeat && len(inRange) == 0 {
+		return // no runtime does that
+	} else if !repeat {
+		m.start(pod)
+	}
+	want, code := []netip.Addr(nil), uint(999)
+	if !slices.ContainsFunc(inRange, func(a netip.Addr) bool { return !m.provablyDead(m.files[a]) }) {
+		want, code = m.predict(pod, true)
+	}
+	got := m.call(m.tb(), m.network, Add, pod)
+	Equal(m.tb(), "ADD of "+pod+": "+got.Msg, fmt.Sprint(got.Code, " [", got.Addrs, "]"), fmt.Sprint(code, " ", want))
+	if code != 0 {
+		if !repeat {
+			delete(m.running, pod)
+		}
+		return
+	}
+	for _, a := range m.owned(pod) {
+		if len(inRange) > 0 && m.provablyDead(m.files[a]) && !slices.Contains(want, a) {
+			m.free([]netip.Addr{a})
+		} else {
+			m.files[a] = file{pod: pod} // the new record has replaced theirs
+		}
+	}
+	for _, a := range want {
+		m.files[a] = file{pod, m.running[pod].cookie, m.now.Boot}
+	}
+	m.running[pod].addrs = want
+}
+
+func (m *machine) hostLocalAdd(*rapid.T) {
+	pod := m.pod()
+	if m.running[pod] != nil || len(m.owned(pod)) > 0 {
+		return
+	}
+	reply := m.network.Using(HostLocal).Call(Add, pod, nil).Run(m.tb())
+	if reply.Code == 0 {
+		m.start(pod)
+	}
+	for text := range strings.FieldsSeq(reply.Addrs) {
+		a := netip.MustParseAddr(text)
+		m.files[a], m.running[pod].addrs = file{pod: pod}, append(m.running[pod].addrs, a)
+	}
+}
+
+func (m *machine) store() *store.Store {
+	s, err := store.Open(m.network.DataDir, "net", m.clock)
+	Must(m.tb(), err)
+	return s
+}
+
+func (m *machine) collect(*rapid.T) {
+	c := gc.Collector{
+		Targets: []gc.Target{{Store: m.store(), Named: true, Cooldown: cooldown}},
+		Kernel:  m.world, Runtime: m.world, Clock: m.clock, Sleep: m.sleep, LockTimeout: time.Minute,
+	}
+	report := c.Collect(context.Background())
+	Must(m.tb(), report.Err())
+	for _, f := range report.Networks[0].Findings {
+		Equal(m.tb(), "conflict: "+f.Reason, f.Verdict == gc.Conflict, false)
+	}
+	m.free(m.where(func(f file) bool { return m.running[f.pod] == nil || (m.running[f.pod].forgotten && m.provablyDead(f)) }))
+}
+
+// removeByHand may take a running pod's file, if the collector then runs in time.
+func (m *machine) removeByHand(t *rapid.T) {
+	addrs := m.where(func(f file) bool {
+		s := m.running[f.pod]
+		return s == nil || (f.cookie == s.cookie && !s.forgotten)
+	})
+	if len(addrs) == 0 {
+		return
+	}
+	a := rapid.SampledFrom(addrs).Draw(t, "file")
+	Must(m.tb(), os.Remove(filepath.Join(m.network.Dir(), a.String())))
+	if m.running[m.files[a].pod] == nil {
+		delete(m.files, a)
+	} else {
+		m.collect(t)
+	}
+}
+
+func (m *machine) loseSideState(t *rapid.T) {
+	name := rapid.SampledFrom([]string{"", "index", "cooling", "records", "settings"}).Draw(t, "lost")
+	Must(m.tb(), os.RemoveAll(filepath.Join(m.network.SideDir(), name)))
+	if name == "" || name == "cooling" {
+		clear(m.stamps)
+	}
+	if name == "" || name == "records" {
+		for a, f := range m.files {
+			m.files[a] = file{pod: f.pod}
+		}
+	}
+}
+
+func (m *machine) check(*rapid.T) {
+	*m.steps++
+	want := map[string]string{}
+	for a, f := range m.files {
+		want[a.String()] = Owned(f.pod)
+	}
+	Equal(m.tb(), "files", fmt.Sprintf("%q", m.network.Reservations(m.tb())), fmt.Sprintf("%q", want))
+	for pod, s := range m.running {
+		for _, a := range s.addrs {
+			Equal(m.tb(), "the owner of a running pod's address", m.files[a].pod, pod)
+		}
+	}
+	m.network.CheckWhole(m.tb())
+}
+
+func (m *machine) actions() map[string]func(*rapid.T) {
+	end := func() string { pod := m.pod(); delete(m.running, pod); return pod }
+	return map[string]func(*rapid.T){
+		"": m.check, "ADD": m.add, "ADD again": m.add, "ADD once more": m.add, "host-local ADD": m.hostLocalAdd,
+		"collect": m.collect, "rm": m.removeByHand, "lose side state": m.loseSideState,
+		"lost DEL": func(*rapid.T) { end() },
+		"DEL": func(*rapid.T) {
+			pod := end()
+			Equal(m.tb(), "DEL", m.call(m.tb(), m.network, Del, pod).Code, 0)
+			m.free(m.owned(pod))
+		},
+		"host-local DEL": func(*rapid.T) {
+			pod := end()
+			m.network.Using(HostLocal).Del(m.tb(), pod)
+			maps.DeleteFunc(m.files, func(_ netip.Addr, f file) bool { return f.pod == pod })
+		},
+		"runtime forgets": func(*rapid.T) {
+			if s := m.running[m.pod()]; s != nil {
+				s.forgotten = true
+			}
+		},
+		"reboot": func(*rapid.T) {
+			m.now.Boot, m.now.Uptime = store.BootID(fmt.Sprint("boot", *m.steps)), time.Minute
+			clear(m.running)
+			clear(m.stamps)
+		},
+		"time passes": func(t *rapid.T) {
+			_ = m.sleep(t.Context(), time.Duration(rapid.IntRange(1, 31).Draw(t, "s"))*time.Second)
+		},
+		"clock step": func(t *rapid.T) {
+			m.now.Wall = m.now.Wall.Add(time.Duration(rapid.IntRange(-48, 48).Draw(t, "h")) * time.Hour)
+		},
+		"config change": func(t *rapid.T) { m.configure(rapid.SampledFrom(layouts).Draw(t, "layout")) },
+		"cp -a": func(*rapid.T) {
+			old := m.network.DataDir
+			m.network.DataDir = filepath.Join(filepath.Dir(old), fmt.Sprint("copy", *m.steps))
+			Must(m.tb(), errors.Join(exec.Command("cp", "-a", old, m.network.DataDir).Run(), os.RemoveAll(old)))
+		},
+	}
+}
+
+func TestAgainstModel(t *testing.T) {
+	for name, value := range map[string]int{"rapid.seed": 2026, "rapid.checks": Scale(100), "rapid.steps": 60} {
+		if f := flag.Lookup(name); f.Value.String() == f.DefValue {
+			Must(t, f.Value.Set(fmt.Sprint(value)))
+		}
+	}
+	Must(t, flag.Set("rapid.nofailfile", "true"))
+	root, steps := t.TempDir(), 0
+	rapid.Check(t, func(t *rapid.T) {
+		m := &machine{world: newWorld(), t: t, files: map[netip.Addr]file{}, stamps: map[netip.Addr]stamp{}, steps: &steps}
+		dir, err := os.MkdirTemp(root, "")
+		Must(m.tb(), err)
+		m.network = Network{Name: "net", Version: "1.0.0", DataDir: dir}
+		m.configure(layouts[1])
+		t.Repeat(m.actions())
+		Must(m.tb(), CheckStore(m.store()))
+	})
+	t.Log(steps, "operations")
+}

@@ -1,0 +1,214 @@
+package store_test
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+// fixture is a store with a clock that stands still. It is checked when the test ends.
+type fixture struct {
+	*store.Store
+	files Network
+	t     *testing.T
+	now   store.Instant
+}
+
+func newFixture(t *testing.T) *fixture {
+	t.Helper()
+	f := &fixture{t: t, files: Network{Name: "net", DataDir: t.TempDir()}, now: store.Instant{Boot: "boot", Uptime: time.Hour}}
+	var err error
+	f.Store, err = store.Open(f.files.DataDir, "net", func() store.Instant { now := f.now; now.Wall = time.Now(); return now })
+	Must(t, err)
+	t.Cleanup(func() { Must(t, CheckStore(f.Store)) })
+	return f
+}
+
+func (f *fixture) update(change func(*store.Tx)) {
+	f.t.Helper()
+	Must(f.t, f.Update(f.t.Context(), time.Minute, func(tx *store.Tx) error { change(tx); return nil }))
+}
+
+func addr(n int) netip.Addr {
+	return netip.AddrFrom4([4]byte{10, byte(n >> 16), byte(n >> 8), byte(n)})
+}
+
+func owner(pod string) store.Owner {
+	return store.Owner{ID: store.ContainerID(ID(pod)), IfName: "eth0"}
+}
+
+// add does what an ADD does.
+func (f *fixture) add(n int, pod string) (r store.Reservation) {
+	f.t.Helper()
+	f.update(func(tx *store.Tx) {
+		_, err := tx.Owned(owner(pod))
+		Must(f.t, err)
+		r, err = tx.Reserve(addr(n), owner(pod))
+		Must(f.t, err)
+		tx.Record(owner(pod), store.NetNS{Path: pod}, store.Pod{Name: pod}, []store.Reservation{r})
+	})
+	return r
+}
+
+func (f *fixture) owned(pod string) (addrs string) {
+	f.t.Helper()
+	f.update(func(tx *store.Tx) {
+		owned, err := tx.Owned(owner(pod))
+		Must(f.t, err)
+		for _, r := range owned {
+			addrs = strings.TrimSpace(addrs + " " + r.Addr.String())
+		}
+	})
+	return addrs
+}
+
+func (f *fixture) release(r store.Reservation) (released bool) {
+	f.t.Helper()
+	f.update(func(tx *store.Tx) {
+		var err error
+		released, err = tx.Release(r, "")
+		Must(f.t, err)
+	})
+	return released
+}
+
+func (f *fixture) snapshot() store.Snapshot {
+	f.t.Helper()
+	snap, err := f.Snapshot(f.t.Context())
+	Must(f.t, err)
+	return snap
+}
+
+func TestNetworkNameStaysInsideTheDataDir(t *testing.T) {
+	for _, name := range []store.Network{"", ".", "..", "../x", "a/b", ".ipam-local"} {
+		_, err := store.Open("/nowhere", name, nil)
+		Equal(t, "refused "+string(name), err != nil, true)
+	}
+}
+
+func TestFailedUpdateRemovesOnlyWhatItMade(t *testing.T) {
+	f := newFixture(t)
+	f.add(2, "a")
+	f.add(4, "b")
+	err := f.Update(t.Context(), time.Minute, func(tx *store.Tx) error {
+		_, err := tx.Reserve(addr(3), owner("a"))
+		Must(t, err)
+		_, err = tx.Reserve(addr(4), owner("a"))
+		return err
+	})
+	Equal(t, "taken", errors.Is(err, fs.ErrExist), true)
+	Equal(t, "reserved", f.files.Reserved(t), "10.0.0.2 10.0.0.4")
+	Equal(t, "owner", f.files.Files(t)["10.0.0.4"], Owned("b"))
+	Equal(t, "cooling", len(f.Cooling(time.Hour).Stamps()), 0)
+}
+
+func TestReleaseRereadsTheFile(t *testing.T) {
+	f := newFixture(t)
+	for _, pod := range []string{"a", "b"} { // remade by its own owner, and by another
+		judged := f.add(2, "a")
+		Equal(t, "released", f.release(judged), true)
+		remade := f.add(2, pod)
+		Equal(t, "released a file that was remade", f.release(judged), false)
+		Equal(t, "released", f.release(remade), true)
+	}
+	judged := f.add(2, "a")
+	f.update(func(tx *store.Tx) { _, err := tx.Renew(judged); Must(t, err) })
+	Equal(t, "released a file that was renewed", f.release(judged), false)
+}
+
+func TestRecordIsBoundByOwnerAndTime(t *testing.T) {
+	f := newFixture(t)
+	f.add(2, "a")
+	Equal(t, "pod", f.snapshot().Reservations[0].Record.Pod.Name, "a")
+	path := filepath.Join(f.Dir(), "10.0.0.2")
+	info, err := os.Stat(path)
+	Must(t, err)
+	Must(t, os.Chtimes(path, time.Time{}, info.ModTime().Add(time.Nanosecond)))
+	Equal(t, "record after a new mtime", f.snapshot().Reservations[0].Record, nil)
+	Must(t, errors.Join(os.Remove(path), os.WriteFile(path, []byte(Owned("b")), 0o600), os.Chtimes(path, time.Time{}, info.ModTime())))
+	Equal(t, "record after a new owner", f.snapshot().Reservations[0].Record, nil)
+}
+
+func TestRecordsStayBoundedBehindAnotherWriter(t *testing.T) {
+	f := newFixture(t)
+	f.add(1, "stays")
+	for i := range 1200 {
+		f.add(2, fmt.Sprint(i))
+		Must(t, os.Remove(filepath.Join(f.Dir(), "10.0.0.2")))
+	}
+	snap := f.snapshot()
+	Equal(t, "records", len(snap.Records), 1024+2)
+	Equal(t, "pod", snap.Reservations[0].Record.Pod.Name, "stays")
+}
+
+func TestCoolingSurvivesATornStampAndNotAReboot(t *testing.T) {
+	f := newFixture(t)
+	for n := range 40 {
+		f.release(f.add(n, "a"))
+	}
+	path := filepath.Join(f.files.SideDir(), "cooling")
+	Must(t, os.Truncate(path, 41*64-10))
+	f.release(f.add(40, "a"))
+	cooling := f.Cooling(time.Second)
+	for n := range 42 {
+		Equal(t, fmt.Sprint("cooling ", n), cooling.Has(addr(n)), n != 39 && n != 41)
+	}
+	Equal(t, "held by", string(cooling.Stamps()[0].HeldBy), ID("a")[:16])
+	f.now.Boot = "next"
+	Equal(t, "cooling after a reboot", len(f.Cooling(time.Second).Stamps()), 0)
+}
+
+func TestLockTimesOutAndLetsGo(t *testing.T) {
+	f := newFixture(t)
+	release := f.files.HoldLock(t)
+	for _, timeout := range []time.Duration{0, 10 * time.Millisecond} {
+		err := f.Update(t.Context(), timeout, func(*store.Tx) error { return errors.New("ran without the lock") })
+		_, timedOut := errors.AsType[*store.LockTimeoutError](err)
+		Equal(t, fmt.Sprint(err), timedOut, true)
+	}
+	release()
+	f.add(2, "a") // the abandoned waits must not keep the lock
+}
+
+// waitForWaiter returns once a process is blocked on the flock of path.
+func waitForWaiter(t *testing.T, path string) {
+	t.Helper()
+	inode := strings.TrimSpace(Run(t, exec.Command("stat", "-c", ":%i", path)).Stdout) + " "
+	for range 5000 {
+		locks, err := os.ReadFile("/proc/locks")
+		Must(t, err)
+		for line := range strings.Lines(string(locks)) {
+			if strings.Contains(line, "->") && strings.Contains(line, inode) {
+				return
+			}
+		}
+		time.Sleep(time.Millisecond)
+	}
+	t.Fatal("nothing waits for ", path)
+}
+
+func TestLockFileReplacedDuringTheWait(t *testing.T) {
+	f := newFixture(t)
+	path := filepath.Join(f.Dir(), "lock")
+	releaseOld := f.files.HoldLock(t)
+	done := make(chan error, 1)
+	go func() { done <- f.Update(t.Context(), time.Minute, func(*store.Tx) error { return nil }) }()
+	waitForWaiter(t, path)
+
+	Must(t, os.RemoveAll(f.Dir()))
+	releaseNew := f.files.HoldLock(t)
+	releaseOld()
+	waitForWaiter(t, path)
+	releaseNew()
+	Must(t, <-done)
+}
