@@ -1,10 +1,13 @@
-// Command manpages writes ipam-gc's man pages into a directory. It is a program
-// of its own so that ipam-gc does not link a Markdown renderer.
+// Command manpages writes ipam-gc's man pages and shell completions into a
+// directory. It is a program of its own so that ipam-gc does not link a Markdown
+// renderer.
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/spf13/cobra/doc"
 
@@ -21,7 +24,14 @@ func main() {
 		completion.Hidden = true // five pages that say what its --help says
 	}
 	header := &doc.GenManHeader{Section: "8", Source: "ipam-local", Manual: "System Administration"}
-	if err := doc.GenManTree(root, header, os.Args[1]); err != nil {
+	dir := os.Args[1]
+	err := errors.Join(
+		doc.GenManTree(root, header, dir),
+		root.GenBashCompletionFileV2(filepath.Join(dir, "completion.bash"), true),
+		root.GenZshCompletionFile(filepath.Join(dir, "completion.zsh")),
+		root.GenFishCompletionFile(filepath.Join(dir, "completion.fish"), true),
+	)
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "manpages:", err)
 		os.Exit(1)
 	}

@@ -1,0 +1,85 @@
+PREFIX      ?= /usr/local
+CNI_BIN_DIR ?= /opt/cni/bin
+# A tag such as v1.2.3, else 0.0.0 and the commit.
+VERSION     ?= $(shell git describe --tags --match 'v[0-9]*' 2>/dev/null || echo 0.0.0-g$$(git rev-parse --short HEAD 2>/dev/null || echo 0))
+
+export CGO_ENABLED = 0
+export GOFLAGS := $(GOFLAGS) -trimpath -buildvcs=false
+
+TOOLS    := $(CURDIR)/.tools
+SHARE    := .tools/share
+NFPM     := $(TOOLS)/nfpm
+LINTER   := $(TOOLS)/golangci-lint
+TEST     := "$(CURDIR)/scripts/no-skips.sh"
+GO_BUILD  = go build -ldflags '-s -w -X github.com/ipamlocal/ipam-local/internal/release.Version=$(VERSION)'
+INSTALL   = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' CNI_BIN_DIR='$(CNI_BIN_DIR)' BIN=bin
+
+.DEFAULT_GOAL := build
+.PHONY: help build controller demo test race e2e lint bench bench-controller soak fuzz mutants install uninstall dist clean
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
+
+build: ## Build bin/ipam-local and bin/ipam-gc, with man pages and completions
+	$(GO_BUILD) -o bin/ ./plugins/ipam-local ./gc/cmd/ipam-gc
+	@mkdir -p $(SHARE)
+	@cp packaging/ipam-* packaging/alerts.yaml $(SHARE)/
+	@GOARCH= go run ./gc/cmd/ipam-gc/internal/manpages $(SHARE)
+
+controller: ## Build bin/ipam-controller
+	go build -C controller -ldflags '-s -w -X main.version=$(VERSION)' -o ../bin/ipam-controller .
+
+demo: ## Leak addresses and collect them, in private namespaces
+	@go run ./scripts/demo
+
+test: ## Run the tests that need only Go and namespaces
+	$(TEST) -timeout 30m ./...
+	cd controller && $(TEST) ./...
+
+race: ## Run the concurrent code under the race detector (needs a C compiler)
+	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/... ./internal/kernel
+	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/...
+	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/pool
+
+e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
+	scripts/e2e-setup.sh
+	$(MAKE) dist controller
+	$(TEST) -tags e2e -timeout 45m ./e2e
+	cd controller && $(TEST) -tags e2e -timeout 20m ./e2e
+
+lint: ## Run gofmt, go vet and golangci-lint on both modules
+	@unformatted=$$(gofmt -l $$(ls -d */ | grep -v '^bin/\|^dist/')); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
+	[ -x "$(LINTER)" ] || GOBIN="$(TOOLS)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+	for module in . controller; do (cd $$module && go vet -tags e2e ./... && "$(LINTER)" run ./...) || exit 1; done
+
+bench: ## Measure against a plugin that stores nothing, and host-local
+	go run ./scripts/bench $(BENCH)
+
+bench-controller: controller ## Measure the controller against kube-controller-manager (needs root)
+	scripts/e2e-setup.sh
+	go test -C controller -tags e2e -timeout 60m -run '^$$' -bench . -benchtime 1x ./e2e
+
+soak: ## Run the randomised tests 25 times as long
+	SOAK=25 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged' ./plugins/...
+
+fuzz: ## Fuzz each parser for FUZZTIME (default 10s)
+	@grep -rHo --include='*_test.go' '^func Fuzz[A-Za-z]*' . | while IFS=: read -r file target; do \
+		go test -C "$$(dirname $$file)" -run '^$$' -fuzz "^$${target#func }$$" -fuzztime $(or $(FUZZTIME),10s) || exit 1; done
+
+mutants: ## Remove each safety rule in turn, and check that a test fails
+	go run ./scripts/mutants
+
+# sudo often has no Go on its PATH; then what `make build` left is installed.
+install: $(if $(shell command -v go),build) ## Install; honours DESTDIR, PREFIX and CNI_BIN_DIR
+	@[ -x bin/ipam-gc ] || { echo "go is not on PATH; run make build first" >&2; exit 1; }
+	@$(INSTALL) SHARE=$(SHARE) packaging/install.sh
+
+uninstall: ## Remove what install put in place
+	@$(INSTALL) SHARE=packaging packaging/install.sh uninstall
+
+dist: build ## Build tarballs, .debs and .rpms for amd64 and arm64 into dist/
+	[ -x "$(NFPM)" ] || GOBIN="$(TOOLS)" go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
+	VERSION='$(VERSION)' GO_BUILD="$(GO_BUILD)" SHARE=$(SHARE) NFPM="$(NFPM)" scripts/dist.sh
+
+clean: ## Remove all that was built or fetched
+	rm -rf bin dist .tools

@@ -1,0 +1,90 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	. "github.com/ipamlocal/ipam-local/internal/testbed"
+)
+
+// startPods starts 100 pods, eight at a time. Like kubelet it tries again, but only
+// while the plugin says that an address is cooling.
+func (n *node) startPods(lap int) (pods []*pod, retries int) {
+	var (
+		starts errgroup.Group
+		mu     sync.Mutex
+	)
+	starts.SetLimit(8)
+	deadline := time.Now().Add(5 * time.Minute)
+	for i := range 100 {
+		starts.Go(func() error {
+			for {
+				p, err := n.tryPod(n.t.Context(), fmt.Sprint("lap-", lap, "-", i), cri.NamespaceMode_POD)
+				mu.Lock()
+				cooling := err != nil && strings.Contains(err.Error(), "the next is free in") && time.Now().Before(deadline)
+				if cooling {
+					retries++
+				} else if err == nil {
+					pods = append(pods, p)
+				}
+				mu.Unlock()
+				switch {
+				case cooling:
+					time.Sleep(3 * time.Second)
+				case err != nil && !strings.Contains(err.Error(), "no IP addresses available"):
+					return err
+				default:
+					return nil
+				}
+			}
+		})
+	}
+	Must(n.t, starts.Wait())
+	return pods, retries
+}
+
+// laps loses every sandbox six times, and returns how many pods started each time.
+func laps(t *testing.T, ipam Binary) (started []int) {
+	n := bareNode(t, conflist(bridge, ipam, `"subnet":"10.88.0.0/24"`))
+	n.sh(`cp "$TESTBED_ROOT"/.tools/test/ipam-local /opt/cni/bin/`) // and no collector
+	n.startRuntime()
+	// Two losses in a row without a reboot make the third lap wait out the cooldown.
+	for lap, reboot := range []bool{false, false, true, false, true, true, false} {
+		start := time.Now()
+		pods, retries := n.startPods(lap)
+		t.Logf("lap %d: %d pods in %.0f s, %d retries", lap, len(pods), time.Since(start).Seconds(), retries)
+		Equal(t, "distinct addresses in use", len(n.addressesInUse()), len(pods))
+		files := n.files().Reservations(t)
+		for _, p := range pods {
+			Equal(t, "owner", files[p.addrs[0]], p.id+"\r\neth0")
+		}
+		if started = append(started, len(pods)); lap == 6 {
+			break
+		} else if reboot {
+			n.halt()
+			Must(t, os.RemoveAll(n.dir+"/disk/var/lib/containerd"))
+			n.boot()
+			n.startRuntime()
+		} else if n.wipeRuntime(); len(pods) > 0 {
+			n.unmount(pods...)
+		}
+	}
+	return started
+}
+
+func TestNodeHealsItself(t *testing.T) {
+	Equal(t, "pods started", fmt.Sprint(laps(t, Plugin)), "[100 100 100 100 100 100 100]")
+}
+
+func TestHostLocalRunsDry(t *testing.T) {
+	Equal(t, "pods started", fmt.Sprint(laps(t, HostLocal)), "[100 100 53 0 0 0 0]")
+}

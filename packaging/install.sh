@@ -1,0 +1,56 @@
+#!/bin/sh
+# Installs or removes ipam-local and ipam-gc. It never edits a CNI config, starts
+# a unit or touches a reservation.
+#
+#   [DESTDIR=] [PREFIX=/usr/local] [CNI_BIN_DIR=/opt/cni/bin] ./install.sh [uninstall]
+set -eu
+here=$(dirname "$0")
+: "${DESTDIR:=}" "${PREFIX:=/usr/local}" "${CNI_BIN_DIR:=/opt/cni/bin}" "${BIN:=$here/bin}" "${SHARE:=$here/share}"
+action=${1:-install}
+case $action in install | uninstall) ;; *) echo "usage: $0 [uninstall]" >&2; exit 2 ;; esac
+umask 022
+
+# place MODE SOURCE TARGET replaces by rename. A runtime may be running the old
+# file at that moment, and the target may be a link to a multi-call binary.
+place() {
+	target=$DESTDIR$3
+	if [ "$action" = uninstall ]; then
+		rm -fv "$target"
+		return
+	fi
+	mkdir -p "$(dirname "$target")"
+	staged=$(dirname "$target")/.ipam-local-new.$$
+	trap 'rm -f "$staged"' EXIT
+	case $2 in
+	*.service) sed "s|/usr/bin/ipam-gc|$PREFIX/bin/ipam-gc|" "$2" >"$staged" ;;
+	*) cp "$2" "$staged" ;;
+	esac
+	chmod "$1" "$staged"
+	mv -fT "$staged" "$target"
+	echo "installed $target"
+}
+
+if [ "$action" = uninstall ] && [ -z "$DESTDIR" ] && [ -d /run/systemd/system ] && [ -e "$PREFIX/lib/systemd/system/ipam-gc.timer" ]; then
+	systemctl disable --now ipam-gc.timer
+fi
+
+place 755 "$BIN/ipam-local" "$CNI_BIN_DIR/ipam-local"
+place 755 "$BIN/ipam-gc" "$PREFIX/bin/ipam-gc"
+for unit in ipam-gc.service ipam-gc.timer; do
+	place 644 "$SHARE/$unit" "$PREFIX/lib/systemd/system/$unit"
+done
+for page in ipam-local ipam-gc ipam-gc-status ipam-gc-list ipam-gc-release; do
+	place 644 "$SHARE/$page.8" "$PREFIX/share/man/man8/$page.8"
+done
+place 644 "$SHARE/completion.bash" "$PREFIX/share/bash-completion/completions/ipam-gc"
+place 644 "$SHARE/completion.zsh" "$PREFIX/share/zsh/site-functions/_ipam-gc"
+place 644 "$SHARE/completion.fish" "$PREFIX/share/fish/vendor_completions.d/ipam-gc.fish"
+place 644 "$SHARE/alerts.yaml" "$PREFIX/share/ipam-local/alerts.yaml"
+
+# The admin's flags outlive upgrades and removal.
+flags=/etc/default/ipam-gc
+if [ "$action" = install ] && [ ! -e "$DESTDIR$flags" ] && { [ -n "$DESTDIR" ] || [ -w /etc ]; }; then
+	place 644 "$SHARE/ipam-gc.env" $flags
+elif [ "$action" = uninstall ] && cmp -s "$SHARE/ipam-gc.env" "$DESTDIR$flags" && { [ -n "$DESTDIR" ] || [ -w /etc ]; }; then
+	place 644 "$SHARE/ipam-gc.env" $flags
+fi

@@ -1,0 +1,30 @@
+#!/bin/sh
+# Builds a tarball, a .deb and an .rpm for each architecture into dist/.
+# Run it through `make dist`, which sets VERSION, GO_BUILD, SHARE and NFPM.
+set -eu
+root=$PWD
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+rm -rf dist
+mkdir dist
+export PACKAGE_VERSION="${VERSION#v}"
+
+for GOARCH in amd64 arm64; do
+	export GOARCH
+	name=ipam-local-$PACKAGE_VERSION-linux-$GOARCH
+	mkdir -p "$work/$name/bin"
+	eval "$GO_BUILD" -o '"$work/$name/bin/"' ./plugins/ipam-local ./gc/cmd/ipam-gc
+	cp -r "$SHARE" "$work/$name/share"
+	cp -r packaging/install.sh LICENSE README.md docs "$work/$name/"
+	tar -C "$work" --owner=0 --group=0 --sort=name -czf "dist/$name.tar.gz" "$name"
+
+	tree=$work/$GOARCH
+	env -u BIN -u SHARE DESTDIR="$tree" PREFIX=/usr CNI_BIN_DIR=/opt/cni/bin "$work/$name/install.sh" >/dev/null
+	mkdir -p "$tree/usr/share/doc/ipam-local"
+	cp -r LICENSE README.md docs "$tree/usr/share/doc/ipam-local/"
+	cp packaging/preremove.sh "$tree/"
+	for format in deb rpm; do
+		(cd "$tree" && "$NFPM" package --config "$root/packaging/nfpm.yaml" --packager $format --target "$root/dist/")
+	done
+done
+(cd dist && sha256sum -- * >"$work/sums" && mv "$work/sums" SHA256SUMS)
