@@ -1,0 +1,78 @@
+package config
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+)
+
+func TestGoodFlags(t *testing.T) {
+	for args, want := range map[string]string{
+		"--cluster-cidrs 10.0.0.0/16":                                                 "[{10.0.0.0/16 24}] ipv4 false",
+		"--cluster-cidrs fd00::/32,10.0.0.0/16":                                       "[{fd00::/32 64} {10.0.0.0/16 24}] ipv6 false",
+		"--cluster-cidrs fd00::/32 --cluster-cidrs 10.0.0.0/8, --primary-family ipv4": "[{fd00::/32 64} {10.0.0.0/8 24}] ipv4 false",
+		"--cluster-cidrs 10.0.0.0/26,fd00::/64 --node-cidr-mask-sizes 26,/112":        "[{10.0.0.0/26 26} {fd00::/64 112}] ipv4 false",
+		"--ipv6-source ec2-prefix":                                                    "[] ipv6 true",
+		"--ipv6-source ec2-prefix --cluster-cidrs 10.0.0.0/16":                        "[{10.0.0.0/16 24}] ipv4 true",
+	} {
+		c, err := Parse(strings.Fields(args), io.Discard)
+		if got := fmt.Sprintf("%v %s %v", c.Pools, c.Primary, c.EC2); err != nil || got != want || !c.LeaderElect {
+			t.Errorf("%s: got %s, %v; want %s", args, got, err, want)
+		}
+	}
+}
+
+func TestBadFlagsAreNamed(t *testing.T) {
+	const pool = "--cluster-cidrs 10.0.0.0/16"
+	for args, words := range map[string]string{
+		"": "--cluster-cidrs --ipv6-source",
+		pool + ",fd00::/48 --node-cidr-mask-sizes 24":        "--node-cidr-mask-sizes --cluster-cidrs one",
+		pool + " --node-cidr-mask-sizes 24,64":               "--node-cidr-mask-sizes --cluster-cidrs one",
+		pool + " --node-cidr-mask-sizes 8":                   "--node-cidr-mask-sizes /8 shorter 10.0.0.0/16",
+		pool + " --node-cidr-mask-sizes 64":                  `--node-cidr-mask-sizes "64"`,
+		pool + " --node-cidr-mask-sizes big":                 `--node-cidr-mask-sizes "big"`,
+		pool + ",10.1.0.0/16":                                "--cluster-cidrs 10.0.0.0/16 10.1.0.0/16 family",
+		pool + " --service-cidrs 10.96.0.0":                  `--service-cidrs "10.96.0.0"`,
+		pool + " --service-cidrs 10.0.0.0/8":                 "--service-cidrs --cluster-cidrs",
+		pool + " --primary-family ipv6":                      "--primary-family ipv6",
+		pool + " --primary-family v4":                        `--primary-family "v4"`,
+		pool + " --ipv6-source aws":                          `--ipv6-source "aws"`,
+		pool + " --leader-elect false":                       `"false" --leader-elect=false`,
+		pool + " --kube-api-qps NaN":                         "--kube-api-qps",
+		"--cluster-cidrs 10.0.0.0/26":                        "--node-cidr-mask-sizes /24 shorter",
+		"--cluster-cidrs 10.0.0.1/16":                        "--cluster-cidrs 10.0.0.0/16",
+		"--cluster-cidrs ::ffff:10.0.0.0/112":                "--cluster-cidrs ::ffff:10.0.0.0/112",
+		"--cluster-cidrs fd00::/48 --ipv6-source ec2-prefix": "--cluster-cidrs --ipv6-source",
+		"--cluster-cidr 10.0.0.0/16":                         "cluster-cidr",
+	} {
+		_, err := Parse(strings.Fields(args), io.Discard)
+		for word := range strings.FieldsSeq(words) {
+			if !strings.Contains(fmt.Sprint(err), word) {
+				t.Errorf("%s: %v lacks %s", args, err, word)
+			}
+		}
+	}
+}
+
+func TestHelp(t *testing.T) {
+	var help strings.Builder
+	if _, err := Parse([]string{"--help"}, &help); !errors.Is(err, flag.ErrHelp) || !strings.Contains(help.String(), "\n  --primary-family ipv4|ipv6\n") {
+		t.Fatal(err, help.String())
+	}
+}
+
+func FuzzPools(f *testing.F) {
+	f.Add("10.0.0.0/16,fd00::/32", "24,64")
+	f.Add("0.0.0.0/0", "-1")
+	f.Fuzz(func(t *testing.T, cidrs, masks string) {
+		c, err := Parse([]string{"--cluster-cidrs", cidrs, "--node-cidr-mask-sizes", masks}, io.Discard)
+		for _, p := range c.Pools {
+			if err == nil && (len(c.Pools) > 2 || p.Bits < p.CIDR.Bits() || p.Bits > p.CIDR.Addr().BitLen()) {
+				t.Fatal(c.Pools)
+			}
+		}
+	})
+}

@@ -1,0 +1,83 @@
+// Package lease is the leader's lock, and knows for how long it is sure to be held.
+// The elector alone would let a process that wakes from a freeze work on for seconds
+// beside its successor.
+package lease
+
+import (
+	"context"
+	"crypto/rand"
+	"os"
+	"sync/atomic"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	coordinationv1 "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/leaderelection/resourcelock"
+)
+
+const (
+	// Name is the Lease's.
+	Name = "ipam-controller"
+	// Duration is how long the others wait after a renewal.
+	Duration = 15 * time.Second
+	// RenewDeadline is how long the leader trusts a renewal.
+	RenewDeadline = 10 * time.Second
+)
+
+// Lock is a Lease. A nil Lock stands for a process that has no rivals.
+type Lock struct {
+	resourcelock.Interface
+	created atomic.Bool
+	renewed atomic.Pointer[time.Time]
+}
+
+// New returns the Lock in a namespace.
+func New(config *rest.Config, namespace string) (*Lock, error) {
+	config = rest.CopyConfig(config)
+	config.Timeout = RenewDeadline / 2 // one hung request must not cost the lease
+	leases, err := coordinationv1.NewForConfig(config)
+	host, _ := os.Hostname()
+	return &Lock{Interface: &resourcelock.LeaseLock{
+		LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: Name},
+		Client:     leases,
+		LockConfig: resourcelock.ResourceLockConfig{Identity: host + "_" + rand.Text()},
+	}}, err
+}
+
+// Create is called by the first leader ever.
+func (l *Lock) Create(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
+	start := time.Now()
+	err := l.Interface.Create(ctx, record)
+	if err == nil {
+		l.created.Store(true)
+		l.renewed.Store(&start)
+	}
+	return err
+}
+
+// Update takes the Lease, renews it or gives it up.
+func (l *Lock) Update(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
+	start := time.Now()
+	if record.HolderIdentity != l.Identity() {
+		l.renewed.Store(nil)
+		return l.Interface.Update(ctx, record)
+	}
+	err := l.Interface.Update(ctx, record)
+	if err == nil {
+		l.renewed.Store(&start)
+	}
+	return err
+}
+
+// Inherited reports whether another leader came before.
+func (l *Lock) Inherited() bool { return l != nil && !l.created.Load() }
+
+// Current reports whether no other leader can have begun.
+func (l *Lock) Current() bool {
+	if l == nil {
+		return true
+	}
+	renewed := l.renewed.Load()
+	return renewed != nil && time.Since(*renewed) < RenewDeadline
+}
