@@ -11,7 +11,7 @@ if [ "${2:-}" = systemd ]; then
 	umount -R /sys/fs/cgroup
 	mount -t cgroup2 cgroup2 /sys/fs/cgroup
 	mkdir -p /run/dev && mount -t tmpfs tmpfs /run/dev
-	cp -a /dev/{null,zero,full,random,urandom,tty} /run/dev/
+	cp -a /dev/{null,zero,full,random,urandom,tty,ptmx} /run/dev/
 	mkdir /run/dev/{pts,shm}
 	touch "$dir/console.log" /run/dev/console
 	mount --bind "$dir/console.log" /run/dev/console

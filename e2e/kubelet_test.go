@@ -62,12 +62,13 @@ func (n *node) collectInALoop() (stop func() (runs, released int)) {
 	loop.Go(func() {
 		for ; ctx.Err() == nil; runs++ {
 			report := RunReport(n.t, n.command("ipam-gc", now)) // it fails while containerd is down
-			inUse := n.addressesInUse()
+			inUse, files := n.addressesInUse(), n.files().Reservations(n.t)
 			for _, f := range report.Findings {
 				if f.Action == "released" {
 					released++
 				}
-				if (f.Action == "released" && slices.Contains(inUse, f.Address)) || f.Verdict == "missing" || f.Verdict == "conflict" {
+				// The pod's next sandbox may have taken its address back already.
+				if (f.Action == "released" && slices.Contains(inUse, f.Address) && files[f.Address] == "") || f.Verdict == "missing" || f.Verdict == "conflict" {
 					n.t.Errorf("%+v", f)
 				}
 			}
@@ -93,7 +94,7 @@ func TestKubeletPodsSurvive(t *testing.T) {
 	n.unmount(orphans[0]) // one real leak, so that the loop has something to free
 	leaked, orphans := orphans[0], orphans[1:]
 	pods := n.runningPods(4, append(orphans, leaked)...)
-	n.await("! test -e /var/lib/cni/networks/podnet/" + leaked.addrs[1])
+	n.await("! grep -rq " + leaked.id + " /var/lib/cni/networks/podnet")
 	n.ownOnly(slices.Concat(pods, orphans)...)
 
 	nat := func() string { return n.sh("iptables-save -t nat; ip6tables-save -t nat") }
