@@ -8,14 +8,11 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/version"
-	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cnicache"
@@ -83,20 +80,4 @@ func replay(ctx context.Context, cni libcni.CNI, path string) error {
 		return fmt.Errorf("the config in %s: %w", path, err)
 	}
 	return cni.DelNetwork(ctx, single, call)
-}
-
-// unpin removes the file as well. From a service's own mount namespace, that is
-// what ends the mount for everyone else.
-func unpin(path string) error {
-	var mounted unix.Statfs_t
-	if strings.HasPrefix(filepath.Clean(path), "/proc/") || unix.Statfs(path, &mounted) != nil || mounted.Type != unix.NSFS_MAGIC {
-		return nil
-	}
-	if err := unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) {
-		return fmt.Errorf("unmount %s: %w", path, err)
-	}
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
 }
