@@ -13,7 +13,6 @@ import (
 	typedv1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
-	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/healthz"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
@@ -87,9 +86,13 @@ func run(ctx context.Context, c config.Config) error {
 		return fmt.Errorf("find the cluster (see --kubeconfig): %w", err)
 	}
 	cluster.QPS, cluster.Burst = float32(c.QPS), c.Burst
+	core, err := typedv1.NewForConfig(cluster)
+	if err != nil {
+		return err
+	}
 
 	options := manager.Options{
-		Cache:                  cache.Options{DefaultTransform: nodes.Slim},
+		Cache:                  nodes.CacheOptions(core),
 		Metrics:                server.Options{BindAddress: c.MetricsAddress},
 		HealthProbeBindAddress: c.ProbeAddress,
 	}
@@ -103,10 +106,6 @@ func run(ctx context.Context, c config.Config) error {
 		options.LeaseDuration, options.RenewDeadline = new(lease.Duration), new(lease.RenewDeadline)
 	}
 	m, err := manager.New(cluster, options)
-	if err != nil {
-		return err
-	}
-	core, err := typedv1.NewForConfigAndClient(cluster, m.GetHTTPClient())
 	if err != nil {
 		return err
 	}

@@ -145,7 +145,7 @@ func (a *Allocator) assign(ctx context.Context, node nodes.Node, held holding) e
 		node.CIDRs = cidrs
 		a.record(ctx, node)
 		a.assignments.Add(1)
-		log.FromContext(ctx).Info("assigned", "node", node.Name, "cidrs", cidrs)
+		log.FromContext(ctx).Info("assigned", "cidrs", cidrs)
 		a.cluster.Tell(node, nodes.Assigned, fmt.Sprint("pod CIDRs ", cidrs))
 	case errors.Is(err, nodes.ErrRefused) && held.inDoubtAt == "":
 		a.ledger.Release(owner)
@@ -166,7 +166,7 @@ func (a *Allocator) record(ctx context.Context, node nodes.Node) {
 	a.hold(node.Name, holding{uid: node.UID, cidrs: node.CIDRs})
 	if others := a.ledger.Record(pool.Owner(node.Name), node.CIDRs); len(others) > 0 {
 		note := fmt.Sprintf("pod CIDRs %v overlap those of %v; they cannot be changed, so drain and delete a Node", node.CIDRs, others)
-		log.FromContext(ctx).Error(nil, note, "node", node.Name)
+		log.FromContext(ctx).Error(nil, note)
 		a.cluster.Tell(node, nodes.Overlap, note)
 	}
 }
@@ -175,7 +175,7 @@ func (a *Allocator) record(ctx context.Context, node nodes.Node) {
 func (a *Allocator) release(ctx context.Context, name string, held holding) {
 	a.ledger.Release(pool.Owner(name))
 	a.releases.Add(1)
-	log.FromContext(ctx).Info("released", "node", name, "cidrs", held.cidrs)
+	log.FromContext(ctx).Info("released", "cidrs", held.cidrs)
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	delete(a.holdings, name)
@@ -191,7 +191,7 @@ func (a *Allocator) explain(ctx context.Context, node nodes.Node, err error) err
 	reason := nodes.Failed
 	switch {
 	case errors.Is(err, ErrNever):
-		log.FromContext(ctx).Info(err.Error(), "node", node.Name)
+		log.FromContext(ctx).Info(err.Error())
 		a.cluster.Tell(node, nodes.Skipped, err.Error())
 		return nil
 	case errors.Is(err, ErrNotYet):

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -43,9 +44,10 @@ func (a *Allocator) count(ctx context.Context) error {
 	}
 	slices.SortStableFunc(all, func(x, y nodes.Node) int { return x.Created.Compare(y.Created) })
 	for _, node := range all {
+		ctx := log.IntoContext(ctx, log.FromContext(ctx, "node", node.Name))
 		if len(node.CIDRs) == 0 && a.term.Inherited() {
 			if node, err = a.cluster.Fence(ctx, node); errors.Is(err, nodes.ErrRefused) {
-				log.FromContext(ctx).Error(err, "going on without a fence", "node", node.Name)
+				log.FromContext(ctx).Error(err, "going on without a fence")
 			} else if err != nil {
 				return err
 			}
@@ -72,8 +74,13 @@ func (a *Allocator) Run(ctx context.Context, watched cache.Cache) error {
 		}
 	}
 	c, err := controller.NewUnmanaged("node", controller.Options{
-		Reconciler:              a,
-		Logger:                  log.FromContext(ctx),
+		Reconciler: a,
+		LogConstructor: func(request *reconcile.Request) logr.Logger {
+			if request == nil {
+				return log.FromContext(ctx)
+			}
+			return log.FromContext(ctx, "node", request.Name)
+		},
 		MaxConcurrentReconciles: workers,
 		UsePriorityQueue:        new(true),
 		RateLimiter:             workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](firstWait, longestWait),

@@ -25,8 +25,6 @@ const (
 	// FenceAnnotation is what Fence writes, and Assign removes.
 	FenceAnnotation = "ipam-controller/takeover"
 	timeout         = 30 * time.Second
-	// pageSize keeps a list of real Nodes, with their images, to a few MiB at a time.
-	pageSize = 250
 	// maxNote is the API server's limit on an Event's text.
 	maxNote = 1024
 )
@@ -59,14 +57,6 @@ func from(n *corev1.Node, err error) (Node, error) {
 	return node, nil
 }
 
-// Slim is a cache transform. A Node's status is most of its size.
-func Slim(object any) (any, error) {
-	if n, ok := object.(*corev1.Node); ok {
-		n.Status, n.ManagedFields, n.Labels, n.Annotations, n.Spec.Taints = corev1.NodeStatus{}, nil, nil, nil, nil
-	}
-	return object, nil
-}
-
 // API is a cluster's Nodes.
 type API struct {
 	Cache  client.Reader
@@ -85,23 +75,6 @@ func (a API) Live(ctx context.Context, name string) (Node, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	return from(a.Client.Nodes().Get(ctx, name, metav1.GetOptions{}))
-}
-
-// List reads every Node as it is now.
-func (a API) List(ctx context.Context) (all []Node, err error) {
-	for options := (metav1.ListOptions{Limit: pageSize, TimeoutSeconds: new(int64(timeout.Seconds()))}); ; {
-		page, err := a.Client.Nodes().List(ctx, options)
-		if err != nil {
-			return nil, err
-		}
-		for i := range page.Items {
-			node, _ := from(&page.Items[i], nil)
-			all = append(all, node)
-		}
-		if options.Continue = page.Continue; page.Continue == "" {
-			return all, nil
-		}
-	}
 }
 
 type mergePatch struct {
