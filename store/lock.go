@@ -135,7 +135,12 @@ func flock(ctx context.Context, fd int, deadline time.Time) error {
 	if errors.Is(err, unix.EWOULDBLOCK) {
 		granted := make(chan error, 1)
 		go func() { granted <- restart(func() error { return unix.Flock(fd, unix.LOCK_EX) }) }()
-		abandon := func() { <-granted; unix.Close(fd) }
+		abandon := func() {
+			if err := <-granted; err == nil {
+				_ = unix.Flock(fd, unix.LOCK_UN) // as in release
+			}
+			unix.Close(fd)
+		}
 		timer := time.NewTimer(time.Until(deadline))
 		defer timer.Stop()
 		select {

@@ -98,11 +98,11 @@ func ReadAll(dir string) ([]gc.CacheEntry, error) {
 		if bad != nil {
 			continue
 		}
-		entry, known := f.entry(path), false
-		if entry.DataDir, known = dataDirs[string(f.Config)]; !known {
-			entry.DataDir = dataDirIn(f.Config)
-			dataDirs[string(f.Config)] = entry.DataDir
+		if _, known := dataDirs[string(f.Config)]; !known {
+			dataDirs[string(f.Config)] = dataDirIn(f.Config)
 		}
+		entry := f.entry(path)
+		entry.DataDir = dataDirs[string(f.Config)]
 		entries = append(entries, entry)
 	}
 	return entries, err

@@ -118,16 +118,18 @@ func ask(ctx context.Context, client runtimeapi.RuntimeServiceClient) ([]gc.Sand
 		}
 	}
 
-	list := make([]gc.Sandbox, len(pods.GetItems()))
-	calls, callCtx := errgroup.WithContext(ctx)
-	calls.SetLimit(parallelCalls)
-	for i, pod := range pods.GetItems() {
+	list := make([]gc.Sandbox, 0, len(pods.GetItems()))
+	for _, pod := range pods.GetItems() {
 		id, meta := store.ContainerID(pod.GetId()), pod.GetMetadata()
-		list[i] = gc.Sandbox{
+		list = append(list, gc.Sandbox{
 			ID: id, Ready: pod.GetState() == runtimeapi.PodSandboxState_SANDBOX_READY, Running: running[id],
 			Pod: store.Pod{Namespace: meta.GetNamespace(), Name: meta.GetName(), UID: store.PodUID(meta.GetUid())},
-		}
+		})
 		delete(running, id)
+	}
+	calls, callCtx := errgroup.WithContext(ctx)
+	calls.SetLimit(parallelCalls)
+	for i := range list {
 		if list[i].Ready {
 			calls.Go(func() error { return addStatus(callCtx, client, &list[i]) })
 		}
