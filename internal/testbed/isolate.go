@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 
@@ -30,6 +31,9 @@ func Must(t T, err error) {
 		t.Fatal(err)
 	}
 }
+
+// Tests move threads into other namespaces, and /proc/PID must go on showing ours.
+func init() { runtime.LockOSThread() }
 
 // The program runs itself again in these roles.
 const (

@@ -166,6 +166,20 @@ func TestBlindProcessReclaimsNothing(t *testing.T) {
 	Contains(t, inMountsOfItsOwn(t, n.Call(Add, "new", nil).Command(), func() error { return nil }), "10.0.0.2/30")
 }
 
+// The runtime's mounts can outlive all its processes, and no scan finds them then.
+func TestMountsThatNoProcessShows(t *testing.T) {
+	n, ns := NewNetwork(t, single+noCool), NewNetNS(t)
+	var mounts *os.File
+	added := inMountsOfItsOwn(t, n.Call(Add, "old", ns).Command(), func() (err error) {
+		mounts, err = os.Open("/proc/thread-self/ns/mnt")
+		return err
+	})
+	defer mounts.Close()
+	Contains(t, added, "10.0.0.2/30")
+	ns.Unmount()
+	notReclaimed(t, n)
+}
+
 func TestProcPaths(t *testing.T) {
 	n, ns := NewNetwork(t, single+noCool), NewNetNS(t)
 	pause, app := ns.Start(), ns.Start()

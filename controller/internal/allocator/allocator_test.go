@@ -115,7 +115,7 @@ func TestNoOverlapAndNoLeak(t *testing.T) {
 			return len(owners) / 2
 		}
 		leader := elect()
-		deposed := leader
+		deposed, standbyCache := leader, h.cached
 		for range 300 {
 			name := names[h.IntN(len(names))]
 			node, exists := h.live[name]
@@ -129,6 +129,7 @@ func TestNoOverlapAndNoLeak(t *testing.T) {
 			case action == 6:
 				leader.term.(*term).over = true
 				deposed, leader = leader, elect()
+				h.cached, standbyCache = standbyCache, h.cached
 			case action < 10 && len(h.late) > 0:
 				h.late[h.IntN(len(h.late))]()
 			case action < 16:
