@@ -59,7 +59,13 @@ func TestEachWayToInstall(t *testing.T) {
 				Contains(t, n.sh("MANWIDTH=200 man ipam-gc ipam-gc-release ipam-local"), "--teardown-orphans", "--force", "cooldownPolicy")
 			}
 
-			n.sh(way.remove)
+			// With the config as it is, the packages warn and the script refuses.
+			n.sh("cp --remove-destination /opt/cni/bin/ipam-local /opt/cni/bin/host-local")
+			Contains(t, n.sh(way.remove+" 2>&1 || true"), confFile+" still names ipam-local")
+			if name == "make" || name == "tarball" {
+				n.sh("test -x /opt/cni/bin/ipam-local; sed -i s/ipam-local/host-local/ " + confFile)
+				Contains(t, n.sh(way.remove), "host-local is still a copy of ipam-local")
+			}
 			Equal(t, "files left", n.sh(`find $NODE/disk/{usr,etc,own} -type f \( -name '*ipam-*' -o -name alerts.yaml \)`), "")
 			n.ownOnly(live, orphan)
 		})

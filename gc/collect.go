@@ -77,11 +77,16 @@ func (c *Collector) Release(ctx context.Context, addrs []netip.Addr, force bool)
 				refusal = fmt.Errorf("%s is in use by %s (%s: %s); --force releases it all the same, and two pods may then share it",
 					addr, describe(&Sandbox{ID: f.Owner.ID, Pod: f.Pod}), f.Verdict, f.Reason)
 			case report.Doubt != nil:
-				refusal = fmt.Errorf("%s may be in use, as a witness is missing; --force releases it all the same", addr)
+				refusal = fmt.Errorf("%s may be in use, as the runtime or the kernel could not be asked; --force releases it all the same", addr)
 			}
-			if refusal != nil {
+			switch {
+			case refusal != nil:
 				f.Action = Refused
 				report.errs.add(refusal)
+			case !safe(f):
+				f.Reason += "; forced, so two pods may come to share it"
+			case f.Verdict != Leaked:
+				f.Reason = "its release was asked for"
 			}
 		}
 	}

@@ -25,7 +25,7 @@ func (c *Collector) markOrphan(t *testimony, f *Finding, e evidence, entry *Cach
 	f.removable = entry != nil && t.netns(nil, entry).found == home &&
 		!slices.ContainsFunc(t.holders[f.Addr], func(ns *Namespace) bool { return ns != home })
 
-	f.Reason += "; an orphan: the runtime does not list its sandbox and it has no process"
+	f.Reason += "; an orphan (not listed, no process)"
 	switch {
 	case !f.removable:
 		f.Reason += "; --teardown-orphans cannot reach it through libcni's cache, so delete its link by hand"

@@ -151,6 +151,9 @@ func (c *Collector) judgeNetwork(t *testimony, target Target, snap store.Snapsho
 		f := Finding{Reservation: r, Age: e.age, Pod: podOf(e.sandbox, r.Record, entry), provablyDead: e.provablyDead()}
 		if f.Verdict, f.Reason = judge(e, c.Grace); f.Verdict == Held {
 			c.markOrphan(t, &f, e, entry)
+			if e.sandbox != nil {
+				f.Reason += "; its sandbox is NOTREADY, and kubelet's removal of that frees it"
+			}
 		}
 		if shared, ok := reasons[f.Reason]; ok {
 			f.Reason = shared

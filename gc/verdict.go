@@ -87,7 +87,7 @@ func judge(e evidence, grace time.Duration) (Verdict, string) {
 	case e.age < grace && !e.earlierBoot:
 		return Young, "newer than --grace " + grace.String()
 	case e.doubt != nil:
-		return Unverified, "a witness is missing: " + e.doubt.Error()
+		return Unverified, "evidence is missing: " + e.doubt.Error()
 
 	case e.provablyDead() && e.earlierBoot:
 		return Leaked, "made in an earlier boot, and no netns holds the address"

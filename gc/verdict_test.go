@@ -38,7 +38,7 @@ func TestVerdictTable(t *testing.T) {
 		{Foreign, "not a sandbox ID", func(e *evidence) { e.owner.ID = "a" + "g" + e.owner.ID[2:] }},
 		{Unverified, "--network", func(e *evidence) { e.runtimesNetwork = false }},
 		{Unverified, "--no-runtime", func(e *evidence) { e.runtimeAsked = false }},
-		{Unverified, "witness is missing: down", func(e *evidence) { e.netns, e.doubt = gone, errors.New("down") }},
+		{Unverified, "evidence is missing: down", func(e *evidence) { e.netns, e.doubt = gone, errors.New("down") }},
 		{Unverified, "by hand", func(e *evidence) { e.owner, e.junk = store.Owner{}, errors.New("a FIFO") }},
 	} {
 		e := evidence{owner: store.Owner{ID: store.ContainerID(strings.Repeat("a", 64))}, age: time.Minute, runtimeAsked: true, runtimesNetwork: true}

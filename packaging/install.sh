@@ -2,7 +2,7 @@
 # Installs or removes ipam-local and ipam-gc. It never edits a CNI config, starts
 # a unit or touches a reservation.
 #
-#   [DESTDIR=] [PREFIX=/usr/local] [CNI_BIN_DIR=/opt/cni/bin] ./install.sh [uninstall]
+#   [DESTDIR=] [PREFIX=/usr/local] [CNI_BIN_DIR=/opt/cni/bin] [FORCE=1] ./install.sh [uninstall]
 set -eu
 here=$(dirname "$0")
 : "${DESTDIR:=}" "${PREFIX:=/usr/local}" "${CNI_BIN_DIR:=/opt/cni/bin}" "${BIN:=$here/bin}" "${SHARE:=$here/share}"
@@ -30,6 +30,14 @@ place() {
 	echo "installed $target"
 }
 
+if [ "$action" = uninstall ] && [ -z "${FORCE:-}" ] && [ -e "$DESTDIR$CNI_BIN_DIR/ipam-local" ]; then
+	for config in "$DESTDIR"/etc/cni/net.d/*.conf "$DESTDIR"/etc/cni/net.d/*.conflist "$DESTDIR"/etc/cni/net.d/*.json; do
+		if grep -qs '"ipam-local"' "$config"; then
+			echo "$config still names ipam-local, so no pod could start. Change it to host-local first, or pass FORCE=1." >&2
+			exit 1
+		fi
+	done
+fi
 if [ "$action" = uninstall ] && [ -z "$DESTDIR" ] && [ -d /run/systemd/system ] && [ -e "$PREFIX/lib/systemd/system/ipam-gc.timer" ]; then
 	systemctl disable --now ipam-gc.timer
 fi
@@ -53,4 +61,13 @@ if [ "$action" = install ] && [ ! -e "$DESTDIR$flags" ] && { [ -n "$DESTDIR" ] |
 	place 644 "$SHARE/ipam-gc.env" $flags
 elif [ "$action" = uninstall ] && cmp -s "$SHARE/ipam-gc.env" "$DESTDIR$flags" && { [ -n "$DESTDIR" ] || [ -w /etc ]; }; then
 	place 644 "$SHARE/ipam-gc.env" $flags
+fi
+[ "$action" = install ] || rmdir "$DESTDIR$PREFIX/share/ipam-local" 2>/dev/null || true
+
+copy=$DESTDIR$CNI_BIN_DIR/host-local
+if grep -qs /ipam-local/plugins/ipam-local "$copy" && ! cmp -s "$copy" "$DESTDIR$CNI_BIN_DIR/ipam-local"; then
+	case $action in
+	install) echo "note: $copy is a copy of another ipam-local; to upgrade it: cp ${copy%/*}/ipam-local $copy.new && mv $copy.new $copy" ;;
+	uninstall) echo "note: $copy is still a copy of ipam-local; to go back: mv $copy.stock $copy" ;;
+	esac
 fi

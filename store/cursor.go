@@ -15,8 +15,25 @@ func cursorName(set int) string { return "last_reserved_ip." + strconv.Itoa(set)
 
 // Cursor returns the address last reserved from a range set, or the zero Addr
 // if the file is missing or garbled.
-func (tx *Tx) Cursor(set int) netip.Addr {
-	data, _, _ := tx.dir.read(cursorName(set), maxCursor)
+func (tx *Tx) Cursor(set int) netip.Addr { return readCursor(tx.dir, set) }
+
+// LastAddUnrecorded reports, without the lock, whether the address last given is
+// reserved with no record, as it is after an ADD by host-local.
+func (s *Store) LastAddUnrecorded() bool {
+	d, err := openDir(s.Dir())
+	if err != nil {
+		return false
+	}
+	defer d.close()
+	side := s.side()
+	defer side.close()
+	r, found, _ := readReservation(d, readCursor(d, 0))
+	r.bind(side.readRecord(recordName(r.Owner)))
+	return found && r.Record == nil
+}
+
+func readCursor(d *dir, set int) netip.Addr {
+	data, _, _ := d.read(cursorName(set), maxCursor)
 	a, _ := netip.ParseAddr(strings.TrimSpace(string(data)))
 	return a.Unmap().WithZone("")
 }

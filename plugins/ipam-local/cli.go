@@ -17,8 +17,8 @@ Usage:
   ipam-local --version
 
 Examples:
-  ipam-local gc status
-  ipam-local gc --dry-run
+  /opt/cni/bin/ipam-local gc status
+  /opt/cni/bin/ipam-local gc --dry-run
 `
 
 // commandLine serves a person, and returns the exit status.

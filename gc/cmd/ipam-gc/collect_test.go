@@ -190,7 +190,7 @@ func TestGraceSparesAllButEarlierBoots(t *testing.T) {
 	NewBootID(t)
 	leak(t, n, "after")
 	verdicts(t, RunReport(t, n.Collector("--no-runtime")), map[string]string{"10.0.0.2": "leaked/released", "10.0.0.3": "young"})
-	Equal(t, "does not cool", asking(t, n, "10.0.0.2"), "no reservation matches 10.0.0.2\n")
+	Equal(t, "does not cool", asking(t, n, "10.0.0.2"), "no reservation matches 10.0.0.2 by address, subnet, verdict, ID or pod\n")
 }
 
 func TestLookingWritesNothing(t *testing.T) {

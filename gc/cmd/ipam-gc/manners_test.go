@@ -127,3 +127,17 @@ func TestTooFewPrivileges(t *testing.T) {
 	Contains(t, (<-done).String(), "exit 1", "too few privileges", "10.0.0.9: permission denied", "scan is incomplete")
 	Equal(t, "reserved", n.Reserved(t), "10.0.0.2 10.0.0.3 10.0.0.9")
 }
+
+func TestStatusOfAFullRange(t *testing.T) {
+	n, configs := NewNetwork(t, `"subnet":"10.0.0.0/30","cooldown":"1h"`), t.TempDir()
+	// Either plugin may be installed under the name that this config has.
+	Must(t, os.WriteFile(configs+"/10-net.conf", []byte(n.Using(HostLocal).Config()), 0o600))
+	status := func() string { return Run(t, n.Collector("status", "--no-runtime", "--cni-conf-dir", configs)).Stdout }
+	running(t, n, "a")
+	Contains(t, status(), "cooldown 1h0m0s", "next: 1 in use, and none free")
+	n.Del(t, "a")
+	Contains(t, status(), "next: 1 cooling: the first is free in ")
+
+	n.Using(HostLocal).Add(t, "b", nil)
+	Contains(t, status(), "no cooldown, ranges from "+configs)
+}

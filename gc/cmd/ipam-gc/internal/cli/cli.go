@@ -79,16 +79,9 @@ func Command() *cobra.Command {
 	o := new(options)
 	root := collectCommand(o)
 	root.Version = release.Version
-	root.SilenceErrors, root.SilenceUsage, root.DisableAutoGenTag = true, true, true
+	root.SilenceErrors, root.SilenceUsage = true, true
 	o.addSharedFlags(root)
 	root.AddCommand(statusCommand(o), listCommand(o), releaseCommand(o))
-
-	// Left alone, cobra answers an unknown shell with its help and success.
-	root.InitDefaultCompletionCmd()
-	if completion, _, err := root.Find([]string{"completion"}); err == nil {
-		completion.RunE = func(*cobra.Command, []string) error {
-			return errors.New("name a shell: bash, zsh, fish or powershell")
-		}
-	}
+	explainWrongUsage(root)
 	return root
 }

@@ -20,6 +20,16 @@ sandboxes that the container runtime and the kernel know of. With no command, it
 frees the reservations that have leaked and restores those that are missing.
 When evidence is lacking it keeps the address, and says why.
 
+Verdicts:
+  live        the runtime shows it in use
+  held        the kernel shows it in use
+  young       newer than --grace
+  leaked      its sandbox is gone; only these are freed
+  foreign     the owner is not a sandbox ID
+  unverified  evidence is lacking; the reason says which
+  missing     a running pod has no reservation; it is restored
+  conflict    two sandboxes have the address; it is left alone
+
 Exit status: 0 done, 1 something failed, 2 wrong usage.`,
 		Example: `  ipam-gc status               # how full is each range, and why?
   ipam-gc --dry-run            # what would be freed?
@@ -37,7 +47,7 @@ Exit status: 0 done, 1 something failed, 2 wrong usage.`,
 	}
 	o.addGraceFlag(cmd)
 	f := cmd.Flags()
-	f.BoolVar(&o.dryRun, "dry-run", false, "show every verdict and change nothing")
+	f.BoolVar(&o.dryRun, "dry-run", false, "show every verdict, and change no reservation")
 	f.BoolVar(&o.teardown, "teardown-orphans", false, "send a CNI DEL to each sandbox that the runtime has forgotten and that has no process")
 	f.DurationVar(&o.orphanGrace, "orphan-grace", 15*time.Minute, "never tear down a sandbox that is newer than this")
 	f.StringVar(&o.metricsFile, "metrics-file", "", "write metrics to `PATH`, for node_exporter's textfile collector")

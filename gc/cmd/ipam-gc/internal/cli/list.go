@@ -14,13 +14,14 @@ import (
 
 func listCommand(o *options) *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "list [ADDRESS|ID|POD]",
+		Use:   "list [ADDRESS|ID|POD|VERDICT]",
 		Short: "Show each reservation's owner, pod, age, verdict and reason",
 		Long: `Show the reservations, in address order. An argument keeps those with that
-address, those whose container ID starts with it, or those whose pod's name or
+address, subnet or verdict, and those whose container ID, pod name or
 NAMESPACE/NAME starts with it. It changes nothing.`,
 		Example: `  ipam-gc list
   ipam-gc list 10.244.1.17
+  ipam-gc list leaked
   ipam-gc list 3f9a1c
   ipam-gc list kube-system/coredns`,
 		Args:              cobra.MaximumNArgs(1),
@@ -44,11 +45,13 @@ func parseAddress(text string) (netip.Addr, bool) {
 
 func (s *session) showList(query string) error {
 	addr, byAddress := parseAddress(query)
+	subnet, _ := netip.ParsePrefix(query)
 	found := report.Findings{Report: s.report, Wanted: func(f *gc.Finding) bool {
 		if byAddress {
 			return f.Addr == addr
 		}
-		return strings.HasPrefix(string(f.Owner.ID), query) || strings.HasPrefix(f.Pod.Name, query) ||
+		return subnet.Contains(f.Addr) || string(f.Verdict) == query ||
+			strings.HasPrefix(string(f.Owner.ID), query) || strings.HasPrefix(f.Pod.Name, query) ||
 			(strings.Contains(query, "/") && strings.HasPrefix(f.Pod.Namespace+"/"+f.Pod.Name, query))
 	}}
 	switch verdicts, _ := found.Tally(); {
@@ -67,5 +70,5 @@ func (s *session) showList(query string) error {
 			}
 		}
 	}
-	return s.println("no reservation matches " + query)
+	return s.println("no reservation matches " + query + " by address, subnet, verdict, ID or pod")
 }

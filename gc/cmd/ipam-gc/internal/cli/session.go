@@ -67,6 +67,13 @@ func (o *options) examine(cmd *cobra.Command, work func(*gc.Collector, context.C
 	}
 	progress.stop()
 
+	for _, name := range []string{"cni-conf-dir", "cni-cache-dir"} { // the defaults need not exist
+		if f := cmd.Flag(name); f.Changed {
+			if _, err := os.Stat(f.Value.String()); err != nil {
+				s.node.Warnings = append(s.node.Warnings, fmt.Errorf("--%s: %w", name, err))
+			}
+		}
+	}
 	for _, warning := range s.node.Warnings {
 		fmt.Fprintln(stderr, "ipam-gc: warning:", report.Escape(warning.Error()))
 	}

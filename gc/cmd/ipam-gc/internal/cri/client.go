@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
 	"time"
@@ -62,8 +63,10 @@ func (r Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
 	if len(off) == len(sockets) {
 		failed = off
 	}
-	if len(failed) > 0 {
-		return nil, fmt.Errorf("%w; %s", errors.Join(failed...), advice)
+	if err := errors.Join(failed...); errors.Is(err, fs.ErrPermission) {
+		return nil, err
+	} else if err != nil {
+		return nil, fmt.Errorf("%w; %s", err, advice)
 	}
 	return all, nil
 }

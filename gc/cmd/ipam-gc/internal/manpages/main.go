@@ -1,6 +1,4 @@
-// Command manpages writes ipam-gc's man pages and shell completions into a
-// directory. It is a program of its own so that ipam-gc does not link a Markdown
-// renderer.
+// Command manpages writes ipam-gc's man pages and shell completions into a directory.
 package main
 
 import (
@@ -8,8 +6,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
-	"github.com/spf13/cobra/doc"
+	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/cli"
 )
@@ -19,19 +18,18 @@ func main() {
 		fmt.Fprintln(os.Stderr, "usage: manpages DIR")
 		os.Exit(2)
 	}
-	root := cli.Command()
-	if completion, _, err := root.Find([]string{"completion"}); err == nil {
-		completion.Hidden = true // five pages that say what its --help says
-	}
-	header := &doc.GenManHeader{Section: "8", Source: "ipam-local", Manual: "System Administration"}
-	dir := os.Args[1]
-	err := errors.Join(
-		doc.GenManTree(root, header, dir),
+	root, dir := cli.Command(), os.Args[1]
+	errs := []error{
 		root.GenBashCompletionFileV2(filepath.Join(dir, "completion.bash"), true),
 		root.GenZshCompletionFile(filepath.Join(dir, "completion.zsh")),
 		root.GenFishCompletionFile(filepath.Join(dir, "completion.fish"), true),
-	)
-	if err != nil {
+	}
+	// Those without examples are cobra's own.
+	all := slices.DeleteFunc(append([]*cobra.Command{root}, root.Commands()...), func(c *cobra.Command) bool { return c.Example == "" })
+	for _, cmd := range all {
+		errs = append(errs, os.WriteFile(filepath.Join(dir, pageName(cmd)+".8"), []byte(page(cmd, all)), 0o644))
+	}
+	if err := errors.Join(errs...); err != nil {
 		fmt.Fprintln(os.Stderr, "manpages:", err)
 		os.Exit(1)
 	}

@@ -2,7 +2,9 @@
 package metrics
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"math/big"
 	"os"
 	"path/filepath"
@@ -37,6 +39,12 @@ type Run struct {
 // Write replaces the file by rename. The totals and the time of the last success
 // carry on from the old file, which is their only store.
 func Write(path string, run Run) error {
+	if _, err := os.Stat(filepath.Dir(path)); errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("--metrics-file %s: the directory does not exist; use node_exporter's textfile directory", path)
+	}
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() { // a rename would replace even /dev/null
+		return fmt.Errorf("--metrics-file %s is not a regular file; name one such as ipam-gc.prom", path)
+	}
 	// Runs that overlap take turns, so that neither's releases are lost. Whoever
 	// else locks the directory may cost us a count, but may not hang us.
 	if dir, err := os.Open(filepath.Dir(path)); err == nil {

@@ -79,6 +79,9 @@ func Discover(search Search) (*Node, error) {
 			errs = append(errs, err)
 		case len(search.DataDirs) > 0 && len(names) == 0 && isNetworkDir(dir):
 			errs = append(errs, fmt.Errorf("--data-dir %s is one network's directory; pass --data-dir %s --network %s", dir, filepath.Dir(dir), filepath.Base(dir)))
+		case len(search.DataDirs) > 0 && slices.Contains(names, "networks") && holdsNetworks(filepath.Join(dir, "networks")):
+			errs = append(errs, fmt.Errorf("--data-dir %s is one level too high; pass --data-dir %s", dir, filepath.Join(dir, "networks")))
+			names = slices.DeleteFunc(names, func(n store.Network) bool { return !isNetworkDir(filepath.Join(dir, string(n))) })
 		}
 		slices.Sort(names)
 		known = append(known, names...)
@@ -89,7 +92,8 @@ func Discover(search Search) (*Node, error) {
 				continue
 			}
 			ranges := findRanges(s, configs, cache)
-			target := gc.Target{Store: s, Named: named, Cooldown: max(ranges.Cooldown, netconf.DefaultCooldown)}
+			saved, _ := netconf.DecodeSettings(s.Settings())
+			target := gc.Target{Store: s, Named: named, Cooldown: max(ranges.Cooldown, saved.Cooldown, netconf.DefaultCooldown)}
 			node.Networks = append(node.Networks, Network{target, ranges})
 		}
 	}
@@ -104,6 +108,11 @@ func Discover(search Search) (*Node, error) {
 func isNetworkDir(dir string) bool {
 	info, err := os.Lstat(filepath.Join(dir, "lock"))
 	return err == nil && info.Mode().IsRegular()
+}
+
+func holdsNetworks(dir string) bool {
+	names, _ := store.Networks(dir)
+	return !isNetworkDir(dir) && slices.ContainsFunc(names, func(n store.Network) bool { return isNetworkDir(filepath.Join(dir, string(n))) })
 }
 
 func joinNames(networks []store.Network) string {

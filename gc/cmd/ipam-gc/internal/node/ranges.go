@@ -54,12 +54,19 @@ func readConfigs(dir string) (configs []config, warnings []error) {
 	return configs, warnings
 }
 
-// findRanges prefers what the last ADD used. A network that only host-local has
-// served has no such note, and its ranges come from its config.
+// findRanges prefers what the last ADD used. host-local leaves no such note, so while
+// it serves a network, the ranges come from the config.
 func findRanges(s *store.Store, configs []config, cache []gc.CacheEntry) Ranges {
-	if saved, ok := netconf.DecodeSettings(s.Settings()); ok {
-		return Ranges{saved, "the last ADD"}
+	saved, ok := netconf.DecodeSettings(s.Settings())
+	if !ok || s.LastAddUnrecorded() {
+		if configured := configuredRanges(s, configs, cache); !ok || configured.Source != "" {
+			return configured
+		}
 	}
+	return Ranges{saved, "the last ADD"}
+}
+
+func configuredRanges(s *store.Store, configs []config, cache []gc.CacheEntry) Ranges {
 	for _, c := range configs {
 		if c.Network == s.Network() && sameDir(c.DataDir, s.DataDir()) {
 			if ranges, ok := rangesOf(c.Usage, nil, c.file); ok {
@@ -83,8 +90,8 @@ func findRanges(s *store.Store, configs []config, cache []gc.CacheEntry) Ranges 
 
 func rangesOf(use netconf.Usage, ipRanges []byte, source string) (Ranges, bool) {
 	settings, err := use.Settings(ipRanges)
-	if !use.Ours { // host-local knows neither key
-		settings.Cooldown = 0
+	if !use.Ours { // host-local knows none of these keys
+		settings.Cooldown, settings.Policy = 0, ""
 		for i := range settings.Sets {
 			settings.Sets[i].Exclude = nil
 		}

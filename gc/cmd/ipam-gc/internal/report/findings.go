@@ -124,7 +124,7 @@ func Summary(fs Findings, dryRun bool) string {
 		}
 	}
 	if fs.Doubt != nil {
-		done = append(done, "freed nothing, as a witness is missing")
+		done = append(done, "freed nothing, as the runtime or the kernel could not be asked")
 	}
 	line += "; " + cmp.Or(strings.Join(done, ", "), "nothing to do")
 	if dryRun {

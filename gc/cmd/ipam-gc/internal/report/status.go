@@ -8,9 +8,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/node"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Status writes how full each network is and what to do next. Without all the
@@ -103,9 +105,20 @@ func hints(u node.Usage) []string {
 	}
 	add(u.Verdicts[gc.Leaked], "leaked: ipam-gc frees them")
 	add(u.Verdicts[gc.Missing], "missing: ipam-gc restores them")
-	add(u.Verdicts[gc.Conflict], "in conflict: ipam-gc list names the pods; delete one of each pair")
+	add(u.Verdicts[gc.Conflict], "in conflict: ipam-gc list ADDRESS names the two pods; delete both")
 	add(u.Orphans, "held by orphans: ipam-gc --teardown-orphans removes them")
-	add(u.Verdicts[gc.Young], "too young to judge: wait, or pass --grace 0s")
-	add(u.Verdicts[gc.Unverified], "unverified: ipam-gc list says what is missing")
+	add(u.Verdicts[gc.Young], "too young to judge: ipam-gc --grace 0s frees those that have leaked")
+	add(u.Verdicts[gc.Foreign], "foreign: ipam-gc list foreign names their owners; ipam-gc release frees one")
+	add(u.Verdicts[gc.Unverified], "unverified: ipam-gc list unverified says what is missing")
+	for _, s := range u.Sets {
+		if s.Free.Sign() > 0 {
+			continue
+		}
+		if i := slices.IndexFunc(u.Cooling, func(stamp store.Stamp) bool { return s.Usable(stamp.Addr) }); i >= 0 {
+			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Cooling[i].Left+time.Second-1)+", and kubelet tries again by itself")
+		} else if len(hints) == 0 {
+			add(s.Used, "in use, and none free: move pods away, or give the node a larger range")
+		}
+	}
 	return hints
 }
