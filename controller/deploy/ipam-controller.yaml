@@ -47,8 +47,9 @@ kind: Deployment
 metadata: {name: ipam-controller, namespace: kube-system}
 spec:
   replicas: 2
-  # The host ports keep the replicas on separate nodes, so none can be added first.
-  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  # The host ports keep the replicas on separate nodes, so on a small cluster a rolling
+  # update would never end. Running nodes do not need the controller meanwhile.
+  strategy: {type: Recreate}
   selector: {matchLabels: {app.kubernetes.io/name: ipam-controller}}
   template:
     metadata: {labels: {app.kubernetes.io/name: ipam-controller}}

@@ -44,6 +44,7 @@ var rules = []rule{
 
 	{"fence", controller + "/run.go", "a.term.Inherited()", "false", nodesNeverOverlap},
 	{"lease", controller + "/allocator.go", "!a.term.Current()", "false", nodesNeverOverlap},
+	{"deleted-lease", "controller/internal/lease/lease.go", "start.Sub(*rivalSeen) < Duration", "false", test{"controller/internal/lease", "TestDeletedLeaseMakesNoSecondLeader"}},
 	{"patch-in-doubt", controller + "/allocator.go", "a.hold(node.Name, holding{node.UID, cidrs, node.ResourceVersion})", "a.ledger.Release(owner)", nodesNeverOverlap},
 	{"live-read", controller + "/allocator.go", "a.cluster.Live(ctx, name)", "a.cluster.Cached(ctx, name)", nodesNeverOverlap},
 }

@@ -6,6 +6,7 @@ package lease
 import (
 	"context"
 	"crypto/rand"
+	"errors"
 	"os"
 	"sync/atomic"
 	"time"
@@ -30,6 +31,8 @@ type Lock struct {
 	resourcelock.Interface
 	created atomic.Bool
 	renewed atomic.Pointer[time.Time]
+	// rivalSeen is when the Lease was last seen to be another's.
+	rivalSeen atomic.Pointer[time.Time]
 }
 
 // New returns the Lock in a namespace.
@@ -45,12 +48,26 @@ func New(config *rest.Config, namespace string) (*Lock, error) {
 	}}, err
 }
 
-// Create is called by the first leader ever.
+// Get reads the Lease.
+func (l *Lock) Get(ctx context.Context) (*resourcelock.LeaderElectionRecord, []byte, error) {
+	record, raw, err := l.Interface.Get(ctx)
+	if err == nil && record.HolderIdentity != l.Identity() {
+		l.renewed.Store(nil)
+		l.rivalSeen.Store(new(time.Now()))
+	}
+	return record, raw, err
+}
+
+// Create is called by the first leader ever, and after someone has deleted the Lease.
+// That does not stop its holder, so a standby waits as it would for an expiry.
 func (l *Lock) Create(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
-	start := time.Now()
+	start, rivalSeen := time.Now(), l.rivalSeen.Load()
+	if rivalSeen != nil && start.Sub(*rivalSeen) < Duration {
+		return errors.New("the Lease was deleted, and its holder may still be at work")
+	}
 	err := l.Interface.Create(ctx, record)
 	if err == nil {
-		l.created.Store(true)
+		l.created.Store(rivalSeen == nil)
 		l.renewed.Store(&start)
 	}
 	return err
