@@ -60,7 +60,7 @@ bench-controller: controller ## Measure the controller against kube-controller-m
 	go test -C controller -tags e2e -timeout 60m -run '^$$' -bench . -benchtime 1x ./e2e
 
 soak: ## Run the randomised tests 25 times as long
-	SOAK=25 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged' ./plugins/...
+	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged' ./plugins/...
 
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)
 	@grep -rHo --include='*_test.go' '^func Fuzz[A-Za-z]*' . | while IFS=: read -r file target; do \

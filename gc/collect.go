@@ -90,9 +90,7 @@ func (c *Collector) Release(ctx context.Context, addrs []netip.Addr, force bool)
 			}
 		}
 	}
-	if force {
-		report.Doubt = nil
-	}
+	report.forced = force
 	for i := range report.Networks {
 		c.release(ctx, report, &report.Networks[i], func(f *Finding) bool { return asked(f) && f.Action == "" })
 	}
@@ -173,7 +171,7 @@ func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport
 			f := n.find(a)
 			return f != nil && f.Record == record
 		})
-		if s := t.sandboxes[record.Owner.ID]; !bound && (s == nil || !s.Ready) && t.netns(record, nil).presence != Alive {
+		if s := t.sandboxes[record.Owner.ID]; !bound && (s == nil || (!s.Ready && !s.Running)) && t.netns(record, nil).presence != Alive {
 			stale = append(stale, record.Owner)
 		}
 	}

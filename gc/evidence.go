@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"path"
 	"slices"
+	"strings"
 
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -112,12 +113,20 @@ func (t *testimony) netns(record *store.Record, entry *CacheEntry) netnsEvidence
 		// Only a path is known. Whatever is there may count for the owner, and
 		// its absence shows nothing.
 		if seen := t.kernel.Locate(store.NetNS{Path: entry.NetNS}); seen.Presence == Alive {
-			if found := t.find(seen.ID, entry.NetNS); found == nil || !found.Host {
+			if found := t.find(seen.ID, entry.NetNS); found == nil || (!found.Host && !t.pidReused(entry, found)) {
 				return netnsEvidence{presence: Alive, path: entry.NetNS, found: found}
 			}
 		}
 	}
 	return netnsEvidence{why: "there is no record of its netns"}
+}
+
+// pidReused reports whether a cached /proc path now leads into another sandbox.
+func (t *testimony) pidReused(entry *CacheEntry, found *Namespace) bool {
+	another := func(s *Sandbox) bool { return s.ID != entry.Owner.ID }
+	return strings.HasPrefix(entry.NetNS, "/proc/") && slices.ContainsFunc(found.Addrs, func(a netip.Addr) bool {
+		return !slices.Contains(entry.Addrs, a) && slices.ContainsFunc(t.reporters[a], another)
+	})
 }
 
 func (t *testimony) recordedNetNS(record *store.Record) netnsEvidence {

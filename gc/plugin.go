@@ -3,6 +3,7 @@ package gc
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -30,14 +31,28 @@ func ProvablyDead(ctx context.Context, kernel Kernel, now store.Instant, reserva
 }
 
 // NotHeld returns those of a network's reservations that the kernel does not show
-// in use, or none if it cannot tell. It must not be called under the lock.
-func NotHeld(ctx context.Context, kernel Kernel, now store.Instant, network store.Network, reservations []store.Reservation, cache []CacheEntry) ([]store.Reservation, error) {
-	t := newTestimony(kernel, now, cache)
-	if t.askKernel(ctx); t.doubt != nil {
-		return nil, t.doubt
+// in use, or none if it cannot tell. Like a collector, it waits for an ADD in flight,
+// whose netns is still empty. It must not be called under the lock.
+func NotHeld(ctx context.Context, kernel Kernel, clock store.Clock, sleep func(time.Duration), network store.Network, reservations []store.Reservation, cache []CacheEntry) ([]store.Reservation, error) {
+	unused := slices.Clone(reservations)
+	look := func() (wait time.Duration, err error) {
+		t := newTestimony(kernel, clock(), cache)
+		t.askKernel(ctx)
+		unused = slices.DeleteFunc(unused, func(r store.Reservation) bool {
+			e := t.about(network, r)
+			if e.netns.emptyShell() {
+				wait = max(wait, settleTime-e.age)
+			}
+			verdict, _ := judge(e, 0)
+			outOfSight := r.Record != nil && r.Record.NetNS.Inode != 0 && e.netns.presence == Unknown
+			return t.doubt != nil || verdict == Held || r.Junk != nil || outOfSight
+		})
+		return wait, t.doubt
 	}
-	return slices.DeleteFunc(slices.Clone(reservations), func(r store.Reservation) bool {
-		verdict, _ := judge(t.about(network, r), 0)
-		return verdict == Held || r.Junk != nil
-	}), nil
+	wait, err := look()
+	if err == nil && wait > 0 {
+		sleep(wait)
+		_, err = look()
+	}
+	return unused, err
 }

@@ -39,7 +39,7 @@ func (r *Report) reverseFindings(n *NetworkReport) []Finding {
 		})
 	}
 	reservedForAnother := func(addr netip.Addr, user store.Owner) {
-		add(Conflict, addr, user, "READY sandbox "+describe(t.sandboxes[user.ID])+" uses the address, but it is reserved for another owner")
+		add(Conflict, addr, user, "live sandbox "+describe(t.sandboxes[user.ID])+" uses the address, but it is reserved for another owner")
 	}
 
 	inConflict, restorable := map[netip.Addr]bool{}, map[netip.Addr]store.Owner{}
@@ -53,10 +53,10 @@ func (r *Report) reverseFindings(n *NetworkReport) []Finding {
 		case earlier.ID != "":
 			// One of the two still gets the file, or a third pod would be next.
 			inConflict[c.addr] = true
-			add(Conflict, c.addr, c.owner, "READY sandboxes "+describe(t.sandboxes[earlier.ID])+" and "+describe(t.sandboxes[c.owner.ID])+" were both given the address")
+			add(Conflict, c.addr, c.owner, "live sandboxes "+describe(t.sandboxes[earlier.ID])+" and "+describe(t.sandboxes[c.owner.ID])+" were both given the address")
 		default:
 			restorable[c.addr] = c.owner
-			add(Missing, c.addr, c.owner, "its sandbox is READY and has the address, but the file is gone")
+			add(Missing, c.addr, c.owner, "its sandbox is live and has the address, but the file is gone")
 		}
 	}
 
@@ -89,13 +89,13 @@ func (r *Report) ownersOf(addr netip.Addr) []store.ContainerID {
 	return owners
 }
 
-// claims returns what READY sandboxes were given in n and the kernel still shows.
+// claims returns what live sandboxes were given in n and the kernel still shows.
 func (r *Report) claims(n *NetworkReport) []claim {
 	t := r.testimony
 	var claims []claim
-	ready := func(owner store.Owner) bool {
+	live := func(owner store.Owner) bool {
 		s := t.sandboxes[owner.ID]
-		return s != nil && s.Ready && !s.HostNetwork && owner.IfName != ""
+		return s != nil && (s.Ready || s.Running) && !s.HostNetwork && owner.IfName != ""
 	}
 	consider := func(owner store.Owner, addrs []netip.Addr, own netnsEvidence) {
 		// A stale note must not claim an address that some other sandbox has now.
@@ -109,13 +109,13 @@ func (r *Report) claims(n *NetworkReport) []claim {
 		}
 	}
 	for _, record := range n.records {
-		if ready(record.Owner) {
+		if live(record.Owner) {
 			consider(record.Owner, record.Addresses(), t.netns(record, nil))
 		}
 	}
 	for _, entries := range t.cache {
 		for _, e := range entries {
-			if e.Network == n.Store.Network() && ready(e.Owner) && r.isHomeOf(n, e) {
+			if e.Network == n.Store.Network() && live(e.Owner) && r.isHomeOf(n, e) {
 				consider(e.Owner, e.Addrs, t.netns(nil, e))
 			}
 		}
@@ -132,6 +132,6 @@ func (r *Report) isHomeOf(n *NetworkReport, entry *CacheEntry) bool {
 	if entry.DataDir != "" && slices.ContainsFunc(r.Networks, named) {
 		return named(*n)
 	}
-	// A plugin such as flannel delegates to an IPAM that the cache does not show.
+	// A plugin may delegate to an IPAM that the cache does not show.
 	return n.Exists
 }

@@ -55,10 +55,16 @@ type Report struct {
 
 	testimony *testimony
 	errs      errorList
+	forced    bool
 }
 
-// Err gathers all that went wrong, Doubt included.
-func (r *Report) Err() error { return errors.Join(r.Doubt, r.errs.err()) }
+// Err gathers all that went wrong, with Doubt unless the admin has overruled it.
+func (r *Report) Err() error {
+	if r.forced {
+		return r.errs.err()
+	}
+	return errors.Join(r.Doubt, r.errs.err())
+}
 
 // NetworkReport is the findings in one network, in address order.
 type NetworkReport struct {

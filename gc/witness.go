@@ -87,6 +87,7 @@ type CacheEntry struct {
 	Pod     store.Pod
 	NetNS   string
 	Addrs   []netip.Addr
-	// DataDir is set if the cached config names host-local or ipam-local.
+	// DataDir is set if the cached config names host-local or ipam-local, or is
+	// flannel's, which uses host-local by default.
 	DataDir string
 }

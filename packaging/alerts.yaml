@@ -14,7 +14,8 @@ groups:
         annotations:
           summary: "An address of {{ $labels.network }} has two users on {{ $labels.instance }}. Run ipam-gc list there."
       - alert: IPAMLastingOrphans
-        expr: ipam_gc_orphans > 0
+        # A run that cannot ask the runtime counts none.
+        expr: max_over_time(ipam_gc_orphans[5m]) > 0
         for: 1h
         labels: {severity: warning}
         annotations:

@@ -10,7 +10,7 @@ tests:
       - {series: 'ipam_gc_addresses{instance="b",network="n",range_set="0",state="cooling"}', values: 0+0x90}
       - {series: 'ipam_gc_conflicts{instance="a",network="n"}', values: 1+0x90}
       - {series: 'ipam_gc_conflicts{instance="b",network="n"}', values: 0 0 1 0+0x87}
-      - {series: 'ipam_gc_orphans{instance="a",network="n"}', values: 2+0x90}
+      - {series: 'ipam_gc_orphans{instance="a",network="n"}', values: 2+0x30 0 2+0x58}
       - {series: 'ipam_gc_orphans{instance="b",network="n"}', values: 2+0x20 0+0x69}
       - {series: 'ipam_gc_last_success_timestamp_seconds{instance="a"}', values: 0+0x90}
       - {series: 'ipam_gc_last_success_timestamp_seconds{instance="b"}', values: 0+60x90}

@@ -1,13 +1,16 @@
 #!/bin/sh
-# Runs `go test -v` with the given arguments, shows all but the lines of passing
-# tests, and fails if a test fails or is skipped.
+# Runs `go test` with the given arguments, and fails if a test fails or is skipped.
+# It shows what the tests logged after a failure, or with VERBOSE=1.
 set -u
 log=$(mktemp)
 trap 'rm -f "$log" "$log.status"' EXIT
-{ go test -v -count=1 "$@" 2>&1; echo $? >"$log.status"; } | tee "$log" |
-	grep --line-buffered -vE '^ *(=== |--- PASS|PASS$|\? )'
+{ go test -v -count=1 "$@" 2>&1; echo $? >"$log.status"; } | tee "$log" | grep --line-buffered -E '^(ok|FAIL)[[:space:]]'
+status=$(cat "$log.status")
+if [ "$status" != 0 ] || [ -n "${VERBOSE:-}" ]; then
+	grep -vE '^ *(=== |--- PASS|PASS$|\? |ok )' "$log"
+fi
 if grep -E '^ *--- SKIP' "$log"; then
 	echo "a skipped test counts as a failure" >&2
 	exit 1
 fi
-exit "$(cat "$log.status")"
+exit "$status"

@@ -112,10 +112,9 @@ func readReservation(d *dir, addr netip.Addr) (r Reservation, found bool, err er
 	return Reservation{Addr: addr, Owner: parseOwner(data), mtime: mtime}, true, nil
 }
 
-// readAll reads every reservation. One bad file does not stop the others.
-func readAll(ctx context.Context, d *dir) ([]Reservation, error) {
-	addrs, err := listAddresses(d)
-	errs := []error{err}
+// readEach reads the reservations of addrs. One bad file does not stop the others.
+func readEach(ctx context.Context, d *dir, addrs []netip.Addr) ([]Reservation, error) {
+	var errs []error
 	all := make([]Reservation, 0, len(addrs))
 	for _, addr := range addrs {
 		if ctx.Err() != nil {

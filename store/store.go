@@ -120,7 +120,8 @@ func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) {
 	}
 	defer d.close()
 	snap.Exists = true
-	snap.Reservations, err = readAll(ctx, d)
+	addrs, listErr := listAddresses(d)
+	snap.Reservations, err = readEach(ctx, d, addrs)
 	for _, record := range snap.Records {
 		for _, b := range record.bindings {
 			i, found := slices.BinarySearchFunc(snap.Reservations, b.addr, func(r Reservation, a netip.Addr) int { return r.Addr.Compare(a) })
@@ -129,7 +130,7 @@ func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) {
 			}
 		}
 	}
-	return snap, cmp.Or(ctx.Err(), err)
+	return snap, cmp.Or(ctx.Err(), errors.Join(listErr, err))
 }
 
 // Addresses lists the taken addresses in order, without the lock.

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"net/netip"
 	"slices"
+	"time"
 )
 
 // Tx is a network under its lock. It is valid only inside [Store.Update].
@@ -16,6 +17,7 @@ type Tx struct {
 
 	loaded   *index
 	created  []Reservation
+	renewed  []Reservation
 	released []Reservation
 	stamps   []byte
 }
@@ -72,12 +74,27 @@ func (tx *Tx) listed(id ContainerID) ([]Reservation, bool) {
 
 func (tx *Tx) scan(owner Owner) ([]Reservation, error) {
 	x := tx.index()
-	all, err := readAll(context.Background(), tx.dir)
-	if x.valid = false; err == nil {
+	x.valid = false
+	addrs, err := listAddresses(tx.dir)
+	if err != nil {
+		return nil, err
+	}
+	all, err := readEach(context.Background(), tx.dir, addrs)
+	if err == nil {
 		x.rebuild(all)
 		tx.side.trimRecords(all)
+		return tx.covering(all, owner), nil
 	}
-	return tx.covering(all, owner), err
+	// A file that cannot be read stays taken, and fails only its own owner's calls.
+	var errs []error
+	if record := tx.side.readRecord(recordName(owner)); record != nil {
+		for _, r := range all {
+			if slices.Contains(record.Addresses(), r.Addr) {
+				errs = append(errs, r.Junk)
+			}
+		}
+	}
+	return tx.covering(all, owner), errors.Join(errs...)
 }
 
 func (tx *Tx) covering(all []Reservation, owner Owner) []Reservation {
@@ -107,8 +124,10 @@ func (tx *Tx) TakenThrough(addr netip.Addr) (netip.Addr, error) {
 	_, err := tx.dir.stat(addr.String())
 	if errors.Is(err, fs.ErrNotExist) {
 		return netip.Addr{}, nil
-	} else if err != nil {
-		return netip.Addr{}, err
+	} else if err != nil { // one damaged inode must not stop every search that meets it
+		if listed, _ := listAddresses(tx.dir); !slices.Contains(listed, addr) {
+			return netip.Addr{}, err
+		}
 	}
 	x.markTaken(addr)
 	return addr, nil
@@ -133,18 +152,31 @@ func (tx *Tx) Reserve(addr netip.Addr, owner Owner) (Reservation, error) {
 	}
 	tx.created = append(tx.created, r)
 	x.add(owner.ID, addr)
-	return tx.Renew(r)
+	// The time is our own because the kernel's can be the same for milliseconds.
+	// Where a filesystem will not have that, the kernel's must do.
+	_ = tx.dir.touch(addr.String(), tx.now.Wall.UnixNano())
+	return tx.restat(r)
 }
 
 // Renew gives r a new mtime, so that it no longer is the reservation that a
-// record describes or that a collector has judged. The time is our own because
-// the kernel's can be the same for milliseconds.
-func (tx *Tx) Renew(r Reservation) (Reservation, error) {
-	name := r.Addr.String()
-	if err := tx.dir.touch(name, tx.now.Wall.UnixNano()); err != nil {
-		return r, err
+// record describes or that a collector has judged.
+func (tx *Tx) Renew(r Reservation) (renewed Reservation, err error) {
+	tx.renewed = append(tx.renewed, r)
+	// The second try is for a filesystem that rounds to seconds.
+	for _, at := range []time.Time{tx.now.Wall, tx.now.Wall.Add(2 * time.Second)} {
+		if err := tx.dir.touch(r.Addr.String(), at.UnixNano()); err != nil {
+			return r, err
+		}
+		if renewed, err = tx.restat(r); err != nil || renewed.mtime != r.mtime {
+			return renewed, err
+		}
 	}
-	st, err := tx.dir.stat(name) // the filesystem may have rounded it
+	return r, tx.dir.wrap("set the time of", r.Addr.String(), errors.ErrUnsupported)
+}
+
+// restat reads back a time that the filesystem may have rounded.
+func (tx *Tx) restat(r Reservation) (Reservation, error) {
+	st, err := tx.dir.stat(r.Addr.String())
 	r.mtime, r.Record = st.Mtim.Nano(), nil
 	return r, err
 }
@@ -223,8 +255,12 @@ func (tx *Tx) stillBound(record *Record) bool {
 	})
 }
 
-// rollBack removes what this transaction reserved, and only that.
+// rollBack removes what this transaction reserved, and only that. What it renewed
+// is bound to its old record again.
 func (tx *Tx) rollBack() error {
+	for _, r := range tx.renewed {
+		_ = tx.dir.touch(r.Addr.String(), r.mtime) // else it merely has no record
+	}
 	var errs []error
 	for _, r := range tx.created {
 		errs = append(errs, tx.remove(r))

@@ -1,14 +1,20 @@
 package kernel
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"net/netip"
+	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/testbed"
@@ -107,4 +113,32 @@ func FuzzProc(f *testing.F) {
 			t.Fatalf("%q", text)
 		}
 	})
+}
+
+// The child is a node such as an unprivileged LXC container, or, without a netns of
+// its own, a process that merely believes itself to be root.
+func TestPeersBeyondOurUserNamespace(t *testing.T) {
+	if os.Getenv("TEST_CHILD") != "" {
+		_, _ = io.Copy(io.Discard, os.Stdin) // ends once the link is there
+		_, err := inspectPeers(nil)
+		fmt.Println("error:", err)
+		return
+	}
+	testbed.NewNetNS(t).Plug()
+	for flags, want := range map[uintptr]string{unix.CLONE_NEWNET: "error: <nil>", 0: "permission denied"} {
+		var out strings.Builder
+		cmd := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
+		root := []syscall.SysProcIDMap{{Size: 1}}
+		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER | flags, UidMappings: root, GidMappings: root}
+		cmd.Env, cmd.Stdout = append(os.Environ(), "TEST_CHILD=1"), &out
+		stdin, err := cmd.StdinPipe()
+		testbed.Must(t, errors.Join(err, cmd.Start()))
+		if flags != 0 {
+			uplink := netlink.NewVeth(netlink.NewLinkAttrs())
+			uplink.Name, uplink.PeerName, uplink.PeerNamespace = "uplink", "eth0", netlink.NsPid(cmd.Process.Pid)
+			testbed.Must(t, netlink.LinkAdd(uplink))
+		}
+		testbed.Must(t, errors.Join(stdin.Close(), cmd.Wait()))
+		testbed.Contains(t, out.String(), want)
+	}
 }

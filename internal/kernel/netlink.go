@@ -138,6 +138,12 @@ func (r *route) nsidOf(ns handle) (nsid, error) {
 	return messages[0].nsid(unix.NETNSA_NSID), nil
 }
 
+// administered reports whether we have CAP_NET_ADMIN over the socket's own netns.
+// The capability alone could be that of a user namespace beneath its owner's.
+func (r *route) administered() bool {
+	return capable(unix.CAP_NET_ADMIN) && unix.SetsockoptInt(r.Socket.GetFd(), unix.SOL_SOCKET, unix.SO_MARK, 0) == nil
+}
+
 // inspect fills in the link and the addresses of ns.
 func inspect(opened handle, ns *gc.Namespace) error {
 	var r *route
@@ -198,6 +204,8 @@ func inspectPeers(known []handle) ([]gc.Namespace, error) {
 		addrs, err := r.addresses(l.peer)
 		if errors.Is(err, unix.EINVAL) {
 			continue // the netns is being destroyed
+		} else if errors.Is(err, unix.EACCES) && r.administered() {
+			continue // the uplink of a node in a user namespace, and so none of its sandboxes
 		} else if err != nil {
 			return peers, fmt.Errorf("%s: %w", l.name, err)
 		}

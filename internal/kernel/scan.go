@@ -139,15 +139,15 @@ func (s *scan) guarded(process string, denied error) {
 	if _, err := os.Stat(process + probe); vanished(err) {
 		return
 	}
-	if !sameFile(process+probe, self+probe) || !mayTrace() {
+	if !sameFile(process+probe, self+probe) || !capable(unix.CAP_SYS_PTRACE) {
 		s.fail("look into "+process, denied)
 	}
 }
 
-func mayTrace() bool {
+func capable(capability uint) bool {
 	var caps [2]unix.CapUserData
 	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
-	return err == nil && caps[0].Effective&(1<<unix.CAP_SYS_PTRACE) != 0
+	return err == nil && caps[0].Effective&(1<<capability) != 0
 }
 
 // exiting turns the refusal that /proc gives for a task that is on its way out

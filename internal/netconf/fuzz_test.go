@@ -11,7 +11,7 @@ import (
 
 const seedConfig = `{"cniVersion":"1.0.0","name":"n","args":{"cni":{"ips":["10.0.0.9/24"]}},"cni.dev/attachments":[{"containerID":"a"}],
 "runtimeConfig":{"ipRanges":[[{"subnet":"fd00::/64"}]]},"ipam":{"type":"ipam-local","subnet":"10.0.0.0/24","rangeStart":"10.0.0.5",
-"gateway":"::1","cooldown":1.5,"cooldownPolicy":"bestEffort","exclude":["10.0.0.8/30","fd00::9"],"routes":[{"dst":"::/0"}]}}`
+"gateway":"192.0.2.1","cooldown":1.5,"cooldownPolicy":"bestEffort","exclude":["10.0.0.8/30","fd00::9"],"routes":[{"dst":"::/0"}]}}`
 
 func FuzzConfig(f *testing.F) {
 	for _, seed := range []string{seedConfig, `{"name":"n","plugins":[` + seedConfig + `,null]}`, `{"ipam":{"ranges":[[null]]}}`, `null`} {

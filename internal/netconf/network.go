@@ -13,7 +13,7 @@ type Usage struct {
 	// Ours is whether the config names ipam-local. Under the name host-local,
 	// it cannot tell which of the two is installed.
 	Ours bool
-	// Named is false for flannel and the like, which use host-local by default.
+	// Named is false if the ipam object has no type, and the plugin's default is unknown.
 	Named bool
 
 	plugin object
@@ -47,8 +47,11 @@ func Uses(data []byte) ([]Usage, error) {
 		if err != nil {
 			return nil, err
 		}
+		if main, _ := asString("type", plugin.get("type")); main == "flannel" && kind == "" {
+			kind = "host-local"
+		}
 		use := Usage{Network: store.Network(name), Ours: kind == "ipam-local", Named: kind != "", plugin: plugin}
-		if ipam == nil || (use.Named && !use.Ours && kind != "host-local") {
+		if (ipam == nil && !use.Named) || (use.Named && !use.Ours && kind != "host-local") {
 			continue
 		}
 		if use.DataDir, err = dataDir(ipam); err != nil {

@@ -136,6 +136,8 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 
 	if !r.Gateway.IsValid() {
 		r.Gateway = base.Next()
+	} else if r.Gateway.Is4() != base.Is4() {
+		return fail("gateway, which is of the other family", fmt.Sprintf("gateway %s not in network %s", r.Gateway, w.subnet))
 	}
 	r.Span = iprange.Span{First: base.Next(), Last: iprange.SpanOf(w.subnet).Last}
 	if base.Is4() {

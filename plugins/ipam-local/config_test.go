@@ -37,6 +37,7 @@ func TestBadConfigNamesKeyAndValue(t *testing.T) {
 		small + `,"reclaim":"yes"`:               {"ipam.reclaim", "yes"},
 		small + `,"routes":[{"dst":"default"}]`:  {"ipam.routes", "default"},
 		small + `,"routes":[null]`:               {"ipam.routes", "null"},
+		small + `,"gateway":"fd00::1"`:           {"ipam.gateway", "fd00::1"},
 		small + `,"rangeStart":7`:                {"ipam.rangeStart", "7"},
 		small + `,"resolvConf":"` + fifo + `"`:   {"ipam.resolvConf", "FIFO"},
 		small + `,"resolvConf":"` + huge + `"`:   {"ipam.resolvConf", "limit"},

@@ -141,6 +141,60 @@ func (sc scenario) faultAt(t *testing.T, at int, fault Fault, live, alive *NetNS
 	return hit.Call != ""
 }
 
+// Here no DEL follows the kill.
+func TestCollectorCleansUpAfterAKilledAdd(t *testing.T) {
+	all := NewNetwork(t, dual)
+	collect := all.Collector(NewRuntime(t).Flag(), "--grace=0s")
+	var networks []Network
+	for at, killed := 0, true; killed; at++ {
+		n, ns := all, NewNetNS(t)
+		n.Name = fmt.Sprint("step", at)
+		killed = Trace(t, n.Call(Add, "a", ns).Command(), n.DataDir, func(s Step) Fault { return Fault{Crash: s.N == at} }).Status != 0
+		ns.Destroy()
+		if n.Reserved(t) != "" {
+			networks, collect.Args = append(networks, n), append(collect.Args, "--network="+n.Name)
+		}
+	}
+	Equal(t, "kills left reservations", len(networks) > 5, true)
+	Equal(t, "status", Run(t, collect).Status, 0)
+	for _, n := range networks {
+		Equal(t, n.Name, n.Reserved(t), "")
+	}
+}
+
+// failing runs a call in which every system call of one kind on one file fails.
+func failing(t *testing.T, n Network, call Call, kind, path string) Outcome {
+	t.Helper()
+	return Trace(t, call.Command(), n.Dir(), func(s Step) Fault {
+		if strings.HasSuffix(s.Call, kind) && s.Path == path {
+			return Fault{Errno: unix.EUCLEAN}
+		}
+		return Fault{}
+	})
+}
+
+func TestDamagedInodeStopsOnlyItsOwner(t *testing.T) {
+	n := NewNetwork(t, small+noCool)
+	n.Add(t, "damaged", nil)
+	Must(t, os.Remove(n.Dir()+"/last_reserved_ip.0")) // so the search starts at it
+	call := func(verb Verb, pod string) string {
+		return failing(t, n, n.Call(verb, pod, nil), "at", "/10.0.0.2").String()
+	}
+	Contains(t, call(Add, "a"), "exit 0", "10.0.0.3/29")
+	Contains(t, call(Del, "a")+call(Del, "a"), "exit 0\nexit 0")
+	Contains(t, call(Del, "damaged"), "exit 1", "10.0.0.2")
+	Equal(t, "reserved", n.Reserved(t), "10.0.0.2")
+}
+
+func TestTimesThatCannotBeSet(t *testing.T) {
+	n, ns := NewNetwork(t, dual), NewNetNS(t)
+	Contains(t, failing(t, n, n.Call(Add, "a", ns), "utimensat", "/fd00::2").String(), "exit 0")
+	ns.Destroy()
+	// A restart does need them, and its failure leaves the proof that the next one needs.
+	Contains(t, failing(t, n, n.Call(Add, "a", nil), "utimensat", "/fd00::2").String(), "exit 1")
+	Equal(t, "addresses", n.Add(t, "a", nil), "10.0.0.2 fd00::2")
+}
+
 func TestFilesystemWithoutLinks(t *testing.T) {
 	n := NewNetwork(t, dual)
 	out := Trace(t, n.Call(Add, "a", nil).Command(), n.DataDir, func(s Step) Fault {

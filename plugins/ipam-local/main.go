@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
@@ -23,7 +24,7 @@ func main() {
 		os.Exit(commandLine(os.Args[1:]))
 	}
 
-	plugin := ipam.Plugin{Clock: store.SystemClock(), Kernel: kernel.New(), CacheDir: cnicache.DefaultDir}
+	plugin := ipam.Plugin{Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), CacheDir: cnicache.DefaultDir}
 	verb := func(run func(context.Context, *skel.CmdArgs) error) func(*skel.CmdArgs) error {
 		return func(args *skel.CmdArgs) error { return ipam.CNIError(run(context.Background(), args)) }
 	}

@@ -208,6 +208,15 @@ func TestProcPaths(t *testing.T) {
 	Equal(t, "address", n.Add(t, "new", nil), "10.0.0.2")
 }
 
+func TestRestartInAnotherSubnet(t *testing.T) {
+	n := NewNetwork(t, single)
+	addDead(t, n, "a")
+	n.With(`"subnet":"10.0.1.0/30"`).Add(t, "a", NewNetNS(t))
+	Equal(t, "after a dead sandbox", n.Reserved(t), "10.0.1.2")
+	n.With(`"subnet":"10.0.2.0/30"`).Add(t, "a", nil)
+	Equal(t, "after a live one", n.Reserved(t), "10.0.1.2 10.0.2.2")
+}
+
 func TestRestartUnderTheSameID(t *testing.T) {
 	n, ns := NewNetwork(t, small+`,"reclaim":false`), NewNetNS(t)
 	n.Add(t, "running", NewNetNS(t))

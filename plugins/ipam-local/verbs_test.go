@@ -7,12 +7,17 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/internal/kernel"
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 func TestCoolingProtectsFromOtherPodsOnly(t *testing.T) {
@@ -87,6 +92,9 @@ func TestOldAndUntidyFiles(t *testing.T) {
 	n.Write(t, "10.0.0.11", ID("a")+"0\r\neth0")
 	n.Del(t, "a")
 	Equal(t, "reserved", n.Reserved(t), "10.0.0.8 10.0.0.10 10.0.0.11")
+	n.Write(t, "fd00::2", Owned("a"))
+	n.Del(t, "a")
+	Equal(t, "beside one of the other family", n.Reserved(t), "10.0.0.8 10.0.0.10 10.0.0.11")
 }
 
 func TestLongID(t *testing.T) {
@@ -214,6 +222,28 @@ func TestGC(t *testing.T) {
 	}
 	n.WithTop(`"cni.dev/valid-attachments":null`).Call(GC, "", nil).Must(t)
 	Equal(t, "reserved", n.Reserved(t), "10.0.0.3 10.0.0.4")
+}
+
+func TestGCKeepsWhatItCannotRuleOut(t *testing.T) {
+	n, ns := NewNetwork(t, single), NewNetNS(t)
+	n.Add(t, "starting", ns)
+	// The link comes once GC has had its first look, as it does after ptp's ADD.
+	plugin := ipam.Plugin{Clock: store.SystemClock(), Kernel: kernel.New(), Sleep: func(time.Duration) { ns.Plug("10.0.0.2") }}
+	Must(t, plugin.GC(t.Context(), &skel.CmdArgs{StdinData: []byte(n.Config())}))
+	Equal(t, "with an ADD in flight", n.Reserved(t), "10.0.0.2")
+
+	ns.Destroy()
+	NewNetNS(t).Do(func() error { n.Call(GC, "", nil).Must(t); return nil })
+	Equal(t, "from where the host's veths cannot be seen", n.Reserved(t), "10.0.0.2")
+	n.Call(GC, "", nil).Must(t)
+	Equal(t, "from the host", n.Reserved(t), "")
+}
+
+func TestStatusPassesWhileAnAddWouldReclaim(t *testing.T) {
+	n := NewNetwork(t, single+`,"statusFailsWhenFull":true`)
+	addDead(t, n, "dead")
+	n.Call(Status, "", nil).Must(t)
+	refused(t, n.With(n.IPAM+`,"reclaim":false`).Call(Status, "", nil), 50)
 }
 
 func TestStatus(t *testing.T) {

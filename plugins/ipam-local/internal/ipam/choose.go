@@ -91,6 +91,9 @@ func (c chooser) lastResort(set iprange.Set, taken []netip.Addr) (grant, error) 
 	used := len(slices.DeleteFunc(taken, func(a netip.Addr) bool { return !set.Contains(a) }))
 	refused := &refusal{cause: full, msg: noAddresses(set)}
 	wait := "waiting will not help until a pod ends"
+	if used == 0 {
+		wait = "the gateway and ipam.exclude leave no address to give"
+	}
 	if len(cooling) > 0 {
 		refused.cause = onlyCooling
 		wait = "the next is free in " + (cooling[0].Left + time.Second - 1).Truncate(time.Second).String()

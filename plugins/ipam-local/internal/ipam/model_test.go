@@ -172,7 +172,7 @@ func (m *machine) add(*rapid.T) {
 		return
 	}
 	for _, a := range m.owned(pod) {
-		if len(inRange) > 0 && m.provablyDead(m.files[a]) && !slices.Contains(want, a) {
+		if m.provablyDead(m.files[a]) && !slices.Contains(want, a) {
 			m.free([]netip.Addr{a})
 		} else {
 			m.files[a] = file{pod: pod} // the new record has replaced theirs

@@ -9,12 +9,14 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cnicache"
+	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -28,6 +30,7 @@ type Kernel interface {
 // Plugin is the verbs with what they need from outside.
 type Plugin struct {
 	Clock  store.Clock
+	Sleep  func(time.Duration)
 	Kernel Kernel
 	// CacheDir is libcni's. GC looks there for the netns of a file with no record.
 	CacheDir string
@@ -76,12 +79,10 @@ func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 	return retryable(err)
 }
 
-// belongsElsewhere spots an old file with a bare ID next to one of the same family
-// that names the interface. The old one is another interface's, and may be live.
+// belongsElsewhere spots an old file with a bare ID next to one that names the
+// interface. The old one is another interface's, and may be live.
 func belongsElsewhere(r store.Reservation, owned []store.Reservation) bool {
-	return r.Owner.IfName == "" && slices.ContainsFunc(owned, func(o store.Reservation) bool {
-		return o.Owner.IfName != "" && o.Addr.Is4() == r.Addr.Is4()
-	})
+	return r.Owner.IfName == "" && slices.ContainsFunc(owned, func(o store.Reservation) bool { return o.Owner.IfName != "" })
 }
 
 // Check passes while the attachment holds any address.
@@ -124,12 +125,12 @@ func (p Plugin) GC(ctx context.Context, args *skel.CmdArgs) error {
 		return readErr
 	}
 	cache, _ := cnicache.ReadAll(p.CacheDir) // a runtime may keep it elsewhere, so it is optional
-	unused, err := gc.NotHeld(ctx, p.Kernel, p.Clock(), where.Network, unlisted, cache)
+	unused, err := gc.NotHeld(ctx, p.Kernel, p.Clock, p.Sleep, where.Network, unlisted, cache)
 	return errors.Join(readErr, err, gc.Free(ctx, s, where.LockTimeout, unused))
 }
 
 // Status never takes the lock: containerd asks on every kubelet poll, with no timeout.
-func (p Plugin) Status(_ context.Context, args *skel.CmdArgs) error {
+func (p Plugin) Status(ctx context.Context, args *skel.CmdArgs) error {
 	conf, err := netconf.Parse(args.StdinData)
 	if err != nil || !conf.StatusFailsWhenFull {
 		return err
@@ -154,9 +155,18 @@ func (p Plugin) Status(_ context.Context, args *skel.CmdArgs) error {
 			}
 			return netip.Addr{}, nil
 		})
-		if !free.IsValid() {
+		if !free.IsValid() && (!conf.Reclaim || !p.hasDead(ctx, s, set)) {
 			return types.NewError(errPluginNotAvailable, noAddresses(set), fmt.Sprintf("range set %d has nothing free or cooling; %s", i, advice(conf)))
 		}
 	}
 	return nil
+}
+
+// hasDead reports whether an ADD would reclaim something in set. A node that is
+// NotReady is sent no ADD, so it would never heal.
+func (p Plugin) hasDead(ctx context.Context, s *store.Store, set iprange.Set) bool {
+	snap, _ := s.Snapshot(ctx)
+	inSet := slices.DeleteFunc(snap.Reservations, func(r store.Reservation) bool { return !set.Usable(r.Addr) })
+	dead, _ := gc.ProvablyDead(ctx, p.Kernel, p.Clock(), inSet)
+	return len(dead) > 0
 }

@@ -66,6 +66,10 @@ func (q *request) try(tx *store.Tx) error {
 	if err := q.refuseRepeat(owned, wanted); err != nil {
 		return err
 	}
+	if len(owned) > 0 && q.mayRestart {
+		// All lie outside today's ranges. A dead sandbox's must go with its record.
+		return &refusal{cause: repeated, obstacles: owned}
+	}
 	inherited := slices.DeleteFunc(owned, func(r store.Reservation) bool { return !slices.ContainsFunc(q.dead, r.Same) })
 
 	err = q.choose(tx, wanted, inherited)

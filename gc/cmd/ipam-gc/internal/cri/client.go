@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"net"
 	"net/netip"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -56,6 +57,8 @@ func (r Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
 		}
 		if err = fmt.Errorf("the runtime at %s: %w", socket, err); guessed && errors.Is(err, errNoCRI) {
 			off = append(off, err)
+		} else if guessed && len(sockets) > 1 && errors.Is(err, syscall.ECONNREFUSED) {
+			failed = append(failed, fmt.Errorf("%w (if that runtime is no longer used, remove its socket)", err))
 		} else {
 			failed = append(failed, err)
 		}
