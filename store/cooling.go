@@ -86,6 +86,13 @@ type Cooling struct {
 	// latest is a hash table of stamp positions plus one. A map of 10,000
 	// addresses takes longer to build than all the rest of an ADD.
 	latest []int32
+	block  *block
+}
+
+// block is a bitmap of the cooling addresses among 65,536 that share a prefix.
+type block struct {
+	prefix [14]byte
+	bits   [1 << 13]byte
 }
 
 func (c *Cooling) count() int        { return len(c.raw) / stampSize }
@@ -127,10 +134,31 @@ func (c *Cooling) slot(key [16]byte) *int32 {
 	}
 }
 
-// Has reports whether addr is cooling.
-func (c *Cooling) Has(addr netip.Addr) bool {
-	i := c.find(addr)
-	return i >= 0 && c.counts(c.at(i))
+// Through returns the zero Addr if addr is not cooling. Otherwise it returns an
+// address, addr or a later one, up to which all are.
+func (c *Cooling) Through(addr netip.Addr) netip.Addr {
+	key := addr.As16()
+	if c.block == nil && c.find(addr) < 0 { // the usual case needs no bitmap
+		return netip.Addr{}
+	}
+	if c.block == nil || c.block.prefix != [14]byte(key[:]) {
+		c.block = &block{prefix: [14]byte(key[:])}
+		for i := range c.count() {
+			if s := c.at(i); [14]byte(s) == c.block.prefix && c.counts(s) {
+				c.block.bits[be.Uint16(s[14:])/8] |= 1 << (s[15] % 8)
+			}
+		}
+	}
+	first := int(be.Uint16(key[14:]))
+	end := first
+	for end < 1<<16 && c.block.bits[end/8]&(1<<(end%8)) != 0 {
+		end++
+	}
+	if end == first {
+		return netip.Addr{}
+	}
+	be.PutUint16(key[14:], uint16(end-1))
+	return netip.AddrFrom16(key).Unmap()
 }
 
 // Stamps returns one stamp for each address, the one released longest ago first.

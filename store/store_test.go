@@ -161,11 +161,28 @@ func TestCoolingSurvivesATornStampAndNotAReboot(t *testing.T) {
 	f.release(f.add(40, "a"))
 	cooling := f.Cooling(time.Second)
 	for n := range 42 {
-		Equal(t, fmt.Sprint("cooling ", n), cooling.Has(addr(n)), n != 39 && n != 41)
+		Equal(t, fmt.Sprint("cooling ", n), cooling.Through(addr(n)).IsValid(), n != 39 && n != 41)
 	}
 	Equal(t, "held by", string(cooling.Stamps()[0].HeldBy), ID("a")[:16])
 	f.now.Boot = "next"
 	Equal(t, "cooling after a reboot", len(f.Cooling(time.Second).Stamps()), 0)
+}
+
+func TestRunsOfCoolingAddresses(t *testing.T) {
+	f := newFixture(t)
+	f.release(f.add(6, "expired"))
+	f.now.Uptime += time.Minute
+	for _, n := range []int{65536, 5, 3, 65535, 7, 4, 65534, 65537} {
+		f.release(f.add(n, "a"))
+	}
+	cooling := f.Cooling(time.Minute)
+	for _, c := range [][2]int{{2, 0}, {3, 5}, {5, 5}, {6, 0}, {7, 7}, {65534, 65535}, {65536, 65537}, {65536 + 3, 0}, {4, 5}} {
+		want := netip.Addr{}
+		if c[1] != 0 {
+			want = addr(c[1])
+		}
+		Equal(t, fmt.Sprint("from ", c[0]), cooling.Through(addr(c[0])), want)
+	}
 }
 
 func TestLockTimesOutAndLetsGo(t *testing.T) {

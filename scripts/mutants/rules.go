@@ -40,7 +40,7 @@ var rules = []rule{
 	{"dummy-netns", "gc/evidence.go", "case was.Inode == 0:", "case false:", test{plugin, "TestDummyNetNSIsNeverDead"}},
 	{"runtimes-mounts", "internal/kernel/locate.go", "!missing && (", "false && (", test{plugin, "TestMountsThatNoProcessShows"}},
 	{"orphan-has-no-process", "gc/orphan.go", "home.PID != 0", "false", test{collector, "TestTeardownOrphans"}},
-	{"cooldown", plugin + "/internal/ipam/choose.go", "c.cooling.Has(a)", "false", test{plugin, "TestFreedAddressCools"}},
+	{"cooldown", plugin + "/internal/ipam/choose.go", "c.cooling.Through(a)", "(netip.Addr{})", test{plugin, "TestFreedAddressCools"}},
 
 	{"fence", controller + "/run.go", "a.term.Inherited()", "false", nodesNeverOverlap},
 	{"lease", controller + "/allocator.go", "!a.term.Current()", "false", nodesNeverOverlap},

@@ -56,8 +56,8 @@ func (c chooser) next(i int, set iprange.Set) (grant, error) {
 
 	search := func() (netip.Addr, error) {
 		return set.Next(c.tx.Cursor(i), func(a netip.Addr) (netip.Addr, error) {
-			if c.cooling.Has(a) {
-				return a, nil
+			if through := c.cooling.Through(a); through.IsValid() {
+				return through, nil
 			}
 			return c.tx.TakenThrough(a)
 		})
