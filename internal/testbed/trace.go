@@ -20,6 +20,8 @@ type Step struct {
 	Call, Path string
 	// Flags are those of an openat.
 	Flags int
+	// PID is the calling thread's.
+	PID int
 }
 
 func (s Step) String() string { return fmt.Sprintf("step %d, %s %s", s.N, s.Call, s.Path) }
@@ -101,7 +103,7 @@ func Trace(t T, cmd *exec.Cmd, dir string, decide func(Step) Fault) Outcome {
 		}
 		reply := answer{id: n.id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE}
 		if path := n.path(); path == dir || strings.HasPrefix(path, dir+"/") {
-			fault := decide(Step{N: steps, Call: fileCalls[n.call].name, Path: strings.TrimPrefix(path, dir), Flags: int(n.args[2])})
+			fault := decide(Step{N: steps, Call: fileCalls[n.call].name, Path: strings.TrimPrefix(path, dir), Flags: int(n.args[2]), PID: int(n.pid)})
 			steps++
 			if fault.Crash {
 				Must(t, unix.Kill(int(n.pid), unix.SIGKILL))

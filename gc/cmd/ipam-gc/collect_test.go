@@ -266,11 +266,10 @@ func TestOverlappingRunsFreeEachLeakOnce(t *testing.T) {
 
 func TestSIGTERMEndsTheRunBetweenBatches(t *testing.T) {
 	n := manyLeaks(t, 3000)
-	cmd := n.Collector("--no-runtime")
-	signal := sync.OnceFunc(func() { Must(t, cmd.Process.Signal(unix.SIGTERM)) })
-	out := Trace(t, cmd, n.Dir(), func(s Step) Fault {
+	var once sync.Once
+	out := Trace(t, n.Collector("--no-runtime"), n.Dir(), func(s Step) Fault {
 		if s.Call == "unlinkat" {
-			signal()
+			once.Do(func() { Must(t, unix.Kill(s.PID, unix.SIGTERM)) })
 		}
 		return Fault{}
 	})
