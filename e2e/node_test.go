@@ -198,12 +198,13 @@ func (n *node) remove(p *pod) error {
 // kernel to take their veths away.
 func (n *node) unmount(pods ...*pod) {
 	n.t.Helper()
-	const veths = "ip -o link show type veth | wc -l"
-	script := "before=$(" + veths + "); umount"
+	var paths string
 	for _, p := range pods {
-		script += " " + p.netns
+		paths += " " + p.netns
 	}
-	n.await("[ $(" + veths + ") = " + n.sh(fmt.Sprintf("%s; echo $((before - %d))", script, len(pods))) + " ]")
+	// By index, since kubelet may be making other veths meanwhile.
+	peers := strings.Fields(n.sh(`for ns in` + paths + `; do nsenter --net=$ns ip -o link show type veth | grep -oP '@if\K\d+'; umount $ns; done`))
+	n.await("indexes=$(cat /sys/class/net/*/ifindex); ! grep -xE '" + strings.Join(peers, "|") + "' <<<$indexes")
 }
 
 // ping waits for each of to's addresses to answer from, or the node if that is nil.
