@@ -62,9 +62,10 @@ bench-controller: controller ## Measure the controller against kube-controller-m
 soak: ## Run the randomised tests 25 times as long
 	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged' ./plugins/...
 
+# Instrumenting the AWS SDK would take the compiler many minutes and gigabytes.
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)
 	@grep -rHo --include='*_test.go' '^func Fuzz[A-Za-z]*' . | while IFS=: read -r file target; do \
-		go test -C "$$(dirname $$file)" -run '^$$' -fuzz "^$${target#func }$$" -fuzztime $(or $(FUZZTIME),10s) || exit 1; done
+		go test -C "$$(dirname $$file)" -gcflags='github.com/aws/...=-d=libfuzzer=0' -run '^$$' -fuzz "^$${target#func }$$" -fuzztime $(or $(FUZZTIME),10s) || exit 1; done
 
 mutants: ## Remove each safety rule in turn, and check that a test fails
 	go run ./scripts/mutants

@@ -215,7 +215,12 @@ func (m *machine) collect(*rapid.T) {
 	for _, f := range report.Networks[0].Findings {
 		Equal(m.tb(), "conflict: "+f.Reason, f.Verdict == gc.Conflict, false)
 	}
-	m.free(m.where(func(f file) bool { return m.running[f.pod] == nil || (m.running[f.pod].forgotten && m.provablyDead(f)) }))
+	m.free(slices.DeleteFunc(m.where(func(file) bool { return true }), func(a netip.Addr) bool {
+		f := m.files[a]
+		s := m.running[f.pod]
+		// A forgotten sandbox keeps what the kernel shows, or a record ties to its netns.
+		return s != nil && (!s.forgotten || slices.Contains(s.addrs, a) || f.cookie == s.cookie)
+	}))
 }
 
 // removeByHand may take a running pod's file, if the collector then runs in time.
