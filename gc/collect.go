@@ -171,7 +171,7 @@ func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport
 			f := n.find(a)
 			return f != nil && f.Record == record
 		})
-		if s := t.sandboxes[record.Owner.ID]; !bound && (s == nil || (!s.Ready && !s.Running)) && t.netns(record, nil).presence != Alive {
+		if !bound && !t.sandboxes[record.Owner.ID].live() && t.netns(record, nil).presence != Alive {
 			stale = append(stale, record.Owner)
 		}
 	}

@@ -95,7 +95,7 @@ func (r *Report) claims(n *NetworkReport) []claim {
 	var claims []claim
 	live := func(owner store.Owner) bool {
 		s := t.sandboxes[owner.ID]
-		return s != nil && (s.Ready || s.Running) && !s.HostNetwork && owner.IfName != ""
+		return s.live() && !s.HostNetwork && owner.IfName != ""
 	}
 	consider := func(owner store.Owner, addrs []netip.Addr, own netnsEvidence) {
 		// A stale note must not claim an address that some other sandbox has now.

@@ -29,6 +29,9 @@ type Sandbox struct {
 	Addrs []netip.Addr
 }
 
+// live reports whether the runtime shows s in use. One that is not listed is nil.
+func (s *Sandbox) live() bool { return s != nil && (s.Ready || s.Running) }
+
 // Kernel is this process's view of the machine's network namespaces.
 type Kernel interface {
 	// Locate looks at a netns path, cheaply. Gone means only that the path

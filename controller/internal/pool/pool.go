@@ -37,7 +37,7 @@ func (p Pool) after(prefix netip.Prefix) netip.Prefix {
 }
 
 // Take reserves a free block for owner. The search goes on from the newest node's
-// block, so that a freed one, to which routes may linger, comes round last.
+// block, so that a freed one, to which routes may linger, is seldom the next.
 func (l *Ledger) Take(p Pool, owner Owner) (netip.Prefix, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -91,9 +91,9 @@ func Discover(search Search) (*Node, error) {
 			if err != nil || (len(search.Networks) > 0 && !named) {
 				continue
 			}
-			ranges := findRanges(s, configs, cache)
-			saved, _ := netconf.DecodeSettings(s.Settings())
-			target := gc.Target{Store: s, Named: named, Cooldown: max(ranges.Cooldown, saved.Cooldown, netconf.DefaultCooldown)}
+			last := lastAdd(s)
+			ranges := findRanges(s, last, configs, cache)
+			target := gc.Target{Store: s, Named: named, Cooldown: max(ranges.Cooldown, last.Cooldown, netconf.DefaultCooldown)}
 			node.Networks = append(node.Networks, Network{target, ranges})
 		}
 	}

@@ -54,16 +54,27 @@ func readConfigs(dir string) (configs []config, warnings []error) {
 	return configs, warnings
 }
 
+// lastAdd returns what our last ADD noted, if anything.
+func lastAdd(s *store.Store) Ranges {
+	saved, ok := netconf.DecodeSettings(s.Settings())
+	if !ok {
+		return Ranges{Settings: saved}
+	}
+	return Ranges{saved, "the last ADD"}
+}
+
 // findRanges prefers what the last ADD used. host-local leaves no such note, so while
 // it serves a network, the ranges come from the config.
-func findRanges(s *store.Store, configs []config, cache []gc.CacheEntry) Ranges {
-	saved, ok := netconf.DecodeSettings(s.Settings())
-	if !ok || s.LastAddUnrecorded() {
-		if configured := configuredRanges(s, configs, cache); !ok || configured.Source != "" {
+func findRanges(s *store.Store, last Ranges, configs []config, cache []gc.CacheEntry) Ranges {
+	if last.Source == "" {
+		return configuredRanges(s, configs, cache)
+	}
+	if s.LastAddUnrecorded() {
+		if configured := configuredRanges(s, configs, cache); configured.Source != "" {
 			return configured
 		}
 	}
-	return Ranges{saved, "the last ADD"}
+	return last
 }
 
 func configuredRanges(s *store.Store, configs []config, cache []gc.CacheEntry) Ranges {
