@@ -24,7 +24,7 @@ build: ## Build bin/ipam-local and bin/ipam-gc, with man pages and completions
 	$(GO_BUILD) -o bin/ ./plugins/ipam-local ./gc/cmd/ipam-gc
 	@mkdir -p $(SHARE)
 	@cp packaging/ipam-* packaging/alerts.yaml $(SHARE)/
-	@GOARCH= go run ./gc/cmd/ipam-gc/internal/manpages $(SHARE)
+	@GOARCH= go run ./gc/internal/manpages $(SHARE)
 
 controller: ## Build bin/ipam-controller
 	go build -C controller -ldflags '-s -w -X main.version=$(VERSION)' -o ../bin/ipam-controller .
@@ -37,7 +37,7 @@ test: ## Run the tests that need only Go and namespaces
 	cd controller && $(TEST) ./...
 
 race: ## Run the concurrent code under the race detector (needs a C compiler)
-	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/... ./internal/kernel
+	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/...
 	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/pool
 

@@ -16,7 +16,7 @@ func FuzzOwner(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		o := parseOwner(data)
-		if again := parseOwner(o.encode()); again != o || strings.Contains(string(o.ID), "\n") || (o.ID == "" && o.IfName != "") {
+		if again := parseOwner(encodeOwner(o)); again != o || strings.Contains(string(o.ID), "\n") || (o.ID == "" && o.IfName != "") {
 			t.Fatalf("%q reads as %q, and then as %q", data, o, again)
 		}
 	})

@@ -19,15 +19,6 @@ const (
 	spareRecords = 1024
 )
 
-// PodUID is a pod's Kubernetes UID. It outlasts the pod's sandboxes.
-type PodUID string
-
-// Pod names the pod of a sandbox. It is empty outside Kubernetes.
-type Pod struct {
-	Namespace, Name string
-	UID             PodUID
-}
-
 // NetNS is what ADD saw of a sandbox's network namespace.
 type NetNS struct {
 	// Path is CNI_NETNS.
@@ -75,7 +66,7 @@ func (r *Record) Addresses() []netip.Addr {
 
 // recordName is a hash because an ID can be longer than a file name. If two
 // owners ever shared one, the earlier would merely lose its record.
-func recordName(o Owner) string { return strconv.FormatUint(digest(o.encode()), 16) }
+func recordName(o Owner) string { return strconv.FormatUint(digest(encodeOwner(o)), 16) }
 
 // The fields of a record in file order, one to a line, for encode and decode alike.
 type (

@@ -15,25 +15,7 @@ import (
 // container ID that reached a plugin is too long.
 const maxReservation = 256 << 10
 
-// ContainerID is a runtime's name for a sandbox. Read from a file, it is any text.
-type ContainerID string
-
-// IfName is the name of an interface inside a sandbox.
-type IfName string
-
-// Owner is the attachment that a reservation belongs to. Old files have no
-// IfName, and an empty file has no ID either.
-type Owner struct {
-	ID     ContainerID
-	IfName IfName
-}
-
-// Covers reports whether a reservation that names o belongs to attachment.
-func (o Owner) Covers(attachment Owner) bool {
-	return o.ID != "" && o.ID == attachment.ID && (o.IfName == "" || o.IfName == attachment.IfName)
-}
-
-func (o Owner) encode() []byte { return []byte(string(o.ID) + "\r\n" + string(o.IfName)) }
+func encodeOwner(o Owner) []byte { return []byte(string(o.ID) + "\r\n" + string(o.IfName)) }
 
 func parseOwner(data []byte) Owner {
 	trim := func(s string) string {

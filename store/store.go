@@ -19,20 +19,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 )
-
-// DefaultDataDir is where host-local keeps its networks.
-const DefaultDataDir = "/var/lib/cni/networks"
-
-// Network is the name of a CNI network.
-type Network string
-
-// Valid reports whether n names a directory of its own inside a data directory.
-func (n Network) Valid() bool {
-	return n != "" && n[0] != '.' && !strings.ContainsAny(string(n), "/\x00")
-}
 
 // Store is one network's directory. It holds nothing open between calls.
 type Store struct {

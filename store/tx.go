@@ -146,7 +146,7 @@ func (tx *Tx) Addresses() ([]netip.Addr, error) {
 func (tx *Tx) Reserve(addr netip.Addr, owner Owner) (Reservation, error) {
 	r, x := Reservation{Addr: addr, Owner: owner}, tx.index()
 	x.changed()
-	if err := tx.publish(addr.String(), owner.encode()); err != nil {
+	if err := tx.publish(addr.String(), encodeOwner(owner)); err != nil {
 		x.valid = false // someone wrote without the lock, or debris may be left
 		return r, err
 	}

@@ -9,7 +9,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
 // ArgsError is a CNI_ARGS that cannot be used.
@@ -50,8 +50,8 @@ func RequestedInArgs(cniArgs string) (netip.Addr, error) {
 }
 
 // PodInArgs picks the pod out of CNI_ARGS and ignores all else.
-func PodInArgs(cniArgs string) store.Pod {
-	var pod store.Pod
+func PodInArgs(cniArgs string) ident.Pod {
+	var pod ident.Pod
 	for pair := range strings.SplitSeq(cniArgs, ";") {
 		key, value, _ := strings.Cut(pair, "=")
 		SetPodArg(&pod, key, value)
@@ -60,14 +60,14 @@ func PodInArgs(cniArgs string) store.Pod {
 }
 
 // SetPodArg notes one CNI argument in pod, if it is about the pod.
-func SetPodArg(pod *store.Pod, key, value string) {
+func SetPodArg(pod *ident.Pod, key, value string) {
 	switch key {
 	case "K8S_POD_NAMESPACE":
 		pod.Namespace = value
 	case "K8S_POD_NAME":
 		pod.Name = value
 	case "K8S_POD_UID":
-		pod.UID = store.PodUID(value)
+		pod.UID = ident.PodUID(value)
 	}
 }
 
@@ -115,12 +115,12 @@ func readRequests(key string, raw json.RawMessage) ([]netip.Addr, error) {
 
 // ValidAttachments reads the attachments that a GC call wants kept. The spec
 // has had two names for the key, and libcni sends both.
-func ValidAttachments(data []byte) ([]store.Owner, error) {
+func ValidAttachments(data []byte) ([]ident.Owner, error) {
 	top, err := asObject("network config", data)
 	if err != nil {
 		return nil, err
 	}
-	var owners []store.Owner
+	var owners []ident.Owner
 	for _, key := range []string{"cni.dev/valid-attachments", "cni.dev/attachments"} {
 		raw := top.get(key)
 		if raw == nil {
@@ -135,7 +135,7 @@ func ValidAttachments(data []byte) ([]store.Owner, error) {
 			if a.ContainerID == "" {
 				return nil, bad // a misspelt field must not read as "keep nothing"
 			}
-			owners = append(owners, store.Owner{ID: store.ContainerID(a.ContainerID), IfName: store.IfName(a.IfName)})
+			owners = append(owners, ident.Owner{ID: ident.ContainerID(a.ContainerID), IfName: ident.IfName(a.IfName)})
 		}
 	}
 	return owners, nil

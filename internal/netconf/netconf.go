@@ -13,8 +13,8 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Defaults of the keys that host-local lacks.
@@ -44,7 +44,7 @@ const (
 
 // Location is all that DEL, CHECK and GC need: where the reservations are.
 type Location struct {
-	Network     store.Network
+	Network     ident.Network
 	DataDir     string
 	LockTimeout time.Duration
 }
@@ -165,14 +165,14 @@ func open(data []byte) (doc document, err error) {
 	if err != nil {
 		return doc, err
 	}
-	doc.Network = store.Network(name)
+	doc.Network = ident.Network(name)
 	doc.DataDir, err = dataDir(doc.ipam)
 	return doc, err
 }
 
 func dataDir(ipam object) (string, error) {
 	dir, err := asString("ipam.dataDir", ipam.get("dataDir"))
-	return cmp.Or(dir, store.DefaultDataDir), err
+	return cmp.Or(dir, ident.DefaultDataDir), err
 }
 
 // Locate reads only where the reservations are. Nothing else in a config may

@@ -3,12 +3,12 @@ package netconf
 import (
 	"encoding/json"
 
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
 // Usage is a plugin of a network config that keeps its addresses in host-local's files.
 type Usage struct {
-	Network store.Network
+	Network ident.Network
 	DataDir string
 	// Ours is whether the config names ipam-local. Under the name host-local,
 	// it cannot tell which of the two is installed.
@@ -50,7 +50,7 @@ func Uses(data []byte) ([]Usage, error) {
 		if main, _ := asString("type", plugin.get("type")); main == "flannel" && kind == "" {
 			kind = "host-local"
 		}
-		use := Usage{Network: store.Network(name), Ours: kind == "ipam-local", Named: kind != "", plugin: plugin}
+		use := Usage{Network: ident.Network(name), Ours: kind == "ipam-local", Named: kind != "", plugin: plugin}
 		if (ipam == nil && !use.Named) || (use.Named && !use.Ours && kind != "host-local") {
 			continue
 		}

@@ -11,8 +11,8 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"github.com/ipamlocal/ipam-local/internal/cnicache"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc/cnicache"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/release"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
 	"github.com/ipamlocal/ipam-local/store"

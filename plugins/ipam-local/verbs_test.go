@@ -14,7 +14,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
 	"github.com/ipamlocal/ipam-local/store"

@@ -38,7 +38,7 @@ var rules = []rule{
 	{"sight", "gc/survey.go", "t.checkSight(records)", "", test{collector, "TestNothingIsFreedWithoutTheRuntime"}},
 	{"add-in-flight", "gc/survey.go", "settleTime = 3 * time.Second", "settleTime = 0", test{collector, "TestAddInFlightSurvivesGraceZero"}},
 	{"dummy-netns", "gc/evidence.go", "case was.Inode == 0:", "case false:", test{plugin, "TestDummyNetNSIsNeverDead"}},
-	{"runtimes-mounts", "internal/kernel/locate.go", "!missing && (", "false && (", test{plugin, "TestMountsThatNoProcessShows"}},
+	{"runtimes-mounts", "gc/kernel/locate.go", "!missing && (", "false && (", test{plugin, "TestMountsThatNoProcessShows"}},
 	{"orphan-has-no-process", "gc/orphan.go", "home.PID != 0", "false", test{collector, "TestTeardownOrphans"}},
 	{"cooldown", plugin + "/internal/ipam/choose.go", "c.cooling.Through(a)", "(netip.Addr{})", test{plugin, "TestFreedAddressCools"}},
 

@@ -9,7 +9,7 @@ import (
 	"runtime/debug"
 	"syscall"
 
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/cli"
+	"github.com/ipamlocal/ipam-local/gc/internal/cli"
 )
 
 func main() {

@@ -7,8 +7,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/metrics"
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/report"
+	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
 )
 
 func collectCommand(o *options) *cobra.Command {

@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/report"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/store"
 )
 

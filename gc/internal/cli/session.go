@@ -12,11 +12,11 @@ import (
 	"golang.org/x/term"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/cri"
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/node"
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/report"
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/teardown"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc/cri"
+	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/gc/internal/teardown"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 )
 
 // session is one command's look at the node.

@@ -15,7 +15,7 @@ import (
 	"github.com/containernetworking/cni/pkg/version"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/internal/cnicache"
+	"github.com/ipamlocal/ipam-local/gc/cnicache"
 )
 
 // Replayer replays DELs from libcni's cache.

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/store"
 )
 

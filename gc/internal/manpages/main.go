@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/cli"
+	"github.com/ipamlocal/ipam-local/gc/internal/cli"
 )
 
 func main() {

@@ -4,7 +4,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/cmd/ipam-gc/internal/report"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
 )
 
 func statusCommand(o *options) *cobra.Command {

@@ -1,0 +1,73 @@
+// Package ident has the names of networks, attachments and pods. Both the store
+// and the config parser need them, and neither may import the other.
+package ident
+
+import "strings"
+
+// DefaultDataDir is where host-local keeps its networks.
+const DefaultDataDir = "/var/lib/cni/networks"
+
+// Network is the name of a CNI network.
+type Network string
+
+// Valid reports whether n names a directory of its own inside a data directory.
+func (n Network) Valid() bool {
+	return n != "" && n[0] != '.' && !strings.ContainsAny(string(n), "/\x00")
+}
+
+// ContainerID is a runtime's name for a sandbox. Read from a file, it is any text.
+type ContainerID string
+
+// IfName is the name of an interface inside a sandbox.
+type IfName string
+
+// Owner is the attachment that a reservation belongs to. Old files have no
+// IfName, and an empty file has no ID either.
+type Owner struct {
+	ID     ContainerID
+	IfName IfName
+}
+
+// Covers reports whether a reservation that names o belongs to attachment.
+func (o Owner) Covers(attachment Owner) bool {
+	return o.ID != "" && o.ID == attachment.ID && (o.IfName == "" || o.IfName == attachment.IfName)
+}
+
+// PodUID is a pod's Kubernetes UID. It outlasts the pod's sandboxes.
+type PodUID string
+
+// Pod names the pod of a sandbox. podman gives only a Name, and other runtimes
+// outside Kubernetes give nothing.
+type Pod struct {
+	Namespace, Name string
+	UID             PodUID
+}
+
+// FullName is NAMESPACE/NAME, or the name alone if the pod has no namespace.
+func FullName(p Pod) string {
+	if p.Namespace == "" || p.Name == "" {
+		return p.Name
+	}
+	return p.Namespace + "/" + p.Name
+}
+
+// IsCRI reports whether id has the form that CRI runtimes and podman use: 64 hex digits.
+func IsCRI(id ContainerID) bool { return len(id) == 64 && isHex(string(id)) }
+
+// IsNerdctl reports whether id is a containerd namespace, a dash and 64 hex digits.
+func IsNerdctl(id ContainerID) bool {
+	dash := len(id) - 65
+	return dash > 0 && id[dash] == '-' && IsCRI(id[dash+1:])
+}
+
+// IsNomad reports whether id is a UUID, as a Nomad allocation's is.
+func IsNomad(id ContainerID) bool {
+	digits := strings.ReplaceAll(string(id), "-", "")
+	return len(id) == 36 && len(digits) == 32 && isHex(digits) && id[8] == '-' && id[13] == '-' && id[18] == '-' && id[23] == '-'
+}
+
+// FromRuntime reports whether id looks like one that a runtime made. Any other
+// owner is probably a placeholder that an admin wrote.
+func FromRuntime(id ContainerID) bool { return IsCRI(id) || IsNerdctl(id) || IsNomad(id) }
+
+func isHex(s string) bool { return strings.Trim(s, "0123456789abcdefABCDEF") == "" }
