@@ -1,7 +1,7 @@
 PREFIX      ?= /usr/local
 CNI_BIN_DIR ?= /opt/cni/bin
-# A tag such as v1.2.3, else 0.0.0 and the commit.
-VERSION     ?= $(shell git describe --tags --match 'v[0-9]*' 2>/dev/null || echo 0.0.0-g$$(git rev-parse --short HEAD 2>/dev/null || echo 0))
+# A tag such as v1.2.3, else 1.0.0 and the commit. Nomad refuses a plugin below 0.4.0.
+VERSION     ?= $(shell git describe --tags --match 'v[1-9]*' 2>/dev/null || echo 1.0.0+g$$(git rev-parse --short HEAD 2>/dev/null || echo 0))
 
 export CGO_ENABLED = 0
 export GOFLAGS := $(GOFLAGS) -trimpath -buildvcs=false

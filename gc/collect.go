@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -29,80 +30,44 @@ const (
 	Failed  Action = "failed"
 )
 
+func isLeaked(f *Finding) bool { return f.Verdict == Leaked }
+
 // Collect restores what is missing, frees what has leaked and tears down orphans.
+// It also writes a record for each of host-local's files whose sandbox it finds.
 func (c *Collector) Collect(ctx context.Context) *Report {
-	leaked := func(f *Finding) bool { return f.Verdict == Leaked }
-	report := c.settledSurvey(ctx, func(f *Finding) bool { return leaked(f) || c.dueForTeardown(f) })
-	// Restores come first and despite doubt: they rest on what was seen, and
-	// until they are done a live address can be handed out again.
+	report := c.settledSurvey(ctx, scope{}, func(f *Finding) bool { return isLeaked(f) || f.Verdict == Missing || c.dueForTeardown(f) })
+	// Restores come first, and go ahead even if a witness failed. They rest on what
+	// was seen, and until they are done a live address can be handed out again.
 	for i := range report.Networks {
-		c.restore(ctx, report, &report.Networks[i])
+		c.restore(ctx, report, &report.Networks[i], eventlog.ByCollector)
 	}
 	if report.Doubt != nil {
 		return report
 	}
 	for i := range report.Networks {
-		c.release(ctx, report, &report.Networks[i], leaked)
-		c.forget(ctx, report, &report.Networks[i])
+		c.release(ctx, report, &report.Networks[i], eventlog.ByCollector, isLeaked)
 	}
 	c.tearDownOrphans(ctx, report)
-	return report
-}
-
-// Release frees addrs whatever their verdict, unless they are in use or a witness
-// is missing; force overrides that. An address that nobody has reserved, or that
-// is reserved in several networks, is an error.
-func (c *Collector) Release(ctx context.Context, addrs []netip.Addr, force bool) *Report {
-	asked := func(f *Finding) bool { return f.Reserved() && slices.Contains(addrs, f.Addr) }
-	safe := func(f *Finding) bool { return f.Verdict != Live && f.Verdict != Held && f.Verdict != Young }
-	report := c.settledSurvey(ctx, func(f *Finding) bool { return !force && asked(f) && safe(f) })
-
-	for _, addr := range addrs {
-		owners := report.ownersOf(addr)
-		if len(owners) == 0 {
-			report.errs.add(fmt.Errorf("%s is not reserved in any network that was read", addr))
-		}
-		for i := range report.Networks {
-			f := report.Networks[i].find(addr)
-			var refusal error
-			switch {
-			case f == nil:
-				continue
-			case len(owners) > 1:
-				refusal = fmt.Errorf("%s is reserved in %s and elsewhere; choose with --network or --data-dir", addr, report.Networks[i].Store.Dir())
-			case f.Junk != nil:
-				refusal = fmt.Errorf("%s is not a reservation: %w; remove it by hand", addr, f.Junk)
-			case force:
-			case !safe(f):
-				refusal = fmt.Errorf("%s is in use by %s (%s: %s); --force releases it all the same, and two pods may then share it",
-					addr, describe(&Sandbox{ID: f.Owner.ID, Pod: f.Pod}), f.Verdict, f.Reason)
-			case report.Doubt != nil:
-				refusal = fmt.Errorf("%s may be in use, as the runtime or the kernel could not be asked; --force releases it all the same", addr)
-			}
-			switch {
-			case refusal != nil:
-				f.Action = Refused
-				report.errs.add(refusal)
-			case !safe(f):
-				f.Reason += "; forced, so two pods may come to share it"
-			case f.Verdict != Leaked:
-				f.Reason = "its release was asked for"
-			}
-		}
-	}
-	report.forced = force
-	for i := range report.Networks {
-		c.release(ctx, report, &report.Networks[i], func(f *Finding) bool { return asked(f) && f.Action == "" })
+	if !c.DryRun && report.observations.placeErr == nil {
+		c.updateSideState(ctx, report)
 	}
 	return report
 }
 
-// act runs change on each chosen finding under the lock, in batches.
-func (c *Collector) act(ctx context.Context, report *Report, n *NetworkReport, chosen func(*Finding) bool, planned Action, change func(*store.Tx, *Finding) (Action, error)) {
+// step is one kind of change to the files.
+type step struct {
+	chosen  func(*Finding) bool
+	planned Action
+	change  func(*store.Tx, *Finding) (Action, error)
+}
+
+// act makes the change to each chosen finding under the lock, in batches.
+func (c *Collector) act(ctx context.Context, report *Report, n *NetworkReport, s step) {
 	var todo []*Finding
 	for i := range n.Findings {
-		if f := &n.Findings[i]; chosen(f) {
-			todo, f.Action = append(todo, f), planned
+		if f := &n.Findings[i]; s.chosen(f) {
+			f.Action = s.planned
+			todo = append(todo, f)
 		}
 	}
 	if c.DryRun {
@@ -110,70 +75,143 @@ func (c *Collector) act(ctx context.Context, report *Report, n *NetworkReport, c
 	}
 	fail := func(err error) {
 		if err != nil {
-			report.errs.add(fmt.Errorf("network %s: %w", n.Store.Network(), err))
+			report.errs.add(fmt.Errorf("network %s: %w", n.name, err))
 		}
 	}
 	fail(inBatches(ctx, n.Store, c.LockTimeout, len(todo), func(tx *store.Tx, i int) {
-		action, err := change(tx, todo[i])
+		action, err := s.change(tx, todo[i])
 		todo[i].Action = action
 		fail(err)
 	}, func(done int) {
 		if c.Progress != nil {
-			c.Progress(n.Store.Network(), done, len(todo))
+			c.Progress(n.name, done, len(todo))
 		}
 	}))
 	for _, f := range todo {
-		if f.Action == planned { // the lock was not to be had, or the run was stopped
+		if f.Action == s.planned { // the lock was not to be had, or the run was stopped
 			f.Action = Failed
 		}
 	}
 }
 
-func (c *Collector) release(ctx context.Context, report *Report, n *NetworkReport, chosen func(*Finding) bool) {
-	trimmed := false
-	c.act(ctx, report, n, chosen, WouldRelease, func(tx *store.Tx, f *Finding) (Action, error) {
-		if !trimmed { // on a node that runs host-local, no ADD drops old stamps
-			tx.Cooling(n.Cooldown)
-			trimmed = true
+func (c *Collector) release(ctx context.Context, report *Report, n *NetworkReport, by eventlog.Actor, chosen func(*Finding) bool) {
+	// On a node that runs host-local, no ADD drops old stamps, so the collector does.
+	prune := by == eventlog.ByCollector || by == eventlog.ByAdmin
+	c.act(ctx, report, n, step{chosen, WouldRelease, func(tx *store.Tx, f *Finding) (Action, error) {
+		if prune {
+			tx.PruneCooling(n.Cooldown)
+			prune = false
 		}
-		switch released, err := tx.Release(f.Reservation, f.Pod.UID); {
+		switch released, err := tx.ReleaseAs(store.Ending{By: by, Why: f.Reason, Pod: f.Pod, SkipCooldown: f.skipCooldown}, f.Reservation); {
 		case err != nil:
 			return Failed, err
 		case !released:
 			return Changed, nil
 		}
 		return Released, nil
-	})
+	}})
 }
 
-func (c *Collector) restore(ctx context.Context, report *Report, n *NetworkReport) {
-	missing := func(f *Finding) bool { return f.Verdict == Missing }
-	c.act(ctx, report, n, missing, WouldRestore, func(tx *store.Tx, f *Finding) (Action, error) {
-		switch err := tx.Restore(f.Addr, f.Owner); {
+func (c *Collector) restore(ctx context.Context, report *Report, n *NetworkReport, by eventlog.Actor) {
+	missing := func(f *Finding) bool { return f.Verdict == Missing && f.Action == "" }
+	c.act(ctx, report, n, step{missing, WouldRestore, func(tx *store.Tx, f *Finding) (Action, error) {
+		sinceSurvey := c.now().Uptime - report.observations.now.Uptime
+		if n.Store.ReleasedWithin(f.claimAge+sinceSurvey, f.Addr, f.Owner.ID) {
+			return Changed, nil
+		}
+		switch err := tx.RestoreAs(by, f.Addr, f.Owner, f.Pod); {
 		case errors.Is(err, fs.ErrExist):
 			return Changed, nil
 		case err != nil:
 			return Failed, err
 		}
 		return Restored, nil
+	}})
+}
+
+// updateSideState does the bookkeeping that no ADD does where host-local serves a network.
+func (c *Collector) updateSideState(ctx context.Context, report *Report) {
+	files := map[netip.Addr]int{}
+	report.each(func(_ *NetworkReport, f *Finding) {
+		if f.Reserved() && len(report.observations.holders[f.Addr]) > 0 {
+			files[f.Addr]++
+		}
 	})
+	for i := range report.Networks {
+		if n := &report.Networks[i]; n.Exists && n.readWhole && ctx.Err() == nil {
+			c.forget(ctx, report, n)
+			c.adopt(ctx, report, n, files)
+			logChanges(ctx, n)
+		}
+	}
 }
 
 // forget drops the records that have neither a reservation nor a sandbox.
 func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport) {
-	if c.DryRun || !n.Exists {
-		return
-	}
-	t := report.testimony
+	o := report.observations
 	var stale []store.Owner
 	for _, record := range n.records {
 		bound := slices.ContainsFunc(record.Addresses(), func(a netip.Addr) bool {
 			f := n.find(a)
 			return f != nil && f.Record == record
 		})
-		if !bound && !t.sandboxes[record.Owner.ID].live() && t.netns(record, nil).presence != Alive {
+		if bound || o.sandboxes[record.Owner.ID].live() {
+			continue
+		}
+		if netns := o.recordedNetNS(record); netns.presence != Alive && !netns.undecided {
 			stale = append(stale, record.Owner)
 		}
 	}
 	report.errs.add(inBatches(ctx, n.Store, c.LockTimeout, len(stale), func(tx *store.Tx, i int) { tx.Forget(stale[i]) }, nil))
+}
+
+// adopt writes a record for each file that has none and whose address is in exactly
+// one live sandbox. files counts the networks in which each held address is reserved.
+func (c *Collector) adopt(ctx context.Context, report *Report, n *NetworkReport, files map[netip.Addr]int) {
+	o := report.observations
+	inspector, ok := o.kernel.(Inspector)
+	if !ok {
+		return
+	}
+	var (
+		adopted []*Finding
+		homes   []store.NetNS
+	)
+	for i := range n.Findings {
+		f := &n.Findings[i]
+		if f.Record != nil || f.Action != "" || (f.Verdict != Live && f.Verdict != Held) || !o.mayAdopt(f, files[f.Addr]) {
+			continue
+		}
+		if netns, ok := inspector.Describe(*f.home); ok {
+			adopted, homes = append(adopted, f), append(homes, netns)
+		}
+	}
+	report.errs.add(inBatches(ctx, n.Store, c.LockTimeout, len(adopted), func(tx *store.Tx, i int) {
+		tx.Adopt(adopted[i].Reservation, homes[i], adopted[i].Pod)
+	}, nil))
+}
+
+// mayAdopt reports whether f.home is surely the netns that f was made for. A record of
+// the wrong netns would let ADD free the address when that netns ends.
+func (o *observations) mayAdopt(f *Finding, files int) bool {
+	if f.home == nil || f.home.Host || !slices.Contains(o.holders[f.Addr], f.home) {
+		return false
+	}
+	if o.cachedNetNS(f.Owner.ID, false).found == f.home {
+		return true
+	}
+	reportedByAnother := slices.ContainsFunc(o.reporters[f.Addr], func(s *Sandbox) bool { return s.ID != f.Owner.ID })
+	return fromRuntime(f.Owner.ID) && files == 1 && f.home.attached() && !reportedByAnother
+}
+
+// logChanges tells the history which files are there that our plugin did not make.
+func logChanges(ctx context.Context, n *NetworkReport) {
+	var present []store.Observed
+	for i := range n.Findings {
+		f := &n.Findings[i]
+		if f.Reserved() && f.Junk == nil && (f.Record == nil || f.Record.Adopted) && f.Action != Released && f.Action != TornDown {
+			present = append(present, store.Observed{Reservation: f.Reservation, Pod: f.Pod})
+		}
+	}
+	n.Store.LogObserved(ctx, present)
 }

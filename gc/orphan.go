@@ -1,109 +1,99 @@
 package gc
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"slices"
 
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// markOrphan notes on a Held finding whether its sandbox is an orphan, and what
-// can be done about it.
-func (c *Collector) markOrphan(t *testimony, f *Finding, e evidence, entry *CacheEntry) {
-	home := e.netns.found
-	if home == nil && e.netns.presence != Alive {
-		home = e.heldIn
+// markOrphan notes on a Held finding whether its sandbox is an orphan, and whether
+// a DEL through the cached netns path would take the address off its only interface.
+func (o *observations) markOrphan(f *Finding, e evidence, entry *CacheEntry) {
+	if e.sandbox != nil {
+		f.Reason += "; its sandbox is NOTREADY, and kubelet's removal of that frees it"
 	}
-	madeByCRI := isSandboxID(f.Owner.ID) && f.Pod.Namespace != "" && f.Pod.Name != ""
-	if e.doubt != nil || !e.runtimeAsked || e.sandbox != nil || !madeByCRI || home == nil || home.Host || home.PID != 0 {
+	madeByCRI := ident.IsCRI(f.Owner.ID) && f.Pod.Namespace != "" && f.Pod.Name != ""
+	if !o.runtimeAsked || o.placeErr != nil || e.sandbox != nil || !madeByCRI || f.home == nil || f.home.Host {
 		return
 	}
-	f.Orphan = true
-	// DEL frees the address even if it cannot reach the interface.
-	f.removable = entry != nil && t.netns(nil, entry).found == home &&
-		!slices.ContainsFunc(t.holders[f.Addr], func(ns *Namespace) bool { return ns != home })
-
-	f.Reason += "; an orphan (not listed, no process)"
-	switch {
-	case !f.removable:
-		f.Reason += "; --teardown-orphans cannot reach it through libcni's cache, so delete its link by hand"
-	case c.Teardown == nil:
-		f.Reason += "; --teardown-orphans removes it"
-	case f.Age < c.OrphanGrace:
-		f.Reason += "; newer than --orphan-grace " + c.OrphanGrace.String()
+	if f.Orphan = o.need(Tasks) && f.home.PID == 0 && f.home.reachable(); f.Orphan {
+		// DEL frees the address even if it cannot reach the interface.
+		f.Removable = entry != nil && entry.NetNS != "" && o.followEntry(entry).found == f.home && o.onlyHolder(f)
 	}
+}
+
+// onlyHolder reports whether no netns but f's own has its address.
+func (o *observations) onlyHolder(f *Finding) bool {
+	return !slices.ContainsFunc(o.holders[f.Addr], func(ns *Namespace) bool { return ns != f.home })
+}
+
+// attachment is a finding with its network.
+type attachment struct {
+	*Finding
+	network *NetworkReport
+}
+
+// attachmentsInUse returns, for each sandbox that has a finding that passes the test,
+// all its reservations that are in use. The IDs are in the order of the report.
+func (r *Report) attachmentsInUse(test func(*Finding) bool) (ids []store.ContainerID, byID map[store.ContainerID][]attachment) {
+	byID = map[store.ContainerID][]attachment{}
+	r.each(func(_ *NetworkReport, f *Finding) {
+		if _, listed := byID[f.Owner.ID]; !listed && test(f) {
+			ids, byID[f.Owner.ID] = append(ids, f.Owner.ID), nil
+		}
+	})
+	r.each(func(n *NetworkReport, f *Finding) {
+		if list, wanted := byID[f.Owner.ID]; wanted && inUse(f) {
+			byID[f.Owner.ID] = append(list, attachment{f, n})
+		}
+	})
+	return ids, byID
+}
+
+// explainOrphans adds to each orphan's reason what can be done about it. Unpinning a
+// netns ends all its attachments, so one that cannot be torn down stops the others.
+func (c *Collector) explainOrphans(report *Report) {
+	_, orphans := report.attachmentsInUse(func(f *Finding) bool { return f.Orphan })
+	for _, attachments := range orphans {
+		stuck := slices.IndexFunc(attachments, func(a attachment) bool { return !a.Removable })
+		for _, a := range attachments {
+			if !a.Orphan {
+				continue
+			}
+			a.Reason += "; an orphan (not listed, no process)"
+			switch {
+			case stuck >= 0:
+				a.Removable, a.Reason = false, a.Reason+"; "+c.whyStuck(report.observations, attachments[stuck])
+			case c.Teardown == nil:
+				a.Reason += "; --teardown-orphans removes it"
+			case a.Age < c.OrphanGrace:
+				a.Reason += "; newer than --orphan-grace " + c.OrphanGrace.String()
+			}
+		}
+	}
+}
+
+func (c *Collector) whyStuck(o *observations, a attachment) string {
+	if !a.Orphan || !o.onlyHolder(a.Finding) {
+		return "--teardown-orphans leaves it, as another sandbox uses its address " + a.Addr.String() + "; delete that pod first"
+	}
+	return "--teardown-orphans cannot reach " + a.Addr.String() + " through libcni's cache, so run: " +
+		c.command("release --teardown", a.Addr.String(), "--network", ident.ShellWord(string(a.network.name)))
 }
 
 func (c *Collector) dueForTeardown(f *Finding) bool {
-	return c.Teardown != nil && f.Orphan && f.removable && f.Age >= c.OrphanGrace
+	return c.Teardown != nil && f.Removable && f.Age >= c.OrphanGrace
 }
 
-// orphan is a forgotten sandbox with its reservations in all networks.
-type orphan struct {
-	findings []*Finding
-	stores   []*store.Store
-	due      bool
+func (c *Collector) allDue(attachments []attachment) bool {
+	return !slices.ContainsFunc(attachments, func(a attachment) bool { return !c.dueForTeardown(a.Finding) })
 }
 
-// tearDownOrphans takes each sandbox whole, since unpinning its netns ends all
-// of its attachments.
-func (c *Collector) tearDownOrphans(ctx context.Context, report *Report) {
-	var order []store.ContainerID
-	orphans := map[store.ContainerID]*orphan{}
-	for _, n := range report.Networks {
-		for i := range n.Findings {
-			f := &n.Findings[i]
-			if f.Verdict != Held && f.Verdict != Live {
-				continue
-			}
-			o := orphans[f.Owner.ID]
-			if o == nil {
-				o = &orphan{due: true}
-				orphans[f.Owner.ID], order = o, append(order, f.Owner.ID)
-			}
-			o.findings, o.stores = append(o.findings, f), append(o.stores, n.Store)
-			o.due = o.due && c.dueForTeardown(f)
-		}
-	}
-	for _, id := range order {
-		if o := orphans[id]; o.due && ctx.Err() == nil {
-			action, err := c.tearDown(ctx, report.testimony, o)
-			if err != nil {
-				report.errs.add(fmt.Errorf("tear down sandbox %s: %w", id, err))
-			}
-			for _, f := range o.findings {
-				f.Action = action
-			}
-		}
-	}
-}
-
-var errChanged = errors.New("the reservation has changed")
-
-func (c *Collector) tearDown(ctx context.Context, t *testimony, o *orphan) (Action, error) {
-	if c.DryRun {
-		return WouldTearDown, nil
-	}
-	// DEL takes the lock itself, so the reread cannot share it.
-	for i, f := range o.findings {
-		err := o.stores[i].Update(ctx, c.LockTimeout, func(tx *store.Tx) error {
-			current, _, err := tx.Get(f.Addr)
-			if err == nil && !current.Same(f.Reservation) {
-				return errChanged
-			}
-			return err
-		})
-		if errors.Is(err, errChanged) {
-			return Changed, nil
-		} else if err != nil {
-			return Failed, err
-		}
-	}
-	owner := o.findings[0].Owner
-	if err := c.Teardown(ctx, t.cache[owner.ID], t.cached(o.stores[0].Network(), owner).NetNS); err != nil {
-		return Failed, err
-	}
-	return TornDown, nil
+// hasIdleSandbox reports whether f is held only by its own netns, which has no process
+// and which no runtime shows in use. The survey must have looked at every task.
+func (r *Report) hasIdleSandbox(f *Finding) bool {
+	o := r.observations
+	return f.Verdict == Held && r.Doubt == nil && o.placeErr == nil && o.depth >= Tasks &&
+		f.home != nil && !f.home.Host && f.home.PID == 0 && f.home.reachable() && o.onlyHolder(f)
 }

@@ -1,174 +1,272 @@
 package gc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/netip"
 	"slices"
-	"time"
+	"strings"
 
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// settleTime is how long an ADD in flight may have a file but no link or address.
-const settleTime = 3 * time.Second
-
-// Target is a network to look at.
-type Target struct {
-	Store *store.Store
-	// Named is whether the admin named it, and so vouches that it is the runtime's.
-	Named bool
-	// Cooldown is the network's, as far as it is known. Older stamps are dropped.
-	Cooldown time.Duration
+// scope is what a survey is for. The collector, ADD and the GC verb all gather and
+// judge through survey, and differ only in this.
+type scope struct {
+	// read replaces the reading of a target's files, if it is set.
+	read func(context.Context, Target) (store.Snapshot, error)
+	// only picks the reservations to judge. It is nil for all.
+	only func(store.Reservation) bool
+	// inPlugin is whether the runtime started this process, which therefore sees
+	// what the runtime sees.
+	inPlugin bool
+	// proofOnly is whether the caller frees nothing but the provably dead. No
+	// deeper look is then made for the sake of any other reservation.
+	proofOnly bool
+	// mayFreeAny is whether the caller may free a reservation of any verdict.
+	mayFreeAny bool
+	// disowned is whether the runtime has said that it knows none of the reservations.
+	disowned bool
+	// skipClaims leaves out the findings that start from a sandbox.
+	skipClaims bool
+	// depth is the least depth of the first look.
+	depth Depth
 }
 
-// Collector compares reservations with what is alive.
-type Collector struct {
-	Targets []Target
-	// Cache must have been read before the collector runs, so that the ADD
-	// behind each entry had made its files before they are read.
-	Cache  []CacheEntry
-	Kernel Kernel
-	// Runtime is nil to use the kernel's evidence alone.
-	Runtime Runtime
-	Clock   store.Clock
-	// Sleep waits on Clock, and fails if the context ends first.
-	Sleep func(context.Context, time.Duration) error
+// Survey judges every reservation and changes nothing.
+func (c *Collector) Survey(ctx context.Context) *Report { return c.survey(ctx, scope{}) }
 
-	Grace, OrphanGrace, LockTimeout time.Duration
-	// Teardown undoes all of a sandbox's attachments and unpins its netns. If
-	// it is nil, orphans are only reported.
-	Teardown func(ctx context.Context, attachments []*CacheEntry, netns string) error
-	// DryRun plans every action and takes none.
-	DryRun bool
-	// Progress, if set, is told how far the changes to a network have got.
-	Progress func(network store.Network, done, total int)
-}
-
-// Report is the outcome of a run.
-type Report struct {
-	Networks []NetworkReport
-	// Doubt is set if a witness failed. Nothing is then freed.
-	Doubt error
-
-	testimony *testimony
-	errs      errorList
-	forced    bool
-}
-
-// Err gathers all that went wrong, with Doubt unless the admin has overruled it.
-func (r *Report) Err() error {
-	if r.forced {
-		return r.errs.err()
+// survey reads the files before it asks the witnesses. So the ADD behind each file
+// has at least begun by the time that they are asked about its sandbox.
+func (c *Collector) survey(ctx context.Context, s scope) *Report {
+	if c.Kernel == nil {
+		return &Report{Doubt: errors.New("gc.Collector has no Kernel; set it to kernel.New()")}
 	}
-	return errors.Join(r.Doubt, r.errs.err())
+	report := c.readNetworks(ctx, s)
+	o := newObservations(c.Kernel, c.now(), c.Cache, report.Networks)
+	report.observations = o
+	if c.Runtime != nil {
+		o.askRuntime(ctx, c.Runtime)
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, cmp.Or(c.LookTimeout, defaultLookTimeout))
+	defer cancel()
+	o.need(s.depth)
+	o.look(ctx)
+	if !s.inPlugin && o.lookErr == nil {
+		o.checkPlace(c.Runtime, report.Networks)
+	}
+	// Judging shows which reservations the cheap evidence leaves open. Only for
+	// those does a deeper look follow, after which all are judged again.
+	var fromSandboxes [][]Finding
+	for again := true; again; again = o.lookDeeper(ctx) {
+		c.judgeAll(report, s)
+		if !s.skipClaims {
+			fromSandboxes = report.findingsFromSandboxes()
+		}
+	}
+	report.insert(fromSandboxes)
+	c.explainOrphans(report)
+	if report.Doubt = o.runtimeErr; o.depth == 0 {
+		report.Doubt = errors.Join(report.Doubt, o.lookErr)
+	}
+	return report
 }
 
-// NetworkReport is the findings in one network, in address order.
-type NetworkReport struct {
-	Target
-	// Exists is whether the network had a directory.
-	Exists   bool
-	Findings []Finding
-
-	records []*store.Record
+func (c *Collector) readNetworks(ctx context.Context, s scope) *Report {
+	report := &Report{Networks: make([]NetworkReport, len(c.Targets))}
+	if s.read == nil {
+		s.read = func(ctx context.Context, t Target) (store.Snapshot, error) { return t.Store.Snapshot(ctx) }
+	}
+	for i, target := range c.Targets {
+		snap, err := s.read(ctx, target)
+		n := NetworkReport{Target: target, Exists: snap.Exists, records: snap.Records, changed: snap.Changed, readWhole: err == nil}
+		if target.Store != nil {
+			n.name = target.Store.Network()
+		}
+		denied := func(r store.Reservation) bool { return errors.Is(r.Junk, fs.ErrPermission) }
+		if at := slices.IndexFunc(snap.Reservations, denied); at >= 0 {
+			err = errors.Join(err, snap.Reservations[at].Junk)
+		}
+		if err != nil {
+			report.errs.add(fmt.Errorf("network %s: %w", n.name, err))
+		}
+		n.Findings = make([]Finding, len(snap.Reservations))
+		for j, r := range snap.Reservations {
+			n.Findings[j].Reservation = r
+		}
+		report.Networks[i] = n
+	}
+	return report
 }
 
-// Finding is a verdict on a reservation, or a Missing or Conflict finding. For
-// those, Owner is the sandbox that uses the address, if that is known.
-type Finding struct {
-	store.Reservation
-	Pod     store.Pod
-	Age     time.Duration
-	Verdict Verdict
-	Reason  string
-	// Orphan marks a Held address of a sandbox that its runtime has forgotten
-	// and that has no process.
-	Orphan bool
-	Action Action
-
-	provablyDead bool
-	// removable is whether a DEL through the cached netns path would take the
-	// address off the only interface that has it.
-	removable bool
+// judgeAll gives every reservation in scope a verdict on what has been observed so far.
+func (c *Collector) judgeAll(report *Report, s scope) {
+	o := report.observations
+	if o.runtimeErr == nil {
+		report.Unseen = o.placeErr
+	}
+	kubernetesNetworks, stranger := o.kubernetesNetworks(), o.partialStranger(report)
+	for i := range report.Networks {
+		n := &report.Networks[i]
+		runtimesNetwork := n.Named || n.Configured || kubernetesNetworks[n.name] ||
+			slices.ContainsFunc(n.Findings, func(f Finding) bool { return o.sandboxes[f.Owner.ID] != nil })
+		reasons := map[string]string{} // thousands of reservations can share one text
+		for j := range n.Findings {
+			f := &n.Findings[j]
+			if s.only != nil && !s.only(f.Reservation) {
+				continue
+			}
+			e := o.evidenceAbout(f.Reservation)
+			e.runtimesNetwork, e.named, e.disowned = runtimesNetwork, n.Named, s.disowned
+			if e.incompleteErr == nil {
+				e.incompleteErr = c.whatIsMissing(report, e, s, stranger)
+			}
+			c.fillIn(o, n, f, e)
+			if shared, ok := reasons[f.Reason]; ok {
+				f.Reason = shared
+			} else if len(reasons) < 64 {
+				reasons[f.Reason] = f.Reason
+			}
+		}
+	}
 }
 
-// Reserved reports whether f is a verdict on a reservation.
-func (f *Finding) Reserved() bool { return f.Verdict != Missing && f.Verdict != Conflict }
+// evidenceAbout collects what the witnesses said that bears on r.
+func (o *observations) evidenceAbout(r store.Reservation) evidence {
+	e := evidence{
+		owner: r.Owner, junk: r.Junk, age: r.Age(o.now), recorded: r.Record != nil, cached: len(o.cache[r.Owner.ID]) > 0,
+		earlierBoot: r.EarlierBoot(o.now), olderThanBoot: r.Modified().Before(o.bootTime()), incompleteErr: o.runtimeErr,
+		runtimeAsked: o.runtimeAsked, sandbox: o.sandboxes[r.Owner.ID], reportedBy: first(o.reporters[r.Addr]), heldIn: first(o.holders[r.Addr]),
+	}
+	if r.Record != nil {
+		e.netns = o.recordedNetNS(r.Record)
+	}
+	if e.netns.presence == Unknown && !e.netns.undecided {
+		if cached := o.cachedNetNS(r.Owner.ID, e.olderThanBoot && !e.recorded); cached.presence == Alive || !e.recorded {
+			e.netns = cached
+		}
+	}
+	return e
+}
 
-// find returns the verdict on a reservation, or nil.
-func (n *NetworkReport) find(addr netip.Addr) *Finding {
-	i, found := slices.BinarySearchFunc(n.Findings, addr, func(f Finding, a netip.Addr) int { return f.Addr.Compare(a) })
-	if found && n.Findings[i].Reserved() {
-		return &n.Findings[i]
+// errNotLookedYet keeps a reservation until the deeper look that it needs has been made.
+var errNotLookedYet = errors.New("the kernel has not been asked yet")
+
+// whatIsMissing says why absence proves nothing about a reservation, or returns nil.
+// It asks for a deeper look if the reservation would otherwise be freed.
+func (c *Collector) whatIsMissing(report *Report, e evidence, s scope, stranger *Namespace) error {
+	o := report.observations
+	verdict, _ := judge(e, 0)
+	if verdict == Live || verdict == Held || e.junk != nil {
+		return nil
+	}
+	unseen := func(err error) error {
+		if report.Unseen == nil && o.depth > 0 {
+			report.Unseen = err
+		}
+		return err
+	}
+	// A record's own proof holds in the netns of its ADD, wherever the runtime is.
+	provedHere := e.recorded && !e.earlierBoot && e.netns.presence == Gone
+	switch {
+	case o.depth == 0:
+		return o.lookErr
+	case o.placeErr != nil && !provedHere:
+		return o.placeErr
+	case e.netns.undecided && !o.need(min(o.depth+1, Tasks)):
+		return unseen(cmp.Or(o.lookErr, errNotLookedYet))
+	case e.netns.elsewhere && e.netns.presence != Alive && !o.runtimeAsked && !s.inPlugin:
+		return unseen(errors.New("some reservations were made in another network namespace; run ipam-gc in that one"))
+	case s.disowned && e.recorded && e.netns.presence == Unknown && !e.netns.dummy:
+		return errors.New(e.netns.why)
+	case verdict != Leaked && !s.mayFreeAny, e.age < c.Grace && !e.predatesBoot(), s.proofOnly && !e.provablyDead():
+		return nil // it will be kept anyway
+	case !o.need(e.depthToFree()):
+		return unseen(cmp.Or(o.lookErr, errNotLookedYet))
+	case stranger != nil && e.netns.presence == Unknown && !e.provablyDead():
+		return unseen(fmt.Errorf("the addresses in %s could not be listed, and it may be this sandbox's netns", stranger.Where))
 	}
 	return nil
 }
 
-// Survey judges every reservation and changes nothing. It reads the files before
-// it asks the witnesses: an owner that they do not know had its chance to appear.
-func (c *Collector) Survey(ctx context.Context) *Report {
-	report := &Report{Networks: make([]NetworkReport, len(c.Targets))}
-	snapshots := make([]store.Snapshot, len(c.Targets))
-	var records []*store.Record
-	for i, target := range c.Targets {
-		var err error
-		if snapshots[i], err = target.Store.Snapshot(ctx); err != nil {
-			report.errs.add(fmt.Errorf("network %s: %w", target.Store.Network(), err))
+// partialStranger returns a netns whose addresses could not all be listed, and that
+// nothing ties to a sandbox. Any reservation whose netns is unknown could be for it.
+// Such trouble in a known sandbox, or on the host, bears on no other reservation.
+func (o *observations) partialStranger(report *Report) *Namespace {
+	for i := range o.view.Namespaces {
+		ns := &o.view.Namespaces[i]
+		if !ns.Partial || ns.Host || !ns.attached() {
+			continue
 		}
-		denied := func(r store.Reservation) bool { return errors.Is(r.Junk, fs.ErrPermission) }
-		if at := slices.IndexFunc(snapshots[i].Reservations, denied); at >= 0 {
-			report.errs.add(fmt.Errorf("network %s: %w", target.Store.Network(), snapshots[i].Reservations[at].Junk))
+		known := false
+		for _, a := range ns.Addrs {
+			known = known || len(o.reporters[a]) > 0
 		}
-		records = append(records, snapshots[i].Records...)
+		report.each(func(_ *NetworkReport, f *Finding) {
+			known = known || slices.Contains(o.holders[f.Addr], ns) || (f.Record != nil && o.recordedNetNS(f.Record).found == ns)
+		})
+		if !known {
+			return ns
+		}
 	}
-
-	t := newTestimony(c.Kernel, c.Clock(), c.Cache)
-	if c.Runtime != nil {
-		t.askRuntime(ctx, c.Runtime)
-	}
-	t.askKernel(ctx)
-	if t.doubt == nil {
-		t.checkSight(records)
-	}
-	report.Doubt, report.testimony = t.doubt, t
-
-	for i, target := range c.Targets {
-		report.Networks[i] = c.judgeNetwork(t, target, snapshots[i])
-		snapshots[i] = store.Snapshot{}
-	}
-	report.lookBack()
-	return report
+	return nil
 }
 
-func (c *Collector) judgeNetwork(t *testimony, target Target, snap store.Snapshot) NetworkReport {
-	n := NetworkReport{Target: target, Exists: snap.Exists, records: snap.Records, Findings: make([]Finding, len(snap.Reservations))}
-	network := target.Store.Network()
-	runtimesNetwork := target.Named || slices.ContainsFunc(snap.Reservations, func(r store.Reservation) bool {
-		return t.sandboxes[r.Owner.ID] != nil
-	})
-	// Thousands of reservations can share one reason.
-	reasons := map[string]string{}
-	for i, r := range snap.Reservations {
-		e, entry := t.about(network, r), t.cached(network, r.Owner)
-		e.runtimesNetwork = runtimesNetwork
-		f := Finding{Reservation: r, Age: e.age, Pod: podOf(e.sandbox, r.Record, entry), provablyDead: e.provablyDead()}
-		if f.Verdict, f.Reason = judge(e, c.Grace); f.Verdict == Held {
-			c.markOrphan(t, &f, e, entry)
-			if e.sandbox != nil {
-				f.Reason += "; its sandbox is NOTREADY, and kubelet's removal of that frees it"
+// kubernetesNetworks returns those on which a cache entry shows a Kubernetes pod.
+func (o *observations) kubernetesNetworks() map[store.Network]bool {
+	networks := map[store.Network]bool{}
+	for _, entries := range o.cache {
+		for _, entry := range entries {
+			if entry.Pod.Namespace != "" {
+				networks[entry.Network] = true
 			}
 		}
-		if shared, ok := reasons[f.Reason]; ok {
-			f.Reason = shared
-		} else if len(reasons) < 64 {
-			reasons[f.Reason] = f.Reason
-		}
-		n.Findings[i] = f
 	}
-	return n
+	return networks
+}
+
+// fillIn judges f's reservation and notes what the later steps need.
+func (c *Collector) fillIn(o *observations, n *NetworkReport, f *Finding, e evidence) {
+	entry := o.cached(n.name, f.Owner)
+	*f = Finding{
+		Reservation: f.Reservation, Age: e.age, Pod: podOf(e.sandbox, f.Record, cmp.Or(entry, first(o.cache[f.Owner.ID]))),
+		provablyDead: e.provablyDead(), skipCooldown: e.predatesBoot() || e.emptyFile(), incomplete: e.incompleteErr != nil, home: e.netns.found,
+	}
+	if f.home == nil && e.netns.presence == Unknown && len(o.holders[f.Addr]) == 1 {
+		f.home = e.heldIn
+	}
+	f.Verdict, f.Reason = judge(e, c.Grace)
+	switch f.Verdict {
+	case Held:
+		o.markOrphan(f, e, entry)
+	case Foreign, Unverified:
+		f.Reason = c.completeAdvice(f.Reason, f.Addr, n.name)
+	default:
+	}
+}
+
+// completeAdvice turns the command at the end of a reason into one that works as printed.
+func (c *Collector) completeAdvice(reason string, addr netip.Addr, network store.Network) string {
+	name := ident.ShellWord(string(network))
+	if start, ok := strings.CutSuffix(reason, adviseRelease); ok {
+		return start + c.command("release", addr.String(), "--network", name)
+	} else if start, ok := strings.CutSuffix(reason, adviseNetwork); ok {
+		return start + c.command("--network", name)
+	} else if start, ok := strings.CutSuffix(reason, adviseNoRuntime); ok {
+		local := Collector{Flags: slices.DeleteFunc(slices.Clone(c.Flags), func(flag string) bool { return strings.Contains(flag, "-runtime") && !strings.Contains(flag, "-dir=") })}
+		return start + local.command("--network", name, "--no-runtime")
+	}
+	return reason
+}
+
+// command returns an ipam-gc command with the flags of this run.
+func (c *Collector) command(words ...string) string {
+	return strings.Join(slices.Concat([]string{"ipam-gc"}, words, c.Flags), " ")
 }
 
 func podOf(sandbox *Sandbox, record *store.Record, entry *CacheEntry) store.Pod {
@@ -181,40 +279,4 @@ func podOf(sandbox *Sandbox, record *store.Record, entry *CacheEntry) store.Pod 
 		return entry.Pod
 	}
 	return store.Pod{}
-}
-
-// settledSurvey is Survey for a run that will act on the wanted findings. If one
-// could be an ADD in flight, it waits for that to finish and looks again.
-func (c *Collector) settledSurvey(ctx context.Context, wanted func(*Finding) bool) *Report {
-	before := c.Survey(ctx)
-	var wait time.Duration
-	for _, n := range before.Networks {
-		for i := range n.Findings {
-			if f := &n.Findings[i]; f.Reserved() && wanted(f) && !f.provablyDead {
-				wait = max(wait, settleTime-f.Age)
-			}
-		}
-	}
-	if wait <= 0 {
-		return before
-	}
-	if err := c.Sleep(ctx, wait); err != nil {
-		before.Doubt = errors.Join(before.Doubt, err)
-		return before
-	}
-	after := c.Survey(ctx)
-	for i, n := range after.Networks {
-		for j := range n.Findings {
-			f := &n.Findings[j]
-			if !f.Reserved() || !wanted(f) {
-				continue
-			}
-			old := before.Networks[i].find(f.Addr)
-			waitedFor := old != nil && old.Same(f.Reservation) && (old.Age+wait >= settleTime || f.provablyDead)
-			if !waitedFor {
-				f.Verdict, f.Reason, f.Orphan = Young, "made just before or during this run", false
-			}
-		}
-	}
-	return after
 }

@@ -24,7 +24,7 @@ func TestVerdictTable(t *testing.T) {
 		{Live, "running container", func(e *evidence) { e.sandbox = &Sandbox{Running: true} }},
 		{Live, "reports the address", func(e *evidence) { e.reportedBy, e.owner = &Sandbox{}, store.Owner{} }},
 		{Held, "on an interface", func(e *evidence) { e.heldIn, e.netns = &Namespace{}, gone }},
-		{Held, "on an interface", func(e *evidence) { e.heldIn, e.doubt = &Namespace{}, errors.New("down") }},
+		{Held, "on an interface", func(e *evidence) { e.heldIn, e.incompleteErr = &Namespace{}, errors.New("down") }},
 		{Held, "has a process", func(e *evidence) { e.netns = alive(&Namespace{PID: 1}) }},
 		{Held, "has the link", func(e *evidence) { e.netns = alive(&Namespace{Link: "eth0"}) }},
 		{Held, "still exists", func(e *evidence) { e.netns = alive(nil) }},
@@ -38,7 +38,7 @@ func TestVerdictTable(t *testing.T) {
 		{Foreign, "not a sandbox ID", func(e *evidence) { e.owner.ID = "a" + "g" + e.owner.ID[2:] }},
 		{Unverified, "--network", func(e *evidence) { e.runtimesNetwork = false }},
 		{Unverified, "--no-runtime", func(e *evidence) { e.runtimeAsked = false }},
-		{Unverified, "evidence is missing: down", func(e *evidence) { e.netns, e.doubt = gone, errors.New("down") }},
+		{Unverified, "evidence is missing: down", func(e *evidence) { e.netns, e.incompleteErr = gone, errors.New("down") }},
 		{Unverified, "by hand", func(e *evidence) { e.owner, e.junk = store.Owner{}, errors.New("a FIFO") }},
 	} {
 		e := evidence{owner: store.Owner{ID: store.ContainerID(strings.Repeat("a", 64))}, age: time.Minute, runtimeAsked: true, runtimesNetwork: true}
@@ -61,7 +61,7 @@ func TestInodeAloneErrsTowardsAlive(t *testing.T) {
 		{"/run/netns/a", []string{"/run/netns/b"}, false},
 		{"/proc/9/ns/net", []string{"/run/docker/netns/b"}, true},
 	} {
-		seen := testimony{byInode: map[uint64][]*Namespace{7: {{ID: NamespaceID{Inode: 7}, Pins: row.pins}}}}
+		seen := observations{byInode: map[uint64][]*Namespace{7: {{ID: NamespaceID{Inode: 7}, Pins: row.pins}}}}
 		if same := seen.find(NamespaceID{Inode: 7}, row.was) != nil; same != row.same {
 			t.Errorf("%+v: %t", row, same)
 		}

@@ -4,6 +4,10 @@
 // the kernel and libcni's cache. It judges each reservation, in a pure function
 // of that evidence. Then it acts, under the lock, on files that have not changed
 // since they were read. The plugin and ipam-gc share all three.
+//
+// Start with [Collector], as the example does. The real witnesses are in gc/kernel,
+// gc/cri and gc/cnicache. Names that are marked "for this module's commands only" are
+// details of the plugin and ipam-gc, which other programs should not need.
 package gc
 
 import (
@@ -58,6 +62,8 @@ type Sighting struct {
 	ID NamespaceID
 	// Why says what stands in the way of proof, if it is Unknown.
 	Why string
+	// NoNetNS is whether the path was looked at, and leads to no netns at all.
+	NoNetNS bool
 }
 
 // NamespaceID is as in [store.NetNS]. It is zero for a netns that can be reached
@@ -78,7 +84,32 @@ type Namespace struct {
 	// netns is given, or empty.
 	Link  string
 	Addrs []netip.Addr
+
+	// The rest is set only by an [Inspector].
+
+	// Path is one by which this process could open it, or empty.
+	Path string
+	// NSID is its ID in this process's netns, if HasNSID is set.
+	NSID    int32
+	HasNSID bool
+	// HostLinks are the links of this process's netns that lead into it.
+	HostLinks []HostLink
+	// Partial is whether Addrs may lack some, because they kept changing or
+	// because the netns could not be opened.
+	Partial bool
+	// Nested is whether only a walk of /proc found it, and a user namespace other
+	// than ours owns it. A pod has then made it, and not the runtime.
+	Nested bool
 }
+
+// attached reports whether ns is one of the node's own sandboxes, as far as can be
+// told: it has a link to the host, or it is pinned where this process could open it.
+func (ns *Namespace) attached() bool {
+	return len(ns.HostLinks) > 0 || (ns.Path != "" && !isProcessPath(ns.Path))
+}
+
+// reachable reports whether a look could list what is in ns.
+func (ns *Namespace) reachable() bool { return ns.HasNSID || ns.Path != "" || !ns.Partial }
 
 // CacheEntry is libcni's note of a finished ADD. It outlives reboots and failed
 // DELs, so it proves neither life nor death; it only says where to look.
@@ -90,7 +121,7 @@ type CacheEntry struct {
 	Pod     store.Pod
 	NetNS   string
 	Addrs   []netip.Addr
-	// DataDir is set if the cached config names host-local or ipam-local, or is
-	// flannel's, which uses host-local by default.
+	// DataDir is set if the cached config shows for certain where host-local or
+	// ipam-local keeps the network's files.
 	DataDir string
 }

@@ -29,7 +29,7 @@ func (s *Store) LastAddUnrecorded() bool {
 	defer side.close()
 	r, found, _ := readReservation(d, readCursor(d, 0))
 	r.bind(side.readRecord(recordName(r.Owner)))
-	return found && r.Record == nil
+	return found && (r.Record == nil || r.Record.Adopted)
 }
 
 func readCursor(d *dir, set int) netip.Addr {
@@ -50,7 +50,7 @@ func (tx *Tx) SetCursor(set int, addr netip.Addr) {
 			return
 		}
 	}
-	tx.index().changed()
+	tx.loadIndex().markDirty()
 	_ = tx.dir.remove(name)
 	_ = tx.publish(name, text)
 }

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// careful opens never follow a link, wait on a FIFO or adopt a terminal.
-const careful = unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC
+// openFlags keep an open from following a link, waiting on a FIFO or adopting a terminal.
+const openFlags = unix.O_NOFOLLOW | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_CLOEXEC
 
 // dir is an open directory. Working relative to it keeps one operation in one
 // directory, even if that is renamed or replaced meanwhile. It uses bare
@@ -46,8 +46,9 @@ func openDir(path string) (*dir, error) {
 }
 
 func (d *dir) close() {
-	if d != nil {
+	if d != nil && d.fd >= 0 {
 		unix.Close(d.fd)
+		d.fd = -1 // the kernel will give the number to the next file that is opened
 	}
 }
 
@@ -55,6 +56,9 @@ func (d *dir) close() {
 func (d *dir) wrap(op, name string, err error) error {
 	if err == nil {
 		return nil
+	}
+	if d.fd < 0 {
+		err = errTxEnded
 	}
 	return &fs.PathError{Op: op, Path: filepath.Join(d.path, name), Err: err}
 }
@@ -64,7 +68,7 @@ func (d *dir) sub(name string, create bool) *dir {
 	if d == nil {
 		return nil
 	}
-	const flags = unix.O_RDONLY | unix.O_DIRECTORY | careful
+	const flags = unix.O_RDONLY | unix.O_DIRECTORY | openFlags
 	fd, err := openAt(d.fd, name, flags, 0)
 	if create && errors.Is(err, unix.ENOENT) {
 		_ = unix.Mkdirat(d.fd, name, 0o700) // the second open tells
@@ -113,6 +117,7 @@ func (d *dir) touch(name string, mtime int64) error {
 }
 
 var (
+	errTxEnded    = errors.New("the Tx was used after its Update had returned")
 	errNotRegular = errors.New("not a regular file")
 	errTooLarge   = errors.New("too large")
 )
@@ -121,9 +126,9 @@ var (
 func (d *dir) open(name string, flags int) (fd int, st unix.Stat_t, err error) {
 	// O_NOATIME spares a scan from dirtying every inode, but only the file's
 	// owner may ask for it.
-	fd, err = openAt(d.fd, name, flags|careful|unix.O_NOATIME, 0o600)
+	fd, err = openAt(d.fd, name, flags|openFlags|unix.O_NOATIME, 0o600)
 	if errors.Is(err, unix.EPERM) {
-		fd, err = openAt(d.fd, name, flags|careful, 0o600)
+		fd, err = openAt(d.fd, name, flags|openFlags, 0o600)
 	}
 	switch {
 	case errors.Is(err, unix.ELOOP), errors.Is(err, unix.ENXIO), errors.Is(err, unix.EISDIR):
@@ -189,7 +194,7 @@ func writeAt(fd int, data []byte, offset int64) error {
 
 // create writes a new file in place, and removes it again if that fails.
 func (d *dir) create(name string, data []byte) error {
-	fd, err := openAt(d.fd, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|careful, 0o600)
+	fd, err := openAt(d.fd, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|openFlags, 0o600)
 	if err != nil {
 		return d.wrap("create", name, err)
 	}

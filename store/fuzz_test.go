@@ -23,19 +23,19 @@ func FuzzOwner(f *testing.F) {
 }
 
 func FuzzRecord(f *testing.F) {
-	whole := &Record{Owner: Owner{"id", "eth0"}, Pod: Pod{Name: "a\n\"b\xff"}, bindings: []binding{{netip.IPv6Loopback(), -1}}}
+	whole := &Record{Owner: Owner{ID: "id", IfName: "eth0"}, Pod: Pod{Name: "a\n\"b\xff"}, bindings: []binding{{netip.IPv6Loopback(), -1}}}
 	f.Add(whole.encode())
 	f.Add(whole.encode()[:80])
 	f.Fuzz(func(t *testing.T, body []byte) {
-		r := decodeRecord(recordKind.unseal(recordKind.seal(body)))
+		r := decodeRecord(recordKind.seal(body))
 		if r == nil {
 			return
 		}
 		sealed := recordKind.seal(r.encode())
-		if again := decodeRecord(recordKind.unseal(sealed)); !reflect.DeepEqual(again, r) {
+		if again := decodeRecord(sealed); !reflect.DeepEqual(again, r) {
 			t.Fatalf("%+v reads back as %+v", r, again)
 		}
-		if decodeRecord(recordKind.unseal(sealed[:len(sealed)-2])) != nil || settingsKind.unseal(sealed) != nil {
+		if decodeRecord(sealed[:len(sealed)-2]) != nil || settingsKind.unseal(sealed) != nil {
 			t.Fatal("a torn file, or one of another kind, was accepted")
 		}
 	})
@@ -49,7 +49,7 @@ func FuzzSideFiles(f *testing.F) {
 	f.Add(make([]byte, 16), uint16(stampSize+16))
 	f.Fuzz(func(t *testing.T, patch []byte, offset uint16) {
 		s, _ := Open(t.TempDir(), "net", SystemClock())
-		owner, addr := Owner{"id", "eth0"}, netip.MustParseAddr("10.0.0.2")
+		owner, addr := Owner{ID: "id", IfName: "eth0"}, netip.MustParseAddr("10.0.0.2")
 		update := func(change func(*Tx) error) {
 			if err := s.Update(t.Context(), time.Minute, change); err != nil {
 				t.Fatal(err)

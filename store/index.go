@@ -24,7 +24,7 @@ import (
 // reservation only with a call that cannot replace one.
 const (
 	indexName  = "index"
-	indexMagic = "ipam-local index 1\n\x00\x00\x00\x00\x00"
+	indexMagic = "ipam-local index 2\n\x00\x00\x00\x00\x00"
 
 	bucketSize = 4096
 	entrySize  = 8 + 16 // digest of the ID, address
@@ -39,8 +39,9 @@ const (
 	maxRuns = 128
 
 	// The header: magic, checksum of the rest, state (5 words), the counts of
-	// buckets and runs, each bucket's checksum, the runs.
-	sumAt, stateAt, countsAt, tableAt = 24, 32, 72, 80
+	// buckets and runs, the outside change, the counts of IPv4 and IPv6 files,
+	// each bucket's checksum, the runs.
+	sumAt, stateAt, countsAt, changeAt, filesAt, tableAt = 24, 32, 72, 80, 88, 96
 )
 
 // crowded stands in an entry for "more addresses than are listed".
@@ -55,6 +56,16 @@ type index struct {
 	sums    []uint64
 	buckets map[int][]byte // the entries of those read or built so far
 	runs    iprange.Spans
+	// outsideChange is as [Tx.OutsideChange] describes it.
+	outsideChange  uint64
+	files4, files6 uint32
+}
+
+func (x *index) countOf(addr netip.Addr) *uint32 {
+	if addr.Is4() {
+		return &x.files4
+	}
+	return &x.files6
 }
 
 // dirState is what the header must say for the index to be believed.
@@ -70,8 +81,9 @@ func (x *index) dirState() []byte {
 	return b
 }
 
-func loadIndex(tx *Tx) *index {
-	x := &index{tx: tx, fd: -1, buckets: map[int][]byte{}}
+func readIndex(tx *Tx) *index {
+	// Unless the header shows otherwise, someone else has changed the directory.
+	x := &index{tx: tx, fd: -1, buckets: map[int][]byte{}, outsideChange: uint64(tx.now.Wall.UnixNano()) | 1}
 	d := tx.side.top(false)
 	if d == nil {
 		return x
@@ -102,6 +114,7 @@ func loadIndex(tx *Tx) *index {
 	for run := range slices.Chunk(h[tableAt+8*buckets:size], 32) {
 		x.runs = append(x.runs, iprange.Span{First: addrIn(run), Last: addrIn(run[16:])})
 	}
+	x.outsideChange, x.files4, x.files6 = le.Uint64(h[changeAt:]), le.Uint32(h[filesAt:]), le.Uint32(h[filesAt+4:])
 	x.valid = true
 	return x
 }
@@ -122,8 +135,8 @@ func (x *index) slot(entry []byte) int {
 	return int(le.Uint64(entry) * golden >> 40 % uint64(len(x.sums)))
 }
 
-// bucket loads the bucket that entry belongs in. Damage invalidates the index.
-func (x *index) bucket(entry []byte) (slot int, ok bool) {
+// loadBucket loads the bucket that entry belongs in. Damage invalidates the index.
+func (x *index) loadBucket(entry []byte) (slot int, ok bool) {
 	if !x.valid {
 		return 0, false
 	}
@@ -143,7 +156,7 @@ func (x *index) bucket(entry []byte) (slot int, ok bool) {
 // lookup returns the addresses listed for id, or false if only a scan can tell.
 func (x *index) lookup(id ContainerID) ([]netip.Addr, bool) {
 	key := entryFor(id, crowded)
-	slot, ok := x.bucket(key)
+	slot, ok := x.loadBucket(key)
 	if !ok {
 		return nil, false
 	}
@@ -159,13 +172,13 @@ func (x *index) lookup(id ContainerID) ([]netip.Addr, bool) {
 	return addrs, true
 }
 
-// changed must be called for every change to the directory, before it is made.
-func (x *index) changed() { x.dirty = true }
+// markDirty must be called for every change to the directory, before it is made.
+func (x *index) markDirty() { x.dirty = true }
 
 func (x *index) add(id ContainerID, addr netip.Addr) {
 	x.markTaken(addr)
 	e := entryFor(id, addr.As16())
-	if slot, ok := x.bucket(e); ok {
+	if slot, ok := x.loadBucket(e); ok {
 		x.buckets[slot] = append(x.buckets[slot], e...)
 		x.valid = len(x.buckets[slot]) <= maxEntries*entrySize // else the next scan builds a larger table
 	}
@@ -174,7 +187,7 @@ func (x *index) add(id ContainerID, addr netip.Addr) {
 func (x *index) drop(id ContainerID, addr netip.Addr) {
 	x.runs = x.runs.Without(addr)
 	e := entryFor(id, addr.As16())
-	if slot, ok := x.bucket(e); ok {
+	if slot, ok := x.loadBucket(e); ok {
 		b := x.buckets[slot]
 		for i := 0; i < len(b); i += entrySize {
 			if bytes.Equal(b[i:i+entrySize], e) {
@@ -197,7 +210,7 @@ func (x *index) setRuns(sorted []netip.Addr) {
 
 // rebuild replaces the index by that of a whole scan.
 func (x *index) rebuild(all []Reservation) {
-	x.valid, x.dirty, x.fresh, x.runs = true, true, true, nil
+	x.valid, x.dirty, x.fresh, x.runs, x.files4, x.files6 = true, true, true, nil, 0, 0
 	x.sums = make([]uint64, min(len(all)/fillTarget+1, maxBuckets))
 	x.buckets = make(map[int][]byte, len(x.sums))
 	for slot := range x.sums {
@@ -206,6 +219,7 @@ func (x *index) rebuild(all []Reservation) {
 	perID := make(map[ContainerID]int, len(all))
 	for _, r := range all {
 		x.markTaken(r.Addr)
+		*x.countOf(r.Addr)++
 		perID[r.Owner.ID]++
 		switch n := perID[r.Owner.ID]; {
 		case r.Owner.ID == "" || n > maxPerID+1:
@@ -262,6 +276,7 @@ func (x *index) save() {
 	h := append(make([]byte, 0, tableAt+8*len(x.sums)+32*len(runs)), indexMagic...)
 	h = append(le.AppendUint64(h, 0), state...)
 	h = le.AppendUint32(le.AppendUint32(h, uint32(len(x.sums))), uint32(len(runs)))
+	h = le.AppendUint32(le.AppendUint32(le.AppendUint64(h, x.outsideChange), x.files4), x.files6)
 	for _, sum := range x.sums {
 		h = le.AppendUint64(h, sum)
 	}

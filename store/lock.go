@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
+	"reflect"
+	"strconv"
+	"syscall"
 	"time"
 
+	"github.com/alexflint/go-filemutex"
 	"golang.org/x/sys/unix"
 )
 
@@ -24,123 +27,136 @@ func (e *LockTimeoutError) Error() string {
 	return fmt.Sprintf("timed out after %s waiting for the lock %s", e.Waited, e.Path)
 }
 
-// errRetry means that the lock file or its directory was replaced.
-var errRetry = errors.New("the lock file was replaced")
+// errReplaced means that the lock file or its directory was replaced, so the
+// caller must start again.
+var errReplaced = errors.New("the lock file was replaced")
 
-// lock is host-local's flock, with the directory that it guards.
-type lock struct {
-	dir *dir
-	fd  int
-}
-
-func (l *lock) release() {
-	// Unlock outright: a child between fork and exec may share the descriptor.
-	_ = unix.Flock(l.fd, unix.LOCK_UN)
-	unix.Close(l.fd)
-	l.dir.close()
-}
-
-func acquire(ctx context.Context, path string, timeout time.Duration) (*lock, error) {
+// lockNetwork takes host-local's lock on the directory at path, which it makes if
+// need be. The caller releases the lock and closes the directory.
+func lockNetwork(ctx context.Context, path string, timeout time.Duration) (*dir, fileLock, error) {
 	deadline := time.Now().Add(timeout)
 	for tries := 0; ; tries++ {
-		l, err := tryLock(ctx, path, deadline)
-		replaced := errors.Is(err, errRetry)
+		d, err := openOrMakeDir(path)
+		if err != nil {
+			return nil, fileLock{}, err
+		}
+		held, err := lockFile(ctx, d, lockName, deadline)
+		if err == nil {
+			return d, held, nil
+		}
+		d.close()
+		replaced := errors.Is(err, errReplaced)
 		if errors.Is(err, os.ErrDeadlineExceeded) || (replaced && tries > 2 && time.Now().After(deadline)) {
-			return nil, &LockTimeoutError{Path: filepath.Join(path, lockName), Waited: timeout}
+			return nil, held, &LockTimeoutError{Path: filepath.Join(path, lockName), Waited: timeout}
 		}
 		if !replaced {
-			return l, err
+			return nil, held, err
 		}
 	}
 }
 
-func tryLock(ctx context.Context, path string, deadline time.Time) (l *lock, err error) {
+func openOrMakeDir(path string) (*dir, error) {
 	d, err := openDir(path)
-	if errors.Is(err, fs.ErrNotExist) {
+	if isAbsent(err) {
 		if err = os.MkdirAll(path, 0o755); err == nil {
 			d, err = openDir(path)
 		}
 	}
-	if err != nil {
-		return nil, err
-	}
-	defer func() {
-		if err != nil {
-			d.close()
-		}
-	}()
+	return d, err
+}
 
-	fd, err := openLock(ctx, d, deadline)
+// fileLock is a flock, taken through go-filemutex as host-local takes it.
+type fileLock struct {
+	mutex *filemutex.FileMutex
+	fd    int
+}
+
+func (l fileLock) release() {
+	// A child between fork and exec shares the descriptor, so closing ours
+	// alone would leave the lock held.
+	_ = l.mutex.Unlock()
+	_ = l.mutex.Close()
+}
+
+// lockFile locks the file name in d, and makes it if need be.
+func lockFile(ctx context.Context, d *dir, name string, deadline time.Time) (fileLock, error) {
+	l, name, err := openLock(ctx, d, name, deadline)
 	if err != nil {
-		return nil, err
+		return l, err
 	}
-	if err := flock(ctx, fd, deadline); err != nil {
-		return nil, d.wrap("lock", lockName, err)
+	if err := l.wait(ctx, deadline); err != nil {
+		return l, d.wrap("lock", name, err)
 	}
-	// Whoever removed the file while we waited has let others lock a new one.
+	// If someone removed the file while we waited, others now lock a new one.
 	var held, named unix.Stat_t
-	if err = unix.Fstat(fd, &held); err == nil {
-		err = unix.Lstat(filepath.Join(path, lockName), &named)
+	if err = unix.Fstat(l.fd, &held); err == nil {
+		err = unix.Lstat(filepath.Join(d.path, name), &named)
 	}
-	if errors.Is(err, unix.ENOENT) || (err == nil && (held.Dev != named.Dev || held.Ino != named.Ino)) {
-		err = errRetry
+	if isAbsent(err) || (err == nil && (held.Dev != named.Dev || held.Ino != named.Ino)) {
+		err = errReplaced
 	}
 	if err != nil {
-		unix.Close(fd)
-		return nil, d.wrap("lock", lockName, err)
+		l.release()
 	}
-	return &lock{d, fd}, nil
+	return l, d.wrap("lock", name, err)
 }
 
-// openLock opens the lock file. A directory or a FIFO of that name locks as
-// well as a file does. A link or a socket cannot be opened, and is replaced.
-func openLock(ctx context.Context, d *dir, deadline time.Time) (int, error) {
-	unusable := func(err error) bool { return errors.Is(err, unix.ELOOP) || errors.Is(err, unix.ENXIO) }
-	fd, err := openAt(d.fd, lockName, unix.O_RDONLY|careful, 0)
-	if errors.Is(err, unix.ENOENT) {
-		fd, err = openAt(d.fd, lockName, unix.O_RDONLY|unix.O_CREAT|careful, 0o750)
-		if errors.Is(err, unix.ENOENT) {
-			err = errRetry // the directory has been removed
+// openLock vets the entry first, because go-filemutex would follow a link and
+// block on a FIFO. It also returns the name of the file that it opened.
+func openLock(ctx context.Context, d *dir, name string, deadline time.Time) (fileLock, string, error) {
+	entry, err := openAt(d.fd, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if isAbsent(err) {
+		if entry, err = openAt(d.fd, name, unix.O_RDONLY|unix.O_CREAT|openFlags, 0o750); isAbsent(err) {
+			err = errReplaced // the directory has been removed
 		}
 	}
-	if !unusable(err) {
-		return fd, d.wrap("open", lockName, err)
+	if err != nil {
+		return fileLock{}, name, d.wrap("open", name, err)
 	}
+	defer unix.Close(entry)
+	var st unix.Stat_t
+	if err := unix.Fstat(entry, &st); err != nil {
+		return fileLock{}, name, d.wrap("open", name, err)
+	}
+	switch st.Mode & unix.S_IFMT {
+	case unix.S_IFREG:
+	case unix.S_IFDIR: // it may hold someone's files, so it stays and gets a lock inside
+		return openLock(ctx, d, filepath.Join(name, lockName), deadline)
+	default:
+		return fileLock{}, name, removeUnusableLock(ctx, d, name, deadline)
+	}
+	// This path leads to the inode that was vetted, whatever has its name by now.
+	l, err := newFileLock("/proc/self/fd/" + strconv.Itoa(entry))
+	if isAbsent(err) { // there is no /proc
+		l, err = newFileLock(filepath.Join(d.path, name))
+	}
+	return l, name, d.wrap("open", name, err)
+}
 
-	// Take turns on the directory, or one caller could remove the good lock
-	// that another has just put in the link's place.
-	turn, err := openAt(d.fd, ".", unix.O_RDONLY|careful, 0)
+// newFileLock makes go-filemutex's descriptor close on exec. Otherwise a child, such
+// as a CNI plugin in a teardown, would keep the lock if this process were killed.
+// The library does not export the descriptor, so it is read by reflection.
+func newFileLock(path string) (l fileLock, err error) {
+	syscall.ForkLock.RLock() // no child starts until the flag is set
+	defer syscall.ForkLock.RUnlock()
+	err = restart(func() (err error) { l.mutex, err = filemutex.New(path); return err })
 	if err == nil {
-		err = flock(ctx, turn, deadline)
+		l.fd = int(reflect.ValueOf(l.mutex).Elem().FieldByName("fd").Int())
+		unix.CloseOnExec(l.fd)
 	}
-	if err != nil {
-		return -1, d.wrap("replace", lockName, err)
-	}
-	defer unix.Close(turn)
-	if fd, err = openAt(d.fd, lockName, unix.O_RDONLY|careful, 0); err == nil {
-		return fd, nil
-	}
-	if unusable(err) {
-		if err := d.remove(lockName); err != nil {
-			return -1, err
-		}
-	}
-	return -1, errRetry
+	return l, err
 }
 
-// flock waits in the kernel for an exclusive lock. On failure it closes fd: at
-// once, or when the abandoned wait ends, since flock(2) cannot be cancelled.
-func flock(ctx context.Context, fd int, deadline time.Time) error {
-	err := restart(func() error { return unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) })
-	if errors.Is(err, unix.EWOULDBLOCK) {
+// wait takes the lock. On failure it closes the file: at once, or when the
+// abandoned wait ends, since flock(2) cannot be cancelled.
+func (l fileLock) wait(ctx context.Context, deadline time.Time) error {
+	err := restart(l.mutex.TryLock)
+	if errors.Is(err, filemutex.AlreadyLocked) && time.Now().After(deadline) {
+		err = os.ErrDeadlineExceeded
+	} else if errors.Is(err, filemutex.AlreadyLocked) {
 		granted := make(chan error, 1)
-		go func() { granted <- restart(func() error { return unix.Flock(fd, unix.LOCK_EX) }) }()
-		abandon := func() {
-			if err := <-granted; err == nil {
-				_ = unix.Flock(fd, unix.LOCK_UN) // as in release
-			}
-			unix.Close(fd)
-		}
+		go func() { granted <- restart(l.mutex.Lock) }()
+		abandon := func() { <-granted; l.release() }
 		timer := time.NewTimer(time.Until(deadline))
 		defer timer.Stop()
 		select {
@@ -154,7 +170,28 @@ func flock(ctx context.Context, fd int, deadline time.Time) error {
 		}
 	}
 	if err != nil {
-		unix.Close(fd)
+		_ = l.mutex.Close()
 	}
 	return err
+}
+
+// removeUnusableLock removes a link, FIFO or socket that has the lock's name. Callers
+// take turns on the directory, or one could remove the good lock that another has
+// just made. go-filemutex cannot open a directory, so this is a plain flock.
+func removeUnusableLock(ctx context.Context, d *dir, name string, deadline time.Time) error {
+	for unix.Flock(d.fd, unix.LOCK_EX|unix.LOCK_NB) != nil {
+		if time.Now().After(deadline) {
+			return os.ErrDeadlineExceeded
+		} else if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		time.Sleep(time.Millisecond)
+	}
+	defer func() { _ = unix.Flock(d.fd, unix.LOCK_UN) }()
+	if st, err := d.stat(name); err == nil && st.Mode&unix.S_IFMT != unix.S_IFREG && st.Mode&unix.S_IFMT != unix.S_IFDIR {
+		if err := d.remove(name); err != nil {
+			return err
+		}
+	}
+	return errReplaced
 }

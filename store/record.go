@@ -31,8 +31,18 @@ type NetNS struct {
 	ParentDev, ParentInode uint64
 	// ProcessStart is the start time of PID, in ticks, for /proc/PID/ns/net.
 	ProcessStart uint64
-	// SeenFrom is where the plugin stood.
+	// SeenFrom is the namespaces that the plugin ran in.
 	SeenFrom Vantage
+
+	// NSID is the number by which the netns SeenFrom.Net knows this one, if
+	// HasNSID is set. The kernel drops it only when it destroys this netns.
+	NSID    int32
+	HasNSID bool
+	// HostCookie is the cookie of the netns SeenFrom.Net, or 0.
+	HostCookie uint64
+	// HostLink is the index of the host's end of the attachment's veth, or 0. The
+	// kernel reuses an NSID that it chose itself at once, but not this index.
+	HostLink int32
 }
 
 // Vantage is the inodes of a process's own namespaces.
@@ -45,6 +55,8 @@ type Record struct {
 	Uptime time.Duration
 	NetNS  NetNS
 	Pod    Pod
+	// Adopted is whether a collector wrote the record, for a file that had none.
+	Adopted bool
 
 	bindings []binding
 }
@@ -80,22 +92,38 @@ type (
 	}
 )
 
-func (r *Record) fields(uptime *uint64) ([7]textField, [9]numberField) {
+// recordNumbers holds the values that a Record keeps in other types than uint64.
+type recordNumbers struct{ uptime, nsid, hasNSID, hostLink, adopted uint64 }
+
+// numbersInFormat1 is how many of the number fields format 1 has.
+const numbersInFormat1 = 9
+
+func (r *Record) fields(n *recordNumbers) ([7]textField, [14]numberField) {
 	ns := &r.NetNS
-	return [...]textField{
-			{"id", (*string)(&r.Owner.ID)}, {"ifname", (*string)(&r.Owner.IfName)}, {"boot", (*string)(&r.Boot)},
-			{"pod-namespace", &r.Pod.Namespace}, {"pod-name", &r.Pod.Name}, {"pod-uid", (*string)(&r.Pod.UID)},
-			{"netns", &ns.Path},
-		}, [...]numberField{
-			{"uptime", uptime}, {"netns-inode", &ns.Inode}, {"netns-cookie", &ns.Cookie},
-			{"parent-dev", &ns.ParentDev}, {"parent-inode", &ns.ParentInode}, {"process-start", &ns.ProcessStart},
-			{"from-mnt", &ns.SeenFrom.Mount}, {"from-pid", &ns.SeenFrom.PID}, {"from-net", &ns.SeenFrom.Net},
-		}
+	texts := [...]textField{
+		{"id", (*string)(&r.Owner.ID)}, {"ifname", (*string)(&r.Owner.IfName)}, {"boot", (*string)(&r.Boot)},
+		{"pod-namespace", &r.Pod.Namespace}, {"pod-name", &r.Pod.Name}, {"pod-uid", (*string)(&r.Pod.UID)},
+		{"netns", &ns.Path},
+	}
+	return texts, [...]numberField{
+		{"uptime", &n.uptime}, {"netns-inode", &ns.Inode}, {"netns-cookie", &ns.Cookie},
+		{"parent-dev", &ns.ParentDev}, {"parent-inode", &ns.ParentInode}, {"process-start", &ns.ProcessStart},
+		{"from-mnt", &ns.SeenFrom.Mount}, {"from-pid", &ns.SeenFrom.PID}, {"from-net", &ns.SeenFrom.Net},
+		{"from-cookie", &ns.HostCookie}, {"has-nsid", &n.hasNSID}, {"nsid", &n.nsid}, {"host-link", &n.hostLink}, {"adopted", &n.adopted},
+	}
+}
+
+func bit(set bool) uint64 {
+	if set {
+		return 1
+	}
+	return 0
 }
 
 func (r *Record) encode() []byte {
-	uptime := uint64(r.Uptime)
-	texts, numbers := r.fields(&uptime)
+	texts, numbers := r.fields(&recordNumbers{
+		uptime: uint64(r.Uptime), nsid: uint64(r.NetNS.NSID), hasNSID: bit(r.NetNS.HasNSID), hostLink: uint64(r.NetNS.HostLink), adopted: bit(r.Adopted),
+	})
 	b := make([]byte, 0, 768)
 	for _, f := range texts {
 		b = append(strconv.AppendQuote(append(b, f.key+" "...), *f.value), '\n')
@@ -110,8 +138,12 @@ func (r *Record) encode() []byte {
 	return b
 }
 
-// decodeRecord returns nil unless body is a whole record.
-func decodeRecord(body []byte) *Record {
+// decodeRecord returns nil unless file is a whole record, of either format.
+func decodeRecord(file []byte) *Record {
+	body, format1 := recordKind.unseal(file), false
+	if body == nil {
+		body, format1 = recordKind1.unseal(file), true
+	}
 	r, rest, whole := new(Record), string(body), true
 	next := func(key string) string {
 		var line string
@@ -120,15 +152,18 @@ func decodeRecord(body []byte) *Record {
 		whole = whole && found == key
 		return value
 	}
-	var uptime uint64
-	texts, numbers := r.fields(&uptime)
+	var n recordNumbers
+	texts, numbers := r.fields(&n)
 	for _, f := range texts {
 		text, err := strconv.Unquote(next(f.key))
-		*f.value, whole = strings.Clone(text), whole && err == nil // the clone lets go of the body
+		*f.value, whole = strings.Clone(text), whole && err == nil // without the clone, each record would keep its whole file in memory
 	}
-	for _, f := range numbers {
-		n, err := strconv.ParseUint(next(f.key), 10, 64)
-		*f.value, whole = n, whole && err == nil
+	for i, f := range numbers {
+		if format1 && i == numbersInFormat1 {
+			break
+		}
+		number, err := strconv.ParseUint(next(f.key), 10, 64)
+		*f.value, whole = number, whole && err == nil
 	}
 	for whole && rest != "" {
 		addrText, mtimeText, _ := strings.Cut(next("address"), " ")
@@ -139,7 +174,8 @@ func decodeRecord(body []byte) *Record {
 	if !whole {
 		return nil
 	}
-	r.Uptime = time.Duration(uptime)
+	r.Uptime, r.Adopted = time.Duration(n.uptime), n.adopted != 0
+	r.NetNS.NSID, r.NetNS.HasNSID, r.NetNS.HostLink = int32(n.nsid), n.hasNSID != 0, int32(n.hostLink)
 	return r
 }
 
@@ -156,7 +192,7 @@ func (s *side) readRecord(name string) *Record {
 		return nil
 	}
 	data, _, _ := d.read(name, maxRecord)
-	return decodeRecord(recordKind.unseal(data))
+	return decodeRecord(data)
 }
 
 func (s *side) writeRecord(r *Record) {

@@ -22,7 +22,7 @@ func parseOwner(data []byte) Owner {
 		return strings.TrimFunc(s, func(r rune) bool { return r == 0 || r == '\ufeff' || unicode.IsSpace(r) })
 	}
 	id, ifName, _ := strings.Cut(trim(string(data)), "\n")
-	return Owner{ContainerID(trim(id)), IfName(trim(ifName))}
+	return Owner{ID: ContainerID(trim(id)), IfName: IfName(trim(ifName))}
 }
 
 // Reservation is a directory entry that is named for an address.
@@ -55,6 +55,15 @@ func (r Reservation) Age(now Instant) time.Duration {
 		return max(now.Uptime-r.Record.Uptime, 0)
 	}
 	return max(now.Wall.Sub(time.Unix(0, r.mtime)), 0)
+}
+
+// Modified returns the file's mtime.
+func (r Reservation) Modified() time.Time { return time.Unix(0, r.mtime) }
+
+// unreadable reports whether r may well be a reservation, of an owner that we cannot
+// learn. Other junk, such as a directory, has no owner.
+func (r Reservation) unreadable() bool {
+	return r.Junk != nil && !errors.Is(r.Junk, errNotRegular) && !errors.Is(r.Junk, errTooLarge)
 }
 
 // bind attaches record if it was made for this file. After host-local or an

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"hash/fnv"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -19,6 +21,7 @@ const (
 type side struct {
 	store        *Store
 	dir, records *dir
+	closed       bool
 }
 
 func (s *Store) side() *side { return &side{store: s} }
@@ -26,11 +29,13 @@ func (s *Store) side() *side { return &side{store: s} }
 func (s *side) close() {
 	s.dir.close()
 	s.records.close()
+	s.dir, s.records, s.closed = nil, nil, true
 }
 
-// top returns <dataDir>/.ipam-local/<network>, or nil.
+// top opens <dataDir>/.ipam-local/<network> on first use, and makes it if create
+// is set. It returns nil if that fails.
 func (s *side) top(create bool) *dir {
-	if s.dir == nil {
+	if s.dir == nil && !s.closed {
 		data, _ := openDir(s.store.dataDir)
 		defer data.close()
 		root := data.sub(sideRoot, create)
@@ -55,8 +60,16 @@ const golden = 0x9e3779b97f4a7c15
 type textKind string
 
 const (
-	recordKind   textKind = "ipam-local record 1"
-	settingsKind textKind = "ipam-local settings 1"
+	recordKind   textKind = "ipam-local record 2"
+	settingsKind textKind = "ipam-local settings 2"
+	occupiedKind textKind = "ipam-local occupied 1"
+	countersKind textKind = "ipam-local counters 1"
+	observedKind textKind = "ipam-local observed 1"
+	jobKind      textKind = "ipam-local job 1"
+
+	// Format 1 is still read. Its files lack some of the lines of format 2.
+	recordKind1   textKind = "ipam-local record 1"
+	settingsKind1 textKind = "ipam-local settings 1"
 )
 
 func (k textKind) heading(body []byte) string {
@@ -77,14 +90,30 @@ func (k textKind) unseal(data []byte) []byte {
 	return body
 }
 
-func (s *side) readSettings() []byte {
+// readText returns the body of a sealed file of one of the kinds, or nil.
+func (s *side) readText(name string, kinds ...textKind) []byte {
 	d := s.top(false)
 	if d == nil {
 		return nil
 	}
-	data, _, _ := d.read(settingsName, maxSideText)
-	return settingsKind.unseal(data)
+	data, _, _ := d.read(name, maxSideText)
+	for _, kind := range kinds {
+		if body := kind.unseal(data); body != nil {
+			return body
+		}
+	}
+	return nil
 }
+
+// replace renames the new file into place, so that neither a crash nor a reader
+// without the lock ever finds it missing. The caller holds the network's lock.
+func (s *side) replace(name string, data []byte) {
+	if d := s.top(true); d != nil && d.recreate(stagedName, data) == nil {
+		_ = unix.Renameat(d.fd, stagedName, d.fd, name)
+	}
+}
+
+func (s *side) readSettings() []byte { return s.readText(settingsName, settingsKind, settingsKind1) }
 
 // SaveSettings keeps the ranges and settings of an ADD, for reports.
 func (tx *Tx) SaveSettings(settings []byte) {

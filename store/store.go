@@ -3,8 +3,12 @@
 //
 // The reservation files are the only truth. The real host-local may use the
 // directory at any moment, and admins remove files by hand. Side state (records,
-// cooling stamps, settings and the owner index) may be missing, torn, stale or
-// unwritable; that never fails a call and never frees an address.
+// cooling stamps, settings, the history and the owner index) may be missing, torn,
+// stale or unwritable; that never fails a call and never frees an address.
+//
+// Start with [Open] and [Store.Update], as the example does. Names that are marked
+// "for this module's commands only" are details of the plugin and ipam-gc, which
+// other programs should not need.
 //
 // The package knows nothing of CNI verbs or runtimes. docs/store.md has the format.
 package store
@@ -27,6 +31,23 @@ type Store struct {
 	dataDir string
 	network Network
 	clock   Clock
+	options Options
+}
+
+// Options are the settings of a network that every writer must follow. With the
+// zero value, a store keeps no history and sets no address aside.
+type Options struct {
+	// HistorySize is the most that the history may take up, in bytes.
+	HistorySize int64
+	// Sticky is how long a released address stays set aside for its pod's name.
+	Sticky time.Duration
+}
+
+// With returns the same network with other options.
+func (s *Store) With(options Options) *Store {
+	changed := *s
+	changed.options = options
+	return &changed
 }
 
 // Open returns the store of a network. It touches no file.
@@ -64,27 +85,34 @@ func (s *Store) DataDir() string { return s.dataDir }
 func (s *Store) Dir() string { return filepath.Join(s.dataDir, string(s.network)) }
 
 // Update runs change under the network's lock, making the directory if need be.
-// If change fails, the reservations that it made are removed; what it released
-// stays released. Waiting for the lock ends with a *LockTimeoutError.
-func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change func(*Tx) error) error {
-	held, err := acquire(ctx, s.Dir(), lockTimeout)
+// If change fails or panics, the reservations that it made are removed; what it
+// released stays released. Waiting for the lock ends with a *LockTimeoutError.
+func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change func(*Tx) error) (err error) {
+	d, held, err := lockNetwork(ctx, s.Dir(), lockTimeout)
 	if err != nil {
 		return err
 	}
+	defer d.close()
 	defer held.release()
 
-	tx := begin(s, held.dir)
-	defer tx.finish()
-	if err := change(tx); err != nil {
-		return errors.Join(err, tx.rollBack())
-	}
-	return nil
+	tx, succeeded := &Tx{dir: d, side: s.side(), now: s.clock()}, false
+	defer func() {
+		if !succeeded {
+			err = errors.Join(err, tx.rollBack())
+		}
+		tx.finish()
+	}()
+	err = change(tx)
+	succeeded = err == nil
+	return err
 }
 
 // Snapshot is a network as read without the lock. Any of it may be out of date.
 type Snapshot struct {
 	// Exists is whether the network has a directory.
 	Exists bool
+	// Changed is when an entry was last made in the directory, or removed from it.
+	Changed time.Time
 	// Reservations are in address order.
 	Reservations []Reservation
 	// Records holds every readable record, bound to a reservation or not.
@@ -109,6 +137,8 @@ func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) {
 	defer d.close()
 	snap.Exists = true
 	addrs, listErr := listAddresses(d)
+	st, _ := d.stat(".")
+	snap.Changed = time.Unix(st.Ctim.Unix())
 	snap.Reservations, err = readEach(ctx, d, addrs)
 	for _, record := range snap.Records {
 		for _, b := range record.bindings {
@@ -133,6 +163,12 @@ func (s *Store) Addresses() ([]netip.Addr, error) {
 	return listAddresses(d)
 }
 
+// Has reports whether addr is taken, without the lock.
+func (s *Store) Has(addr netip.Addr) bool {
+	_, err := os.Lstat(filepath.Join(s.Dir(), addr.String()))
+	return err == nil
+}
+
 // Cooling reads, without the lock, the stamps that are newer than cooldown.
 func (s *Store) Cooling(cooldown time.Duration) *Cooling {
 	side := s.side()
@@ -141,7 +177,7 @@ func (s *Store) Cooling(cooldown time.Duration) *Cooling {
 	return cooling
 }
 
-// Settings returns what [Tx.SaveSettings] last stored, or nil.
+// Settings returns what [Tx.SaveSettings] last stored, or nil. For this module's commands only.
 func (s *Store) Settings() []byte {
 	side := s.side()
 	defer side.close()

@@ -7,9 +7,12 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 )
 
-// Tx is a network under its lock. It is valid only inside [Store.Update].
+// Tx is a network under its lock. It is valid only inside [Store.Update]. After
+// that its methods change nothing, and fail if they can return an error.
 type Tx struct {
 	dir  *dir
 	side *side
@@ -19,15 +22,19 @@ type Tx struct {
 	created  []Reservation
 	renewed  []Reservation
 	released []Reservation
-	stamps   []byte
+
+	// These are written to the side state when the transaction ends.
+	stamps, events, sticky []byte
+	counts                 map[eventlog.Counter]uint64
+	stickyIsStale          bool
+	// gained is what was granted or restored. It is logged only if it is not rolled back.
+	gained []eventlog.Event
 }
 
-func begin(s *Store, d *dir) *Tx { return &Tx{dir: d, side: s.side(), now: s.clock()} }
-
-// index loads the index on first use, which is before any change of ours.
-func (tx *Tx) index() *index {
+// loadIndex reads the index on first use, which is before any change of ours.
+func (tx *Tx) loadIndex() *index {
 	if tx.loaded == nil {
-		tx.loaded = loadIndex(tx)
+		tx.loaded = readIndex(tx)
 	}
 	return tx.loaded
 }
@@ -46,23 +53,24 @@ func (tx *Tx) Owned(owner Owner) ([]Reservation, error) {
 	if listed, ok := tx.listed(owner.ID); ok {
 		return tx.covering(listed, owner), nil
 	}
-	return tx.scan(owner)
+	return tx.scan(owner, false)
 }
 
 // Search is [Tx.Owned] for a caller that expects to find something: it reads
-// every file before it answers that there is nothing.
+// every file before it answers that there is nothing, and fails if a file that it
+// cannot read may be the owner's.
 func (tx *Tx) Search(owner Owner) ([]Reservation, error) {
 	if listed, ok := tx.listed(owner.ID); ok {
 		if owned := tx.covering(listed, owner); len(owned) > 0 {
 			return owned, nil
 		}
 	}
-	return tx.scan(owner)
+	return tx.scan(owner, true)
 }
 
 // listed reads the files that the index has for id, and fails if one disagrees.
 func (tx *Tx) listed(id ContainerID) ([]Reservation, bool) {
-	addrs, ok := tx.index().lookup(id)
+	addrs, ok := tx.loadIndex().lookup(id)
 	listed := make([]Reservation, len(addrs))
 	for i, addr := range addrs {
 		if listed[i], _, _ = readReservation(tx.dir, addr); listed[i].Owner.ID != id {
@@ -72,29 +80,43 @@ func (tx *Tx) listed(id ContainerID) ([]Reservation, bool) {
 	return listed, ok
 }
 
-func (tx *Tx) scan(owner Owner) ([]Reservation, error) {
-	x := tx.index()
+// scan reads every file, and builds the index anew.
+func (tx *Tx) scan(owner Owner, expectsFiles bool) ([]Reservation, error) {
+	x := tx.loadIndex()
 	x.valid = false
 	addrs, err := listAddresses(tx.dir)
 	if err != nil {
 		return nil, err
 	}
-	all, err := readEach(context.Background(), tx.dir, addrs)
-	if err == nil {
+	all, _ := readEach(context.Background(), tx.dir, addrs) // each error is also in a Junk
+	if !slices.ContainsFunc(all, Reservation.unreadable) {
 		x.rebuild(all)
 		tx.side.trimRecords(all)
 		return tx.covering(all, owner), nil
 	}
-	// A file that cannot be read stays taken, and fails only its own owner's calls.
-	var errs []error
-	if record := tx.side.readRecord(recordName(owner)); record != nil {
-		for _, r := range all {
-			if slices.Contains(record.Addresses(), r.Addr) {
-				errs = append(errs, r.Junk)
+	return tx.covering(all, owner), tx.unreadableFilesOf(owner, all, expectsFiles)
+}
+
+// unreadableFilesOf returns the errors of the files that are owner's by its record. If
+// it has no record and expectsFiles is set, it returns those of the files that no record
+// gives to another. So an unreadable file stays taken, and fails few calls.
+func (tx *Tx) unreadableFilesOf(owner Owner, all []Reservation, expectsFiles bool) error {
+	own, recorded := tx.side.readRecord(recordName(owner)), map[netip.Addr]bool{}
+	if own == nil && expectsFiles {
+		for _, record := range tx.side.allRecords(context.Background()) {
+			for _, a := range record.Addresses() {
+				recorded[a] = true
 			}
 		}
 	}
-	return tx.covering(all, owner), errors.Join(errs...)
+	var errs []error
+	for _, r := range all {
+		mayBeOwn := (own != nil && slices.Contains(own.Addresses(), r.Addr)) || (own == nil && expectsFiles && !recorded[r.Addr])
+		if r.unreadable() && mayBeOwn {
+			errs = append(errs, r.Junk)
+		}
+	}
+	return errors.Join(errs...)
 }
 
 func (tx *Tx) covering(all []Reservation, owner Owner) []Reservation {
@@ -115,9 +137,9 @@ func (tx *Tx) covering(all []Reservation, owner Owner) []Reservation {
 
 // TakenThrough returns the zero Addr if addr is free. Otherwise it returns an
 // address, addr or a later one, up to which all seem to be taken. Before calling
-// a range full, call [Tx.Addresses] and look again.
+// a range full, call [Tx.Addresses] and look again. For this module's commands only.
 func (tx *Tx) TakenThrough(addr netip.Addr) (netip.Addr, error) {
-	x := tx.index()
+	x := tx.loadIndex()
 	if run, ok := x.runs.Find(addr); ok {
 		return run.Last, nil
 	}
@@ -137,23 +159,24 @@ func (tx *Tx) TakenThrough(addr netip.Addr) (netip.Addr, error) {
 func (tx *Tx) Addresses() ([]netip.Addr, error) {
 	addrs, err := listAddresses(tx.dir)
 	if err == nil {
-		tx.index().setRuns(addrs)
+		tx.loadIndex().setRuns(addrs)
 	}
 	return addrs, err
 }
 
 // Reserve gives addr to owner. It fails with fs.ErrExist if addr is taken.
 func (tx *Tx) Reserve(addr netip.Addr, owner Owner) (Reservation, error) {
-	r, x := Reservation{Addr: addr, Owner: owner}, tx.index()
-	x.changed()
+	r, x := Reservation{Addr: addr, Owner: owner}, tx.loadIndex()
+	x.markDirty()
 	if err := tx.publish(addr.String(), encodeOwner(owner)); err != nil {
 		x.valid = false // someone wrote without the lock, or debris may be left
 		return r, err
 	}
 	tx.created = append(tx.created, r)
 	x.add(owner.ID, addr)
-	// The time is our own because the kernel's can be the same for milliseconds.
-	// Where a filesystem will not have that, the kernel's must do.
+	*x.countOf(addr)++
+	// We set the mtime ourselves, because the kernel can give the same one to files
+	// made milliseconds apart. If the filesystem refuses, the kernel's stays.
 	_ = tx.dir.touch(addr.String(), tx.now.Wall.UnixNano())
 	return tx.restat(r)
 }
@@ -181,78 +204,15 @@ func (tx *Tx) restat(r Reservation) (Reservation, error) {
 	return r, err
 }
 
-// Record describes the sandbox that owner has just been given reservations for.
-func (tx *Tx) Record(owner Owner, netns NetNS, pod Pod, reservations []Reservation) {
-	record := &Record{Owner: owner, Boot: tx.now.Boot, Uptime: tx.now.Uptime, NetNS: netns, Pod: pod}
-	for _, r := range reservations {
-		record.bindings = append(record.bindings, binding{r.Addr, r.mtime})
-	}
-	tx.side.writeRecord(record)
-	tx.released = slices.DeleteFunc(tx.released, func(r Reservation) bool { return r.Owner == owner })
-}
-
-// Restore is [Tx.Reserve] for a file that was removed under a running sandbox.
-// If the attachment's record names addr, it is bound to the new file.
-func (tx *Tx) Restore(addr netip.Addr, owner Owner) error {
-	r, err := tx.Reserve(addr, owner)
-	if err != nil {
-		return err
-	}
-	if record := tx.side.readRecord(recordName(owner)); record != nil && record.Owner == owner && record.Boot == tx.now.Boot {
-		if i := slices.Index(record.Addresses(), addr); i >= 0 {
-			record.bindings[i].mtime = r.mtime
-			tx.side.writeRecord(record)
-		}
-	}
-	return nil
-}
-
-// Release removes r if its file is still the one that was read, and reports
-// whether it did. The address cools, unless r is from an earlier boot. The pod
-// is who may take it back early, should the record not say.
-func (tx *Tx) Release(r Reservation, pod PodUID) (bool, error) {
-	current, found, err := readReservation(tx.dir, r.Addr)
-	if err != nil || !found || !current.Same(r) {
-		return false, err
-	}
-	if err := tx.remove(r); errors.Is(err, fs.ErrNotExist) {
-		return false, nil
-	} else if err != nil {
-		return false, err
-	}
-	tx.released = append(tx.released, r)
-	if r.Record != nil && r.Record.Pod.UID != "" {
-		pod = r.Record.Pod.UID
-	}
-	if !r.EarlierBoot(tx.now) {
-		tx.stamps = append(tx.stamps, newStamp(r.Addr, tx.now, r.Owner.ID, pod)...)
-	}
-	return true, nil
-}
-
 func (tx *Tx) remove(r Reservation) error {
-	x := tx.index()
-	x.changed()
+	x := tx.loadIndex()
+	x.markDirty()
 	err := tx.dir.remove(r.Addr.String())
 	if err == nil {
 		x.drop(r.Owner.ID, r.Addr)
+		*x.countOf(r.Addr)--
 	}
 	return err
-}
-
-// Forget removes owner's record, unless one of its reservations is still there.
-func (tx *Tx) Forget(owner Owner) {
-	name := recordName(owner)
-	if record := tx.side.readRecord(name); record == nil || !tx.stillBound(record) {
-		tx.side.removeRecord(name)
-	}
-}
-
-func (tx *Tx) stillBound(record *Record) bool {
-	return slices.ContainsFunc(record.bindings, func(b binding) bool {
-		st, err := tx.dir.stat(b.addr.String())
-		return !errors.Is(err, fs.ErrNotExist) && (err != nil || st.Mtim.Nano() == b.mtime)
-	})
 }
 
 // rollBack removes what this transaction reserved, and only that. What it renewed
@@ -261,6 +221,7 @@ func (tx *Tx) rollBack() error {
 	for _, r := range tx.renewed {
 		_ = tx.dir.touch(r.Addr.String(), r.mtime) // else it merely has no record
 	}
+	tx.gained = nil
 	var errs []error
 	for _, r := range tx.created {
 		errs = append(errs, tx.remove(r))
@@ -281,9 +242,17 @@ func (tx *Tx) finish() {
 	if len(tx.stamps) > 0 {
 		tx.side.appendStamps(tx.now.Boot, tx.stamps)
 	}
+	for _, e := range tx.gained {
+		tx.Log(e)
+		tx.noteSticky(e.Addr, e.Pod, false)
+	}
+	tx.saveSticky()
 	if tx.loaded != nil {
 		tx.loaded.save()
 		tx.loaded.close()
+		tx.loaded = nil
 	}
+	tx.side.addCounts(tx.counts)
+	tx.side.appendHistory(tx.events)
 	tx.side.close()
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/ipamlocal/ipam-local/internal/cachefile"
 )
 
 const head = `{"kind":"cniCacheV1","containerId":"id","ifName":"eth0","networkName":"net",`
@@ -19,8 +21,8 @@ var samples = map[string]string{
 func TestEntriesOfEveryAge(t *testing.T) {
 	for text, want := range samples {
 		got := ""
-		if f, err := parse("net-id-eth0", []byte(text)); err == nil {
-			e := f.entry("")
+		if f, err := cachefile.Parse("net-id-eth0", []byte(text)); err == nil {
+			e := entryOf(f, "", "")
 			got = fmt.Sprint(e.NetNS, " ", e.Pod.Name, " ", e.Addrs)
 		}
 		if got != want {
@@ -34,12 +36,12 @@ func FuzzEntry(f *testing.F) {
 		f.Add([]byte(text))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		file, err := parse("net-id-eth0", data)
+		file, err := cachefile.Parse("net-id-eth0", data)
 		if err != nil {
 			return
 		}
-		dataDirIn(file.Config)
-		if e := file.entry(""); strings.Contains(fmt.Sprint(e.Network, e.Owner), "/") {
+
+		if e := entryOf(file, "", dataDirOf(file)); strings.Contains(fmt.Sprint(e.Network, e.Owner), "/") {
 			t.Fatalf("%+v could leave the cache directory", e)
 		}
 	})

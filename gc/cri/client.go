@@ -1,5 +1,5 @@
 // Package cri finds the node's container runtimes and asks them, over CRI v1,
-// which sandboxes they have.
+// which sandboxes they have. It is the real [gc.Runtime].
 package cri
 
 import (
@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
@@ -32,16 +33,37 @@ const (
 
 var errNoCRI = errors.New("it does not serve CRI v1 (Docker's containerd has CRI turned off)")
 
-// Runtimes is a [gc.Runtime] that joins the answers of every runtime it finds.
+// Runtimes is a [gc.Runtime] that joins the answers of every runtime it finds. It is
+// not safe for concurrent use.
 type Runtimes struct {
-	Search
-	// Timeout is for all the calls to one runtime.
-	Timeout time.Duration
+	search  search
+	timeout time.Duration
+	pids    []int
 }
 
+var _ gc.LocalRuntime = (*Runtimes)(nil)
+
+// New returns the runtimes at the endpoints, which are paths or unix:// URLs. With none,
+// it finds them as crictl does. timeout is for all the calls to one runtime.
+func New(timeout time.Duration, endpoints ...string) (*Runtimes, error) {
+	var named []socketPath
+	for _, endpoint := range endpoints {
+		socket, err := parseEndpoint(endpoint)
+		if err != nil {
+			return nil, err
+		}
+		named = append(named, socket)
+	}
+	return &Runtimes{search: asCrictl(named), timeout: timeout}, nil
+}
+
+// PIDs implements [gc.LocalRuntime].
+func (r *Runtimes) PIDs() []int { return r.pids }
+
 // Sandboxes implements [gc.Runtime].
-func (r Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
-	sockets, guessed, err := r.sockets()
+func (r *Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
+	r.pids = nil
+	sockets, guessed, err := r.search.sockets()
 	if err != nil {
 		return nil, err
 	}
@@ -50,9 +72,13 @@ func (r Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
 		failed, off []error
 	)
 	for _, socket := range sockets {
-		list, err := socket.sandboxes(ctx, r.Timeout)
-		all = append(all, list...)
+		pid, err := socket.call(ctx, r.timeout, func(ctx context.Context, client runtimeapi.RuntimeServiceClient) error {
+			list, err := listSandboxes(ctx, client)
+			all = append(all, list...)
+			return err
+		})
 		if err == nil {
+			r.pids = append(r.pids, pid)
 			continue
 		}
 		if err = fmt.Errorf("the runtime at %s: %w", socket, err); guessed && errors.Is(err, errNoCRI) {
@@ -74,39 +100,60 @@ func (r Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
 	return all, nil
 }
 
-func (s Socket) sandboxes(ctx context.Context, timeout time.Duration) ([]gc.Sandbox, error) {
+// call connects, runs ask, and returns the ID of the process that listens on the socket.
+func (s socketPath) call(ctx context.Context, timeout time.Duration, ask func(context.Context, runtimeapi.RuntimeServiceClient) error) (pid int, err error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
+	// We connect once by ourselves, also because gRPC would flatten the cause of
+	// a failure, such as a lack of permission, to text.
+	if pid, err = s.listener(ctx); err != nil {
+		return 0, err
+	}
 	dial := func(ctx context.Context, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", string(s))
 	}
-	// gRPC would flatten the reason, such as a lack of permission, to text.
-	probe, err := dial(ctx, "")
-	if err != nil {
-		return nil, err
-	}
-	probe.Close()
 	conn, err := grpc.NewClient("passthrough:///localhost", grpc.WithContextDialer(dial),
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)))
 	if err != nil {
-		return nil, err
+		return 0, err
 	}
 	defer conn.Close()
 
-	list, err := ask(ctx, runtimeapi.NewRuntimeServiceClient(conn))
-	switch status.Code(err) {
+	switch err := ask(ctx, runtimeapi.NewRuntimeServiceClient(conn)); status.Code(err) {
 	case codes.OK:
-		return list, nil
+		return pid, nil
 	case codes.Unimplemented:
-		return nil, errNoCRI
+		return 0, errNoCRI
 	case codes.DeadlineExceeded:
-		return nil, fmt.Errorf("no answer within --timeout %s", timeout)
+		return 0, fmt.Errorf("no answer within --timeout %s", timeout)
 	default:
-		return nil, errors.New(status.Convert(err).Message())
+		return 0, errors.New(status.Convert(err).Message())
 	}
 }
 
-func ask(ctx context.Context, client runtimeapi.RuntimeServiceClient) ([]gc.Sandbox, error) {
+// listener returns 0 for a process that is outside our PID namespace.
+func (s socketPath) listener(ctx context.Context) (int, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", string(s))
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	raw, err := conn.(*net.UnixConn).SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var (
+		peer    *unix.Ucred
+		peerErr error
+	)
+	err = raw.Control(func(fd uintptr) { peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err = errors.Join(err, peerErr); err != nil {
+		return 0, fmt.Errorf("ask which process listens there: %w", err)
+	}
+	return int(peer.Pid), nil
+}
+
+func listSandboxes(ctx context.Context, client runtimeapi.RuntimeServiceClient) ([]gc.Sandbox, error) {
 	pods, err := client.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{})
 	if err != nil {
 		return nil, err

@@ -10,7 +10,7 @@ func FuzzEndpoint(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		socket, err := ParseEndpoint(text)
+		socket, err := parseEndpoint(text)
 		if err == nil && (socket == "" || !strings.Contains(text, string(socket)) || strings.Contains(string(socket), "://")) {
 			t.Fatalf("%q gives %q", text, socket)
 		}

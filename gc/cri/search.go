@@ -11,6 +11,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/ipamlocal/ipam-local/internal/platform"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
 )
 
@@ -20,11 +21,11 @@ const (
 	maxCrictlConfig = 1 << 20
 )
 
-// Socket is the path of a runtime's unix socket.
-type Socket string
+// socketPath is the path of a runtime's unix socket.
+type socketPath string
 
-// ParseEndpoint accepts a unix:// URL or a bare path.
-func ParseEndpoint(endpoint string) (Socket, error) {
+// parseEndpoint accepts a unix:// URL or a bare path.
+func parseEndpoint(endpoint string) (socketPath, error) {
 	path := strings.TrimSpace(endpoint)
 	if rest, ok := strings.CutPrefix(path, "unix:"); ok {
 		path = strings.TrimPrefix(rest, "//")
@@ -32,35 +33,30 @@ func ParseEndpoint(endpoint string) (Socket, error) {
 	if path == "" || strings.Contains(path, "://") {
 		return "", fmt.Errorf("%q is not a unix socket, such as unix:///run/containerd/containerd.sock", endpoint)
 	}
-	return Socket(path), nil
+	return socketPath(path), nil
 }
 
-// Search says where to look for runtimes. The first source that names any wins.
-type Search struct {
-	Named []Socket
+// search says where to look for runtimes. The first source that names any wins.
+type search struct {
+	Named []socketPath
 	// Environment is the value of CONTAINER_RUNTIME_ENDPOINT.
 	Environment string
 	// ConfigFile is crictl's.
 	ConfigFile string
-	Usual      []Socket
+	Usual      []socketPath
 }
 
-// AsCrictl searches as crictl does, unless sockets are named.
-func AsCrictl(named []Socket) Search {
-	return Search{
-		Named:       named,
-		Environment: os.Getenv("CONTAINER_RUNTIME_ENDPOINT"),
-		ConfigFile:  cmp.Or(os.Getenv("CRI_CONFIG_FILE"), "/etc/crictl.yaml"),
-		Usual: []Socket{
-			"/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/cri-dockerd.sock",
-			"/run/k3s/containerd/containerd.sock", "/run/k0s/containerd.sock",
-			"/var/snap/microk8s/common/run/containerd.sock",
-		},
+// asCrictl searches as crictl does, unless sockets are named.
+func asCrictl(named []socketPath) search {
+	s := search{Named: named, Environment: os.Getenv("CONTAINER_RUNTIME_ENDPOINT"), ConfigFile: cmp.Or(os.Getenv("CRI_CONFIG_FILE"), "/etc/crictl.yaml")}
+	for _, path := range platform.Sockets() {
+		s.Usual = append(s.Usual, socketPath(path))
 	}
+	return s
 }
 
 // sockets also says whether they are guesses, which need not all speak CRI.
-func (s Search) sockets() (sockets []Socket, guessed bool, err error) {
+func (s search) sockets() (sockets []socketPath, guessed bool, err error) {
 	if len(s.Named) > 0 {
 		return s.Named, false, nil
 	}
@@ -72,15 +68,15 @@ func (s Search) sockets() (sockets []Socket, guessed bool, err error) {
 		}
 	}
 	if endpoint != "" {
-		socket, err := ParseEndpoint(endpoint)
+		socket, err := parseEndpoint(endpoint)
 		if err != nil {
 			return nil, false, fmt.Errorf("%s: %w", source, err)
 		}
-		return []Socket{socket}, false, nil
+		return []socketPath{socket}, false, nil
 	}
 
 	// A socket that we may not even look at is kept, so that its error is seen.
-	sockets = slices.DeleteFunc(slices.Clone(s.Usual), func(socket Socket) bool {
+	sockets = slices.DeleteFunc(slices.Clone(s.Usual), func(socket socketPath) bool {
 		_, err := os.Stat(string(socket))
 		return errors.Is(err, fs.ErrNotExist)
 	})

@@ -40,7 +40,7 @@ func TestSocketCookieTellsNamespacesApart(t *testing.T) {
 
 func TestReusedPIDIsNotTheSameProcess(t *testing.T) {
 	host, p := New(), testbed.NewNetNS(t).Start()
-	was := host.Identify(p.NetNS())
+	was := host.Identify(p.NetNS(), "")
 	was.Cookie = 0 // as before Linux 5.14
 	testbed.Equal(t, "presence", host.Locate(was).Presence, gc.Alive)
 	was.ProcessStart--
@@ -97,7 +97,7 @@ func TestWhatVanishesMidScanIsNoFailure(t *testing.T) {
 func FuzzProc(f *testing.F) {
 	const mount = `9 1 0:4 net:[42] /run/a\040b rw - nsfs nsfs rw` + "\n"
 	const stat = "1 (a) b) S 1 1 1 0 -1 4 1 0 0 0 0 0 0 0 20 0 1 0 77 1"
-	if pins := parsePins(mount + "9 1 0:4 mnt:[43] /m rw - nsfs nsfs rw\n"); !slices.Equal(pins, []pin{{42, "/run/a b"}}) {
+	if pins := parsePins([]byte("8 1 0:9 / /" + strings.Repeat("x", 1<<17) + " rw - fuse f rw\n7 1 0:8 / /run rw - fuse.sshfs f rw\n" + mount + "9 1 0:4 mnt:[43] /m rw - nsfs nsfs rw\n")); !slices.Equal(pins, []pin{{42, "/run/a b", true}}) {
 		f.Fatal(pins)
 	}
 	if start, err := parseStartTime([]byte(stat)); start != 77 {
@@ -109,7 +109,7 @@ func FuzzProc(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		_, _ = parseStartTime([]byte(text))
 		_, isProcess := processOf(text)
-		if len(parsePins(text)) > strings.Count(text, "nsfs") || len(unescapeOctal(text)) > len(text) || (isProcess && !strings.Contains(text, "proc/")) {
+		if len(parsePins([]byte(text))) > strings.Count(text, "nsfs") || (isProcess && !strings.Contains(text, "proc/")) {
 			t.Fatalf("%q", text)
 		}
 	})
@@ -120,7 +120,7 @@ func FuzzProc(f *testing.F) {
 func TestPeersBeyondOurUserNamespace(t *testing.T) {
 	if os.Getenv("TEST_CHILD") != "" {
 		_, _ = io.Copy(io.Discard, os.Stdin) // ends once the link is there
-		_, err := inspectPeers(nil)
+		_, err := New().Look(t.Context(), gc.Query{Depth: gc.HostLinks})
 		fmt.Println("error:", err)
 		return
 	}

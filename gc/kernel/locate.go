@@ -1,9 +1,11 @@
 package kernel
 
 import (
+	"context"
 	"errors"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/store"
@@ -11,8 +13,29 @@ import (
 
 func unknown(why string) gc.Sighting { return gc.Sighting{Why: why} }
 
+// locateTimeout is far longer than opening a path takes, unless its filesystem has stalled.
+const locateTimeout = 2 * time.Second
+
 // Locate implements [gc.Kernel].
 func (h *Host) Locate(was store.NetNS) gc.Sighting {
+	dir := filepath.Dir(was.Path)
+	h.mu.Lock()
+	stalled := h.stalled[dir]
+	h.mu.Unlock()
+	if !stalled {
+		ctx, cancel := context.WithTimeout(context.Background(), locateTimeout)
+		defer cancel()
+		if seen, finished := untilDone(ctx, func() gc.Sighting { return h.locate(was) }); finished {
+			return seen
+		}
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.stalled[dir] = true
+	return unknown("the filesystem of " + dir + " does not answer")
+}
+
+func (h *Host) locate(was store.NetNS) gc.Sighting {
 	opened, err := openNetNS(was.Path)
 	if err == nil {
 		id := opened.id()
@@ -25,7 +48,7 @@ func (h *Host) Locate(was store.NetNS) gc.Sighting {
 		return unknown("its netns cannot be opened (" + err.Error() + ")")
 	}
 	if was.Inode == 0 {
-		return unknown("its netns was never identified")
+		return gc.Sighting{Why: "its netns was never identified", NoNetNS: true}
 	}
 	return h.proveGone(was, vanished(err))
 }
@@ -56,7 +79,7 @@ func (h *Host) proveGone(was store.NetNS, missing bool) gc.Sighting {
 	// Unlinking a mount point unmounts it everywhere. But a file that is still
 	// there may be a mount that never reached our mount namespace.
 	if !missing && (here.Mount == 0 || here.Mount != was.SeenFrom.Mount) {
-		table := h.mountsOf(was.SeenFrom.Mount)
+		table := h.readPinsIn(was.SeenFrom.Mount)
 		if !table.read || slices.ContainsFunc(table.pins, func(p pin) bool {
 			return p.inode == was.Inode && filepath.Base(p.path) == filepath.Base(was.Path)
 		}) {
@@ -66,20 +89,22 @@ func (h *Host) proveGone(was store.NetNS, missing bool) gc.Sighting {
 	return gc.Sighting{Presence: gc.Gone}
 }
 
-// mountTable is the netns pins of a mount namespace, if it could be read.
-type mountTable struct {
+// pinTable is the netns pins of a mount namespace, if it could be read.
+type pinTable struct {
 	read bool
 	pins []pin
 }
 
-func (h *Host) mountsOf(mountNS uint64) mountTable {
+func (h *Host) readPinsIn(mountNS uint64) pinTable {
+	h.mu.Lock()
 	table, known := h.pinsIn[mountNS]
+	h.mu.Unlock()
 	if known || mountNS == 0 {
 		return table
 	}
 	processes, _ := listNumbers("/proc")
 	for _, pid := range processes {
-		// A chrooted process lists only part of the table, so all have a say.
+		// A chrooted process lists only part of the table, so read on until one has our root.
 		if linkedInode("/proc/"+pid+"/ns/mnt") == mountNS {
 			if pins, err := readPins("/proc/" + pid); err == nil {
 				table.read, table.pins = true, append(table.pins, pins...)
@@ -89,9 +114,8 @@ func (h *Host) mountsOf(mountNS uint64) mountTable {
 			}
 		}
 	}
-	if h.pinsIn == nil {
-		h.pinsIn = map[uint64]mountTable{}
-	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	h.pinsIn[mountNS] = table
 	return table
 }

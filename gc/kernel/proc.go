@@ -1,51 +1,63 @@
 package kernel
 
 import (
+	"bytes"
+	"errors"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 )
 
-// pin is a netns that is mounted on a path.
-type pin struct {
-	inode uint64
-	path  string
+// linkedInode reads the number in a link such as net:[4026531840], or returns 0.
+func linkedInode(path string) uint64 {
+	inode, _ := readNamespaceLink(path)
+	return inode
 }
 
-// readPins reads the mount table of the process whose /proc directory is given.
-func readPins(process string) ([]pin, error) {
-	table, err := os.ReadFile(process + "/mountinfo")
-	return parsePins(string(table)), err
+func readNamespaceLink(path string) (uint64, error) {
+	target, err := os.Readlink(path)
+	return bracketed(target), err
 }
 
-func parsePins(mountinfo string) []pin {
-	var pins []pin
-	for line := range strings.Lines(mountinfo) {
-		if !strings.Contains(line, " - nsfs ") {
-			continue
-		}
-		if f := strings.Split(line, " "); len(f) > 4 && strings.HasPrefix(f[3], "net:[") {
-			pins = append(pins, pin{bracketed(f[3]), unescapeOctal(f[4])})
-		}
+func bracketed(text string) uint64 {
+	_, number, _ := strings.Cut(strings.TrimSuffix(text, "]"), "[")
+	inode, _ := strconv.ParseUint(number, 10, 64)
+	return inode
+}
+
+// processOf returns the PID in /proc/PID/ns/net or /proc/PID/task/TID/ns/net.
+func processOf(path string) (int, bool) {
+	parts := strings.Split(path, "/")
+	if len(parts) < 5 || parts[1] != "proc" || !strings.HasSuffix(path, "/ns/net") || (len(parts) != 5 && parts[3] != "task") {
+		return 0, false
 	}
-	return pins
+	pid, err := strconv.Atoi(parts[2])
+	return pid, err == nil
 }
 
-// unescapeOctal undoes the kernel's \040 for a space, and the like.
-func unescapeOctal(s string) string {
-	var b strings.Builder
-	for i := 0; i < len(s); i++ {
-		if s[i] == '\\' && i+3 < len(s) {
-			if c, err := strconv.ParseUint(s[i+1:i+4], 8, 8); err == nil {
-				b.WriteByte(byte(c))
-				i += 3
-				continue
-			}
-		}
-		b.WriteByte(s[i])
+func startTime(pid int) (uint64, error) {
+	stat, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
+	if err != nil {
+		return 0, err
 	}
-	return b.String()
+	return parseStartTime(stat)
+}
+
+// parseStartTime reads field 22. Field 2, the command, may hold any byte.
+func parseStartTime(stat []byte) (uint64, error) {
+	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
+	if len(fields) < 20 {
+		return 0, errors.New("short /proc/PID/stat")
+	}
+	return strconv.ParseUint(string(fields[19]), 10, 64)
+}
+
+// vanished reports whether err says that a path or a process is no more.
+func vanished(err error) bool {
+	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ESRCH) || errors.Is(err, unix.ENOTDIR)
 }
 
 // listNumbers returns the PIDs, thread IDs or descriptors in a /proc directory.
@@ -60,7 +72,17 @@ func listNumbers(path string) ([]string, error) {
 }
 
 func sameFile(a, b string) bool {
-	infoA, errA := os.Stat(a)
-	infoB, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
+	devA, inodeA, errA := identify(unix.AT_FDCWD, a)
+	devB, inodeB, errB := identify(unix.AT_FDCWD, b)
+	return errA == nil && errB == nil && devA == devB && inodeA == inodeB
+}
+
+// inOurNetNS reports whether a task shares our netns. Anyone may look at its files
+// under net/, which are the netns's own, while ns/net takes the right to trace it.
+func inOurNetNS(task string) bool { return sameFile(task+"/net/dev", self+"/net/dev") }
+
+func capable(capability uint) bool {
+	var caps [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0])
+	return err == nil && caps[0].Effective&(1<<capability) != 0
 }

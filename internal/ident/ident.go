@@ -51,6 +51,14 @@ func FullName(p Pod) string {
 	return p.Namespace + "/" + p.Name
 }
 
+// ParsePod undoes [FullName].
+func ParsePod(fullName string) Pod {
+	if namespace, name, ok := strings.Cut(fullName, "/"); ok {
+		return Pod{Namespace: namespace, Name: name}
+	}
+	return Pod{Name: fullName}
+}
+
 // IsCRI reports whether id has the form that CRI runtimes and podman use: 64 hex digits.
 func IsCRI(id ContainerID) bool { return len(id) == 64 && isHex(string(id)) }
 
@@ -71,3 +79,12 @@ func IsNomad(id ContainerID) bool {
 func FromRuntime(id ContainerID) bool { return IsCRI(id) || IsNerdctl(id) || IsNomad(id) }
 
 func isHex(s string) bool { return strings.Trim(s, "0123456789abcdefABCDEF") == "" }
+
+// ShellWord quotes a name or a path, if need be, for a command that a message suggests.
+func ShellWord(s string) string {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@"
+	if s != "" && strings.Trim(s, plain) == "" {
+		return s
+	}
+	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
+}

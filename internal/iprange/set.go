@@ -1,6 +1,7 @@
 package iprange
 
 import (
+	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -9,7 +10,8 @@ import (
 // Range is the part of a subnet that is handed out.
 type Range struct {
 	Span
-	Subnet  netip.Prefix
+	Subnet netip.Prefix
+	// Gateway is the zero Addr if the range has none.
 	Gateway netip.Addr
 }
 
@@ -40,6 +42,50 @@ func (s Set) Usable(a netip.Addr) bool {
 	r, in := s.RangeOf(a)
 	_, excluded := s.Exclude.Find(a)
 	return in && !excluded && a != r.Gateway
+}
+
+// UsableSpans yields the usable addresses. For each range it visits only the excluded
+// spans that lie in it.
+func (s Set) UsableSpans() iter.Seq[Span] {
+	return func(yield func(Span) bool) {
+		for _, r := range s.Ranges {
+			emit := func(span Span) bool {
+				if !span.Contains(r.Gateway) {
+					return yield(span)
+				}
+				return !slices.ContainsFunc(Spans{span}.Without(r.Gateway), func(part Span) bool { return !yield(part) })
+			}
+			next := r.First
+			for _, gap := range s.Exclude[s.Exclude.search(r.First):] {
+				if r.Last.Less(gap.First) {
+					break
+				}
+				if next.Less(gap.First) && !emit(Span{next, gap.First.Prev()}) {
+					return
+				}
+				next = gap.Last.Next()
+			}
+			if next.IsValid() && r.Contains(next) && !emit(Span{next, r.Last}) {
+				return
+			}
+		}
+	}
+}
+
+// Capacity is the number of usable addresses. It is exact up to 2^53.
+func (s Set) Capacity() (n float64) {
+	for span := range s.UsableSpans() {
+		n += span.Size()
+	}
+	return n
+}
+
+// Sets is the range sets of a network.
+type Sets []Set
+
+// Contains reports whether a lies in a range of one of the sets.
+func (ss Sets) Contains(a netip.Addr) bool {
+	return slices.ContainsFunc(ss, func(s Set) bool { return s.Contains(a) })
 }
 
 // String has the form that host-local's error messages use.

@@ -3,9 +3,14 @@
 package iprange
 
 import (
+	"encoding/binary"
+	"math"
+	"math/bits"
 	"net/netip"
 	"slices"
 	"sort"
+
+	"go4.org/netipx"
 )
 
 // Span is the addresses from First to Last, both included, of one family.
@@ -16,18 +21,19 @@ func One(a netip.Addr) Span { return Span{a, a} }
 
 // SpanOf is every address of p.
 func SpanOf(p netip.Prefix) Span {
-	first := p.Masked().Addr()
-	b := first.AsSlice()
-	for bit := p.Bits(); bit < first.BitLen(); bit++ {
-		b[bit/8] |= 0x80 >> (bit % 8)
-	}
-	last, _ := netip.AddrFromSlice(b)
-	return Span{first, last}
+	return Span{p.Masked().Addr(), netipx.PrefixLastIP(p)}
 }
 
 // Contains reports whether a lies in s.
 func (s Span) Contains(a netip.Addr) bool {
 	return s.First.Compare(a) <= 0 && a.Compare(s.Last) <= 0
+}
+
+// Size is the number of addresses in s. It is exact up to 2^53.
+func (s Span) Size() float64 {
+	first, last, be := s.First.As16(), s.Last.As16(), binary.BigEndian
+	low, borrow := bits.Sub64(be.Uint64(last[8:]), be.Uint64(first[8:]), 0)
+	return math.Ldexp(float64(be.Uint64(last[:])-be.Uint64(first[:])-borrow), 64) + float64(low) + 1
 }
 
 // Overlaps reports whether s and o share an address.
@@ -62,6 +68,14 @@ func (ss Spans) search(a netip.Addr) int {
 // Find returns the span that holds a.
 func (ss Spans) Find(a netip.Addr) (Span, bool) {
 	if i := ss.search(a); i < len(ss) && ss[i].Contains(a) {
+		return ss[i], true
+	}
+	return Span{}, false
+}
+
+// Overlapping returns the first span that shares an address with s.
+func (ss Spans) Overlapping(s Span) (Span, bool) {
+	if i := ss.search(s.First); i < len(ss) && ss[i].Overlaps(s) {
 		return ss[i], true
 	}
 	return Span{}, false

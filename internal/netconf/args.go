@@ -3,7 +3,6 @@ package netconf
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net/netip"
 	"strings"
 
@@ -59,6 +58,17 @@ func PodInArgs(cniArgs string) ident.Pod {
 	return pod
 }
 
+// NeverRetries reports whether a call comes from podman, nerdctl or Nomad. They give
+// up on a container whose ADD fails, where kubelet would try again.
+func NeverRetries(id ident.ContainerID, cniArgs string) bool {
+	pod := PodInArgs(cniArgs)
+	if pod.Namespace != "" {
+		return false
+	}
+	args := ";" + cniArgs
+	return pod.Name != "" || strings.Contains(args, ";NERDCTL_") || strings.Contains(args, ";NOMAD_") || ident.IsNerdctl(id) || ident.IsNomad(id)
+}
+
 // SetPodArg notes one CNI argument in pod, if it is about the pod.
 func SetPodArg(pod *ident.Pod, key, value string) {
 	switch key {
@@ -89,13 +99,10 @@ func requested(top, runtimeConfig object) ([]netip.Addr, error) {
 	return append(first, second...), err
 }
 
-func readRequests(key string, raw json.RawMessage) ([]netip.Addr, error) {
-	list, err := asList(key, raw)
+func readRequests(key string, raw rawJSON) ([]netip.Addr, error) {
+	list, err := asList(key, raw, MaxRanges)
 	if err != nil {
 		return nil, err
-	}
-	if len(list) > MaxRanges {
-		return nil, &Error{Msg: fmt.Sprintf("%s has %d entries; the limit is %d", key, len(list), MaxRanges)}
 	}
 	addrs := make([]netip.Addr, len(list))
 	for i, item := range list {

@@ -21,7 +21,8 @@ func FuzzConfig(f *testing.F) {
 		_, _ = ValidAttachments(data)
 		uses, _ := Uses(data)
 		for _, use := range uses {
-			_, _ = use.Settings(nil)
+			_, _ = use.Settings(nil, []netip.Prefix{netip.MustParsePrefix("10.1.0.0/24")})
+			_, _, _ = use.Problems(), use.IgnoredKeys(), use.OurKeysInUse()
 		}
 		c, err := Parse(data)
 		if err != nil || len(c.Sets) == 0 {

@@ -4,14 +4,11 @@ package netconf
 
 import (
 	"cmp"
-	"encoding/json"
-	"errors"
-	"fmt"
 	"net/netip"
-	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
+	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
@@ -31,6 +28,10 @@ const (
 	MaxRanges = 1024
 	// MaxExcludes bounds the settings that every ADD compares and stores.
 	MaxExcludes = 65536
+	// MaxRoutes bounds the result.
+	MaxRoutes = 16384
+	// MaxHistory is the largest value of the key history.
+	MaxHistory = 4 << 30
 )
 
 // Policy says what ADD does when only cooling addresses remain.
@@ -40,6 +41,7 @@ type Policy string
 const (
 	Strict     Policy = "strict"
 	BestEffort Policy = "bestEffort"
+	Wait       Policy = "wait"
 )
 
 // Location is all that DEL, CHECK and GC need: where the reservations are.
@@ -47,6 +49,14 @@ type Location struct {
 	Network     ident.Network
 	DataDir     string
 	LockTimeout time.Duration
+	Options     Keeping
+}
+
+// Keeping is what every call that releases an address must keep in the side state.
+// It converts to the store's Options.
+type Keeping struct {
+	HistorySize int64
+	Sticky      time.Duration
 }
 
 // Config is a checked network config.
@@ -59,6 +69,8 @@ type Config struct {
 	Requested           []netip.Addr
 	Reclaim             bool
 	StatusFailsWhenFull bool
+	// PolicyIsSet is false if Policy is only the default, which depends on the caller.
+	PolicyIsSet bool
 }
 
 // Settings is the part of a config that decides which addresses can be had.
@@ -66,6 +78,7 @@ type Settings struct {
 	Sets     []iprange.Set
 	Cooldown time.Duration
 	Policy   Policy
+	Keeping
 }
 
 // Error is a config that cannot be used. Msg is host-local's message, where
@@ -79,70 +92,9 @@ func (e *Error) Error() string {
 	return e.Msg + "; " + e.Details
 }
 
-// invalid names a key, its value and what would be right.
-func invalid(key string, value json.RawMessage, want string) *Error {
-	return &Error{Msg: fmt.Sprintf("invalid %s %s: %s", key, clip(string(value)), want)}
-}
-
-// clip keeps a value that is quoted in a message to one short line.
-func clip(s string) string {
-	const most = 200
-	if len(s) > most {
-		s = strings.ToValidUTF8(s[:most], "") + "..."
-	}
-	return strings.Join(strings.Fields(s), " ")
-}
-
-// object is a JSON object whose values are decoded only when they are asked
-// for. So DEL never trips over a range, and each error can name its key.
-type object map[string]json.RawMessage
-
-// get ignores the case of key, as host-local's decoder does. Null is absent.
-func (o object) get(key string) json.RawMessage {
-	value, ok := o[key]
-	if !ok {
-		best := ""
-		for k, v := range o {
-			if strings.EqualFold(k, key) && k > best {
-				best, value = k, v
-			}
-		}
-	}
-	if string(value) == "null" {
-		return nil
-	}
-	return value
-}
-
-type decodable interface {
-	object | []json.RawMessage | string | bool | []*types.Route
-}
-
-// decode returns the zero value for an absent key.
-func decode[T decodable](key string, raw json.RawMessage, want string) (T, error) {
-	var value T
-	if raw == nil {
-		return value, nil
-	}
-	if err := json.Unmarshal(raw, &value); err != nil {
-		if mismatch := new(*json.UnmarshalTypeError); !errors.As(err, mismatch) {
-			want = clip(err.Error())
-		}
-		return value, invalid(key, raw, want)
-	}
-	return value, nil
-}
-
-func asObject(key string, raw json.RawMessage) (object, error) {
-	return decode[object](key, raw, "want an object")
-}
-
-func asList(key string, raw json.RawMessage) ([]json.RawMessage, error) {
-	return decode[[]json.RawMessage](key, raw, "want a list")
-}
-
-func asString(key string, raw json.RawMessage) (string, error) {
-	return decode[string](key, raw, "want a string")
+// NoRanges is ADD's answer to a config that has none.
+func NoRanges() *Error {
+	return &Error{Msg: "no IP ranges specified", Details: "set ipam.subnet or ipam.ranges, or have the runtime pass ipRanges"}
 }
 
 // document is a config with its location read and the rest untouched.
@@ -165,6 +117,9 @@ func open(data []byte) (doc document, err error) {
 	if err != nil {
 		return doc, err
 	}
+	if len(name) > unix.NAME_MAX {
+		return doc, invalid("name", doc.top.get("name"), "want at most 255 bytes, since it names a directory")
+	}
 	doc.Network = ident.Network(name)
 	doc.DataDir, err = dataDir(doc.ipam)
 	return doc, err
@@ -172,20 +127,39 @@ func open(data []byte) (doc document, err error) {
 
 func dataDir(ipam object) (string, error) {
 	dir, err := asString("ipam.dataDir", ipam.get("dataDir"))
+	if len(dir) > unix.PathMax {
+		err = invalid("ipam.dataDir", ipam.get("dataDir"), "want a shorter path")
+	}
 	return cmp.Or(dir, ident.DefaultDataDir), err
 }
 
 // Locate reads only where the reservations are. Nothing else in a config may
-// stand in the way of a DEL, so a bad lockTimeout falls back to the default.
+// stand in the way of a DEL, so a bad value of any other key gives its default.
 func Locate(data []byte) (Location, error) {
 	doc, err := open(data)
 	if err != nil {
 		return Location{}, err
 	}
-	if doc.LockTimeout, err = duration(doc.ipam, "lockTimeout", DefaultLockTimeout); err != nil {
-		doc.LockTimeout = DefaultLockTimeout
-	}
+	doc.LockTimeout, _ = duration(doc.ipam, "lockTimeout", DefaultLockTimeout)
+	doc.Options.Sticky, _ = duration(doc.ipam, "sticky", 0)
+	doc.Options.HistorySize, _ = historySize(doc.ipam.get("history"))
 	return doc.Location, nil
+}
+
+// ParseForStatus checks only our own keys. host-local's STATUS passes whatever the
+// config, and runtimes send it before anyone has filled in a subnet such as
+// "usePodCidr". Ranges that cannot be read are left out.
+func ParseForStatus(data []byte) (*Config, error) {
+	doc, err := open(data)
+	if err != nil {
+		return new(Config), nil
+	}
+	c := &Config{Location: doc.Location}
+	runtimeConfig, _ := asObject("runtimeConfig", doc.top.get("runtimeConfig"))
+	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig, "1.1.0"); err != nil {
+		c.Sets = nil
+	}
+	return c, firstError(c.readOurKeys(doc.ipam))
 }
 
 // Parse checks a whole config. It may have no ranges: only ADD needs them.
@@ -208,7 +182,7 @@ func Parse(data []byte) (*Config, error) {
 	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig, c.CNIVersion); err != nil {
 		return nil, err
 	}
-	if err := c.readOptions(doc.ipam); err != nil {
+	if err := cmp.Or(firstError(c.readOurKeys(doc.ipam)), firstError(c.readResultKeys(doc.ipam))); err != nil {
 		return nil, err
 	}
 	return c, nil

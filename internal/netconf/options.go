@@ -1,70 +1,101 @@
 package netconf
 
 import (
-	"encoding/json"
+	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 )
 
-// readOptions reads the keys under ipam that are not ranges.
-func (c *Config) readOptions(ipam object) (err error) {
-	if c.Cooldown, err = duration(ipam, "cooldown", DefaultCooldown); err != nil {
-		return err
-	}
-	if c.LockTimeout, err = duration(ipam, "lockTimeout", DefaultLockTimeout); err != nil {
-		return err
-	}
-	if c.Policy, err = policy(ipam.get("cooldownPolicy")); err != nil {
-		return err
-	}
-	if c.Reclaim, err = boolean(ipam, "reclaim", true); err != nil {
-		return err
-	}
-	if c.StatusFailsWhenFull, err = boolean(ipam, "statusFailsWhenFull", false); err != nil {
-		return err
-	}
-	if c.ResolvConf, err = asString("ipam.resolvConf", ipam.get("resolvConf")); err != nil {
-		return err
-	}
-	const wantRoutes = `want a list such as [{"dst": "0.0.0.0/0"}]`
-	if c.Routes, err = decode[[]*types.Route]("ipam.routes", ipam.get("routes"), wantRoutes); err != nil {
-		return err
-	}
-	if slices.Contains(c.Routes, nil) {
-		return invalid("ipam.routes", ipam.get("routes"), wantRoutes)
-	}
-	exclude, err := excluded(ipam.get("exclude"))
+// OurKeys returns the keys under ipam that host-local ignores.
+func OurKeys() []string {
+	return []string{"cooldown", "cooldownPolicy", "exclude", "history", "lockTimeout", "reclaim", "statusFailsWhenFull", "sticky"}
+}
+
+// readOurKeys returns an error or nil for each of them, so that a check can list all that is wrong.
+func (c *Config) readOurKeys(ipam object) []error {
+	var errs [8]error
+	c.Cooldown, errs[0] = duration(ipam, "cooldown", DefaultCooldown)
+	c.LockTimeout, errs[1] = duration(ipam, "lockTimeout", DefaultLockTimeout)
+	c.Policy, errs[2] = policy(ipam.get("cooldownPolicy"))
+	c.PolicyIsSet = ipam.get("cooldownPolicy") != nil
+	c.Reclaim, errs[3] = boolean(ipam, "reclaim", true)
+	c.StatusFailsWhenFull, errs[4] = boolean(ipam, "statusFailsWhenFull", false)
+	c.Sticky, errs[5] = duration(ipam, "sticky", 0)
+	c.HistorySize, errs[6] = historySize(ipam.get("history"))
+	c.Options = c.Keeping
+	var exclude iprange.Spans
+	exclude, errs[7] = excluded(ipam.get("exclude"))
 	for i := range c.Sets {
 		c.Sets[i].Exclude = exclude
 	}
-	return err
+	return errs[:]
 }
 
-// duration reads a Go duration, or a number of seconds with or without quotes.
+// readResultKeys reads host-local's keys that only go into the result.
+func (c *Config) readResultKeys(ipam object) []error {
+	const wantRoutes = `want a list such as [{"dst": "0.0.0.0/0"}]`
+	var errs [2]error
+	c.ResolvConf, errs[0] = asString("ipam.resolvConf", ipam.get("resolvConf"))
+	routes := ipam.get("routes")
+	if errs[1] = checkLength("ipam.routes", routes, MaxRoutes); errs[1] == nil {
+		c.Routes, errs[1] = decode[[]*types.Route]("ipam.routes", routes, wantRoutes)
+	}
+	if errs[1] == nil && slices.Contains(c.Routes, nil) {
+		errs[1] = invalid("ipam.routes", routes, wantRoutes)
+	}
+	return errs[:]
+}
+
+// textOrNumber returns a string's text, or any other value as it is written.
+func textOrNumber(raw rawJSON) string {
+	if text, err := asString("", raw); err == nil {
+		return text
+	}
+	return clip(raw)
+}
+
+// duration reads a Go duration, or a number of seconds with or without quotes. With
+// an error it returns fallback.
 func duration(ipam object, key string, fallback time.Duration) (time.Duration, error) {
 	raw := ipam.get(key)
 	if raw == nil {
 		return fallback, nil
 	}
-	text, err := asString(key, raw)
-	if err != nil {
-		text = string(raw)
-	}
+	text := textOrNumber(raw)
 	if d, err := time.ParseDuration(text); err == nil && d >= 0 {
 		return d, nil
 	}
 	if s, err := strconv.ParseFloat(text, 64); err == nil && s >= 0 && s < math.MaxInt64/float64(time.Second) {
 		return time.Duration(s * float64(time.Second)), nil
 	}
-	return 0, invalid("ipam."+key, raw, `want a duration such as "30s", or a number of seconds, and not below zero`)
+	return fallback, invalid("ipam."+key, raw, `want a duration such as "30s", "5m" or "24h", or a number of seconds, and not below zero`)
+}
+
+// historySize reads a size in the forms that Kubernetes and people use. With an error
+// it returns the default.
+func historySize(raw rawJSON) (int64, error) {
+	if raw == nil {
+		return eventlog.DefaultSize, nil
+	}
+	text := textOrNumber(raw)
+	number := strings.TrimRight(text, "KMGkiB ")
+	units := map[string]float64{"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
+	unit, known := units[strings.TrimSuffix(strings.TrimSpace(text[len(number):]), "B")]
+	n, err := strconv.ParseFloat(number, 64)
+	if size := n * unit; known && err == nil && (size == 0 || (size >= eventlog.MinSize && size <= MaxHistory)) {
+		return int64(size), nil
+	}
+	return eventlog.DefaultSize, invalid("ipam.history", raw, `want a size from "64KiB" to "4GiB", such as "16MiB", "16MB" or a number of bytes, or 0 for none`)
 }
 
 func boolean(ipam object, key string, fallback bool) (bool, error) {
@@ -75,48 +106,47 @@ func boolean(ipam object, key string, fallback bool) (bool, error) {
 	return decode[bool]("ipam."+key, raw, "want true or false, without quotes")
 }
 
-func policy(raw json.RawMessage) (Policy, error) {
+func policy(raw rawJSON) (Policy, error) {
 	if raw == nil {
 		return Strict, nil
 	}
 	text, err := asString("ipam.cooldownPolicy", raw)
-	if p := Policy(text); err == nil && (p == Strict || p == BestEffort) {
+	if p := Policy(text); err == nil && (p == Strict || p == BestEffort || p == Wait) {
 		return p, nil
 	}
-	return "", invalid("ipam.cooldownPolicy", raw, `want "strict" or "bestEffort"`)
+	return "", invalid("ipam.cooldownPolicy", raw, `want "strict", "wait" or "bestEffort"`)
 }
 
-func excluded(raw json.RawMessage) (iprange.Spans, error) {
-	list, err := asList("ipam.exclude", raw)
+func excluded(raw rawJSON) (iprange.Spans, error) {
+	list, err := asList("ipam.exclude", raw, MaxExcludes)
 	if err != nil {
 		return nil, err
 	}
-	if len(list) > MaxExcludes {
-		return nil, &Error{Msg: fmt.Sprintf("ipam.exclude has %d entries; the limit is %d", len(list), MaxExcludes)}
-	}
 	spans := make([]iprange.Span, len(list))
 	for i, item := range list {
-		key := "ipam.exclude[" + strconv.Itoa(i) + "]"
-		text, err := asString(key, item)
-		if err != nil {
+		if spans[i], err = excludedSpan(i, item); err != nil {
 			return nil, err
 		}
-		if a, ok := parseAddr(text); ok {
-			spans[i] = iprange.One(a)
-			continue
-		}
-		p, err := netip.ParsePrefix(text)
-		switch {
-		case err != nil || p.Addr().Is4In6():
-			return nil, invalid(key, item, "want an address or a CIDR")
-		case p != p.Masked():
-			// Either reading could be meant, and the narrow one would hand
-			// out addresses that the admin wanted kept.
-			return nil, invalid(key, item, fmt.Sprintf("host bits are set; write %s or %s", p.Masked(), p.Addr()))
-		}
-		spans[i] = iprange.SpanOf(p)
 	}
 	return iprange.Merge(spans), nil
+}
+
+func excludedSpan(i int, item rawJSON) (iprange.Span, error) {
+	key := "ipam.exclude[" + strconv.Itoa(i) + "]"
+	text, err := asString(key, item)
+	if a, ok := parseAddr(text); ok || err != nil {
+		return iprange.One(a), err
+	}
+	p, err := netip.ParsePrefix(text)
+	switch {
+	case err != nil || p.Addr().Is4In6():
+		return iprange.Span{}, invalid(key, item, "want an address or a CIDR")
+	case p != p.Masked():
+		// Either reading could be meant, and the narrow one would hand
+		// out addresses that the admin wanted kept.
+		return iprange.Span{}, invalid(key, item, fmt.Sprintf("host bits are set; write %s or %s", p.Masked(), p.Addr()))
+	}
+	return iprange.SpanOf(p), nil
 }
 
 // parseAddr accepts what net.ParseIP does: no zone, and IPv4 in either form.
@@ -124,3 +154,5 @@ func parseAddr(text string) (netip.Addr, bool) {
 	a, err := netip.ParseAddr(text)
 	return a.Unmap(), err == nil && a.Zone() == ""
 }
+
+func firstError(errs []error) error { return cmp.Or(errs...) }

@@ -1,7 +1,6 @@
 package netconf
 
 import (
-	"encoding/json"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -17,7 +16,11 @@ type writtenRange struct {
 	key                 string
 	subnet              netip.Prefix
 	start, end, gateway netip.Addr
+	noGateway           bool
 }
+
+// noGateway is the value of gateway that keeps no address back for one.
+const noGateway = "none"
 
 // rangeSets gathers the range sets in host-local's order, which numbers the
 // cursor files: the runtime's, then the top-level subnet, then ranges.
@@ -52,15 +55,18 @@ func rangeSets(ipam, runtimeConfig object, cniVersion string) ([]iprange.Set, er
 	return sets, checkTogether(sets, cniVersion)
 }
 
-func readSets(key string, raw json.RawMessage, budget *int) ([][]writtenRange, error) {
-	list, err := asList(key, raw)
+func readSets(key string, raw rawJSON, budget *int) ([][]writtenRange, error) {
+	list, err := asList(key, raw, MaxRanges)
 	if err != nil {
 		return nil, err
 	}
 	var sets [][]writtenRange
 	for i, rawSet := range list {
 		setKey := key + "[" + strconv.Itoa(i) + "]"
-		items, err := decode[[]json.RawMessage](setKey, rawSet, `want a list of ranges, as in "ranges": [[{"subnet": "10.0.0.0/24"}]]`)
+		if err := checkLength(setKey, rawSet, MaxRanges); err != nil {
+			return nil, err
+		}
+		items, err := decode[[]rawJSON](setKey, rawSet, `want a list of ranges, as in "ranges": [[{"subnet": "10.0.0.0/24"}]]`)
 		if err != nil {
 			return nil, err
 		}
@@ -100,7 +106,9 @@ func readRange(key string, fields object) (w writtenRange, err error) {
 	if w.end, err = readAddr(key, fields, "rangeEnd"); err != nil {
 		return w, err
 	}
-	w.gateway, err = readAddr(key, fields, "gateway")
+	if w.noGateway = fields.text("gateway") == noGateway; !w.noGateway {
+		w.gateway, err = readAddr(key, fields, "gateway")
+	}
 	return w, err
 }
 
@@ -123,10 +131,12 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 		return r, &Error{Msg: msg, Details: "see " + w.key + "." + field}
 	}
 	base := w.subnet.Addr()
+	// A subnet of one or two addresses has no network or broadcast address.
+	tiny := w.subnet.Bits() > base.BitLen()-2
 	switch {
 	case !w.subnet.IsValid():
 		return r, &Error{Msg: "IP <nil> not v4 nor v6", Details: w.key + ".subnet is missing"}
-	case w.subnet.Bits() > base.BitLen()-2:
+	case tiny && !w.noGateway:
 		return fail("subnet", fmt.Sprintf("Network %s too small to allocate from", w.subnet))
 	case base.Is4In6():
 		return fail("subnet: "+w.subnet.String(), "IPNet IP and Mask version mismatch")
@@ -134,14 +144,18 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 		return fail("subnet: "+w.subnet.String(), fmt.Sprintf("Network has host bits set. For a subnet mask of length %d the network address is %s", w.subnet.Bits(), w.subnet.Masked().Addr()))
 	}
 
-	if !r.Gateway.IsValid() {
+	switch {
+	case w.noGateway:
+	case !r.Gateway.IsValid():
 		r.Gateway = base.Next()
-	} else if r.Gateway.Is4() != base.Is4() {
+	case r.Gateway.Is4() != base.Is4():
 		return fail("gateway, which is of the other family", fmt.Sprintf("gateway %s not in network %s", r.Gateway, w.subnet))
 	}
-	r.Span = iprange.Span{First: base.Next(), Last: iprange.SpanOf(w.subnet).Last}
-	if base.Is4() {
-		r.Last = r.Last.Prev() // the broadcast address
+	if r.Span = iprange.SpanOf(w.subnet); !tiny {
+		r.First = base.Next()
+		if base.Is4() {
+			r.Last = r.Last.Prev() // the broadcast address
+		}
 	}
 	if w.start.IsValid() {
 		if !w.subnet.Contains(w.start) || (w.end.IsValid() && w.end.Is4() == base.Is4() && w.end.Less(w.start)) {

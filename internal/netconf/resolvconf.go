@@ -1,6 +1,8 @@
 package netconf
 
 import (
+	"errors"
+	"io/fs"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -18,7 +20,7 @@ func (c *Config) DNS() (types.DNS, error) {
 	}
 	data, err := textfile.Read(c.ResolvConf, MaxResolvConf)
 	if err != nil {
-		return types.DNS{}, &Error{Msg: err.Error(), Details: "see ipam.resolvConf"}
+		return types.DNS{}, &Error{Msg: clipError(err), Details: "see ipam.resolvConf"}
 	}
 	return parseResolvConf(string(data)), nil
 }
@@ -42,4 +44,12 @@ func parseResolvConf(text string) types.DNS {
 		}
 	}
 	return dns
+}
+
+// clipError shortens the path in an error, and keeps the cause at its end.
+func clipError(err error) string {
+	if e, ok := errors.AsType[*fs.PathError](err); ok {
+		return e.Op + " " + clip(e.Path) + ": " + e.Err.Error()
+	}
+	return err.Error()
 }

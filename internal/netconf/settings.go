@@ -2,19 +2,25 @@ package netconf
 
 import (
 	"net/netip"
+	"strconv"
 	"strings"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 )
 
 // Encode renders s as the lines that ADD leaves in the store for reports.
 func (s Settings) Encode() []byte {
-	b := []byte("cooldown " + s.Cooldown.String() + "\npolicy " + string(s.Policy) + "\n")
+	b := []byte("cooldown " + s.Cooldown.String() + "\npolicy " + string(s.Policy) + "\nhistory " + strconv.FormatInt(s.HistorySize, 10) + "\nsticky " + s.Sticky.String() + "\n")
 	for _, set := range s.Sets {
 		b = append(b, "set\n"...)
 		for _, r := range set.Ranges {
-			b = append(b, "range "+r.First.String()+" "+r.Last.String()+" "+r.Gateway.String()+" "+r.Subnet.String()+"\n"...)
+			gateway := noGateway
+			if r.Gateway.IsValid() {
+				gateway = r.Gateway.String()
+			}
+			b = append(b, "range "+r.First.String()+" "+r.Last.String()+" "+gateway+" "+r.Subnet.String()+"\n"...)
 		}
 	}
 	if len(s.Sets) > 0 {
@@ -28,7 +34,8 @@ func (s Settings) Encode() []byte {
 // DecodeSettings reads what Encode wrote, and reports whether it is whole.
 func DecodeSettings(data []byte) (Settings, bool) {
 	var (
-		s       Settings
+		s       = Settings{Keeping: Keeping{HistorySize: eventlog.DefaultSize}} // format 1 has no such line
+		err     error
 		exclude []iprange.Span
 	)
 	for line := range strings.Lines(string(data)) {
@@ -36,10 +43,11 @@ func DecodeSettings(data []byte) (Settings, bool) {
 		span, isSpan := spanIn(f)
 		switch {
 		case len(f) == 2 && f[0] == "cooldown":
-			var err error
-			if s.Cooldown, err = time.ParseDuration(f[1]); err != nil {
-				return Settings{}, false
-			}
+			s.Cooldown, err = time.ParseDuration(f[1])
+		case len(f) == 2 && f[0] == "sticky":
+			s.Sticky, err = time.ParseDuration(f[1])
+		case len(f) == 2 && f[0] == "history":
+			s.HistorySize, err = strconv.ParseInt(f[1], 10, 64)
 		case len(f) == 2 && f[0] == "policy":
 			s.Policy = Policy(f[1])
 		case len(f) == 1 && f[0] == "set":
@@ -49,12 +57,15 @@ func DecodeSettings(data []byte) (Settings, bool) {
 		case len(f) == 5 && f[0] == "range" && isSpan && len(s.Sets) > 0:
 			gateway, ok := parseAddr(f[3])
 			subnet, err := netip.ParsePrefix(f[4])
-			if !ok || err != nil {
+			if (!ok && f[3] != noGateway) || err != nil {
 				return Settings{}, false
 			}
 			set := &s.Sets[len(s.Sets)-1]
 			set.Ranges = append(set.Ranges, iprange.Range{Span: span, Gateway: gateway, Subnet: subnet})
 		default:
+			return Settings{}, false
+		}
+		if err != nil {
 			return Settings{}, false
 		}
 	}

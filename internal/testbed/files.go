@@ -53,11 +53,34 @@ func (n Network) Reserved(t T) string {
 	}), " ")
 }
 
-// Write puts a file in the network's directory, as host-local did an hour ago.
+// Write puts a file in the network's directory, as host-local did an hour ago, or just
+// after the boot if that was later.
 func (n Network) Write(t T, name, content string) {
 	t.Helper()
 	path := filepath.Join(n.Dir(), name)
-	Must(t, errors.Join(os.MkdirAll(n.Dir(), 0o755), os.WriteFile(path, []byte(content), 0o600), os.Chtimes(path, time.Time{}, time.Now().Add(-time.Hour))))
+	Must(t, errors.Join(os.MkdirAll(n.Dir(), 0o755), os.WriteFile(path, []byte(content), 0o600), os.Chtimes(path, time.Time{}, earlierInThisBoot())))
+}
+
+func bootTime() time.Time {
+	now := store.SystemClock()()
+	return now.Wall.Add(-now.Uptime)
+}
+
+// earlierInThisBoot is always beyond the collector's default grace. On a machine that
+// has only just booted, it waits until there is such a time.
+func earlierInThisBoot() time.Time {
+	const margin, pastGrace = 10 * time.Second, 125 * time.Second
+	earliest := bootTime().Add(margin)
+	time.Sleep(time.Until(earliest.Add(pastGrace)))
+	return slices.MaxFunc([]time.Time{earliest, time.Now().Add(-time.Hour)}, time.Time.Compare)
+}
+
+// Backdate makes all the network's files older than this boot, by any clock.
+func (n Network) Backdate(t T) {
+	t.Helper()
+	for name := range n.Files(t) {
+		Must(t, os.Chtimes(filepath.Join(n.Dir(), name), time.Time{}, bootTime().AddDate(0, 0, -1)))
+	}
 }
 
 // Owned returns the content of the named pod's reservation file.

@@ -15,6 +15,12 @@ import (
 // Read returns the file as UTF-8 with no byte order mark and with \n ending
 // each line. It refuses a file of more than limit bytes, and never waits on a FIFO.
 func Read(path string, limit int64) ([]byte, error) {
+	data, err := ReadRaw(path, limit)
+	return Normalise(data), err
+}
+
+// ReadRaw is [Read] with the bytes left as they are.
+func ReadRaw(path string, limit int64) ([]byte, error) {
 	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
 	if err != nil {
 		return nil, err
@@ -34,7 +40,7 @@ func Read(path string, limit int64) ([]byte, error) {
 	if int64(len(data)) > limit {
 		return nil, fmt.Errorf("%s is larger than the limit of %d bytes", path, limit)
 	}
-	return Normalise(data), nil
+	return data, nil
 }
 
 // Normalise undoes byte order marks, UTF-16, and CRLF or CR line ends.

@@ -40,7 +40,8 @@ func commandLine(args []string) int {
 
 // execCollector becomes ipam-gc, and returns only if it cannot.
 func execCollector(args []string) error {
-	dirs := filepath.SplitList(os.Getenv("PATH"))
+	// On RHEL, sudo's PATH lacks the first of these.
+	dirs := append(filepath.SplitList(os.Getenv("PATH")), "/usr/local/bin", "/usr/bin")
 	if self, err := os.Executable(); err == nil {
 		dirs = append([]string{filepath.Dir(self)}, dirs...)
 	}

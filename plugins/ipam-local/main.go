@@ -6,11 +6,14 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"os/signal"
+	"syscall"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/release"
@@ -24,7 +27,10 @@ func main() {
 		os.Exit(commandLine(os.Args[1:]))
 	}
 
-	plugin := ipam.Plugin{Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), CacheDir: cnicache.DefaultDir}
+	// If the runtime has closed our output, ADD must live to undo its reservations.
+	signal.Ignore(syscall.SIGPIPE)
+	readCache := func() ([]gc.CacheEntry, error) { return cnicache.Read() }
+	plugin := ipam.Plugin{Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), ReadCache: readCache}
 	verb := func(run func(context.Context, *skel.CmdArgs) error) func(*skel.CmdArgs) error {
 		return func(args *skel.CmdArgs) error { return ipam.CNIError(run(context.Background(), args)) }
 	}

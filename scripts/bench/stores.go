@@ -30,7 +30,7 @@ type contents struct {
 func (b *bench) network(binary testbed.Binary, c contents) testbed.Network {
 	n := testbed.NewNetwork(b, fmt.Sprintf(`"subnet":%q%s`, c.subnet, c.extra)).Using(binary)
 	gone := testbed.NewNetNS(b)
-	netns := kernel.New().Identify(gone.Path)
+	netns := kernel.New().Identify(gone.Path, "eth0")
 	gone.Destroy()
 
 	s, err := store.Open(n.DataDir, store.Network(n.Name), store.SystemClock())

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ipamlocal/ipam-local/gc/internal/agent"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/internal/release"
 )
@@ -33,6 +34,10 @@ func (f failure) Unwrap() error { return f.error }
 // Run runs ipam-gc and returns its exit status.
 func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	root := Command()
+	if cmd, _, _ := root.Find(args); os.Getenv(agent.OnHostVariable) != "" && cmd.Name() != "agent" {
+		fmt.Fprintln(stderr, "ipam-gc:", agent.ExecOnHost(args))
+		return exitFailed
+	}
 	root.SetArgs(append([]string{}, args...)) // nil would mean os.Args
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -81,7 +86,7 @@ func Command() *cobra.Command {
 	root.Version = release.Version
 	root.SilenceErrors, root.SilenceUsage = true, true
 	o.addSharedFlags(root)
-	root.AddCommand(statusCommand(o), listCommand(o), releaseCommand(o))
+	root.AddCommand(statusCommand(o), listCommand(o), releaseCommand(o), historyCommand(o), checkCommand(o), pluginCommand(o), agentCommand(o), agentRunCommand(o))
 	explainWrongUsage(root)
 	return root
 }

@@ -34,6 +34,8 @@ Exit status: 0 done, 1 something failed, 2 wrong usage.`,
 		Example: `  ipam-gc status               # how full is each range, and why?
   ipam-gc --dry-run            # what would be freed?
   ipam-gc                      # free it
+  ipam-gc check                # is this node set up rightly?
+  ipam-gc history 10.244.1.17  # who had this address?
   ipam-gc --grace 0s           # also judge reservations under two minutes old
   ipam-gc --teardown-orphans   # also remove sandboxes that the runtime forgot`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -41,22 +43,21 @@ Exit status: 0 done, 1 something failed, 2 wrong usage.`,
 			return o.examine(cmd, (*gc.Collector).Collect, func(s *session) error {
 				// First, so that a closed pipe on stdout cannot lose them.
 				err := s.writeMetrics(start)
-				return errors.Join(err, s.showRun())
+				return errors.Join(err, s.showRun(s.dryRun))
 			})
 		},
 	}
-	o.addGraceFlag(cmd)
+	o.addRunFlags(cmd)
 	f := cmd.Flags()
 	f.BoolVar(&o.dryRun, "dry-run", false, "show every verdict, and change no reservation")
-	f.BoolVar(&o.teardown, "teardown-orphans", false, "send a CNI DEL to each sandbox that the runtime has forgotten and that has no process")
-	f.DurationVar(&o.orphanGrace, "orphan-grace", 15*time.Minute, "never tear down a sandbox that is newer than this")
 	f.StringVar(&o.metricsFile, "metrics-file", "", "write metrics to `PATH`, for node_exporter's textfile collector")
 	return cmd
 }
 
-// showRun keeps a real run short, since a timer logs one each minute: it leaves
-// out healthy addresses, and those that only a missing witness puts in doubt.
-func (s *session) showRun() error {
+// showRun keeps the table short unless it is asked for everything, since a timer logs
+// one each minute. It leaves out healthy addresses, and those that only a missing
+// witness puts in doubt.
+func (s *session) showRun(everything bool) error {
 	all := report.Findings{Report: s.report}
 	if s.output == asJSON {
 		return report.WriteJSON(s.stdout, s.outcome(), all, s.dryRun)
@@ -65,25 +66,31 @@ func (s *session) showRun() error {
 		return nil
 	}
 	shown := all
-	if !s.dryRun {
+	if !everything {
 		shown.Wanted = func(f *gc.Finding) bool {
-			// With no runtime to ask, every running sandbox is held.
-			healthy := f.Verdict == gc.Live || (f.Verdict == gc.Held && s.noRuntime)
+			// A running container that is not the CRI runtime's is held.
+			healthy := f.Verdict == gc.Live || (f.Verdict == gc.Held && (s.kernelOnly() || f.Pod.Namespace == ""))
 			return f.Action != "" || f.Verdict == gc.Conflict || (!healthy && s.report.Doubt == nil)
 		}
 	}
 	if err := s.style.Table(s.stdout, shown, true); err != nil {
 		return err
 	}
-	return s.println(report.Summary(all, s.dryRun))
+	summary := report.Summary(all, s.dryRun)
+	if s.runtimeAbsent {
+		summary += "; " + noRuntimeNote
+	}
+	return s.println(summary)
+}
+
+func (s *session) measureRun(start time.Time) metrics.Run {
+	_, actions := report.Findings{Report: s.report}.Tally()
+	return metrics.Run{Networks: metrics.Networks(s.node.Measure(s.report)), Actions: actions, Succeeded: s.err == nil, Ended: time.Now(), Took: time.Since(start)}
 }
 
 func (s *session) writeMetrics(start time.Time) error {
 	if s.metricsFile == "" {
 		return nil
 	}
-	_, actions := report.Findings{Report: s.report}.Tally()
-	return metrics.Write(s.metricsFile, metrics.Run{
-		Usage: s.node.Measure(s.report), Actions: actions, Succeeded: s.err == nil, Ended: time.Now(), Took: time.Since(start),
-	})
+	return metrics.Write(s.metricsFile, s.measureRun(start))
 }

@@ -1,27 +1,34 @@
 package cli
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
-	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/internal/history"
+	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
 func listCommand(o *options) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "list [ADDRESS|ID|POD|VERDICT]",
 		Short: "Show each reservation's owner, pod, age, verdict and reason",
-		Long: `Show the reservations, in address order. An argument keeps those with that
-address, subnet or verdict, and those whose container ID, pod name or
-NAMESPACE/NAME starts with it. It changes nothing.`,
+		Long: `Show the reservations in address order, and then the addresses that are cooling or
+set aside. An argument keeps those with that address, subnet or verdict, and those
+whose container ID, pod name or NAMESPACE/NAME starts with it. It changes nothing.`,
 		Example: `  ipam-gc list
   ipam-gc list 10.244.1.17
   ipam-gc list leaked
+  ipam-gc list cooling
+  ipam-gc list set-aside
   ipam-gc list 3f9a1c
   ipam-gc list kube-system/coredns`,
 		Args:              cobra.MaximumNArgs(1),
@@ -34,41 +41,61 @@ NAMESPACE/NAME starts with it. It changes nothing.`,
 	return cmd
 }
 
-// parseAddress also takes an address as `ip addr` shows it, with its mask.
-func parseAddress(text string) (netip.Addr, bool) {
-	a, err := netip.ParseAddr(text)
-	if p, masked := netip.ParsePrefix(text); masked == nil && (p != p.Masked() || p.IsSingleIP()) {
-		a, err = p.Addr(), nil
-	}
-	return a.Unmap(), err == nil
-}
-
 func (s *session) showList(query string) error {
-	addr, byAddress := parseAddress(query)
-	subnet, _ := netip.ParsePrefix(query)
-	found := report.Findings{Report: s.report, Wanted: func(f *gc.Finding) bool {
-		if byAddress {
-			return f.Addr == addr
-		}
-		return subnet.Contains(f.Addr) || string(f.Verdict) == query ||
-			strings.HasPrefix(string(f.Owner.ID), query) || strings.HasPrefix(f.Pod.Name, query) ||
-			(strings.Contains(query, "/") && strings.HasPrefix(f.Pod.Namespace+"/"+f.Pod.Name, query))
+	filter := history.ParseFilter(query)
+	found := report.Findings{Report: s.report, Withheld: s.findWithheld(filter), Wanted: func(f *gc.Finding) bool {
+		return string(f.Verdict) == query || filter.Matches(f.Addr, f.Owner.ID, f.Pod)
 	}}
 	switch verdicts, _ := found.Tally(); {
 	case s.output == asJSON:
 		return report.WriteJSON(s.stdout, s.outcome(), found, false)
-	case len(verdicts) > 0 || s.blank():
-		return s.style.Table(s.stdout, found, false)
+	case len(verdicts) == 0 && len(found.Withheld) == 1 && filter.Subnet.IsSingleIP():
+		return s.println(describeWithheld(found.Withheld[0]))
+	case len(verdicts)+len(found.Withheld) > 0 || s.blank():
+		err := s.style.Table(s.stdout, found, false)
+		if len(verdicts) > 0 && len(found.Withheld) > 0 {
+			err = errors.Join(err, s.println(""))
+		}
+		return errors.Join(err, s.style.WithheldTable(s.stdout, found.Withheld), s.noteAbsentRuntime())
 	case query == "":
 		return s.println("no reservations")
 	}
+	return s.println("no reservation matches " + query + " by address, subnet, verdict, ID or pod")
+}
+
+func describeWithheld(w report.Withheld) string {
+	left, who := time.Duration(w.LeftSeconds)*time.Second, string(w.Owner)
+	if w.Pod != nil {
+		who = strings.TrimSpace(ident.FullName(ident.Pod(*w.Pod)) + " " + who)
+	}
+	if w.State == node.SetAside {
+		return fmt.Sprintf("%s is not reserved; it is set aside for %s more in network %s, for %s", w.Address, left, w.Network, who)
+	}
+	return fmt.Sprintf("%s is not reserved; it cools for %s more in network %s, and was last held by %s", w.Address, left, w.Network, who)
+}
+
+// findWithheld takes the pods of cooling addresses from the history, since a cooling
+// stamp has only digests.
+func (s *session) findWithheld(filter history.Filter) []report.Withheld {
+	list := []report.Withheld{}
 	for _, u := range s.node.Measure(s.report) {
-		for _, stamp := range u.Cooling {
-			if stamp.Addr == addr {
-				return s.println(fmt.Sprintf("%s is not reserved; it cools for %s more in network %s, and was last held by %s",
-					addr, stamp.Left.Round(time.Second), u.Store.Network(), stamp.HeldBy))
+		if len(u.Withheld) == 0 {
+			continue
+		}
+		releases, start := history.LastReleases(u.Store, s.clock(), u.Ranges.Cooldown+time.Second), len(list)
+		for _, w := range u.Withheld {
+			owner, pod := w.Owner, ident.ParsePod(w.Pod)
+			if e, logged := releases[w.Addr]; logged && strings.HasPrefix(string(e.Owner.ID), string(w.Owner)) {
+				owner, pod = e.Owner.ID, cmp.Or(e.Pod, pod)
+			}
+			if string(w.State) == filter.Text || filter.Matches(w.Addr, owner, pod) {
+				list = append(list, report.Withheld{
+					Network: u.Store.Network(), DataDir: u.Store.DataDir(), Address: w.Addr, State: w.State,
+					LeftSeconds: int64(w.Left.Round(time.Second).Seconds()), Owner: owner, Pod: report.PodOf(pod),
+				})
 			}
 		}
+		slices.SortFunc(list[start:], func(a, b report.Withheld) int { return a.Address.Compare(b.Address) })
 	}
-	return s.println("no reservation matches " + query + " by address, subnet, verdict, ID or pod")
+	return list
 }

@@ -10,10 +10,13 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
-	"github.com/ipamlocal/ipam-local/gc/cnicache"
 	"github.com/ipamlocal/ipam-local/gc/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/platform"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -39,10 +42,15 @@ type options struct {
 	dataDirs, networks, endpoints, binDirs []string
 	confDir, cacheDir, metricsFile         string
 	timeout, grace, orphanGrace            time.Duration
-	noRuntime, dryRun, teardown, force     bool
+	noRuntime, dryRun, teardown            bool
 	output                                 format
 
-	sockets []cri.Socket
+	// The rest is set by check.
+	runtime *cri.Runtimes
+	// placeFlags are the flags that were given and that say where things are.
+	placeFlags report.Flags
+	// given has the names of all the flags that were given.
+	given map[string]bool
 }
 
 func (o *options) addSharedFlags(root *cobra.Command) {
@@ -51,11 +59,11 @@ func (o *options) addSharedFlags(root *cobra.Command) {
 	f.StringArrayVar(&o.dataDirs, "data-dir", nil, "a data `DIR`, in place of "+store.DefaultDataDir+" and those in the CNI configs (repeatable)")
 	f.StringSliceVar(&o.networks, "network", nil, "only this network; naming it vouches that `NAME` is the runtime's (repeatable)")
 	f.StringArrayVar(&o.endpoints, "runtime-endpoint", nil, "a CRI socket, as a path or a unix:// `URL`; found as crictl does if not given (repeatable)")
-	f.BoolVar(&o.noRuntime, "no-runtime", false, "use the kernel's evidence alone, as on podman, nerdctl and Nomad hosts")
-	f.DurationVar(&o.timeout, "timeout", 30*time.Second, "how long to wait for a runtime, a lock or an orphan's DEL")
-	f.StringVar(&o.confDir, "cni-conf-dir", "/etc/cni/net.d", "the `DIR` of the CNI configs")
-	f.StringVar(&o.cacheDir, "cni-cache-dir", cnicache.DefaultDir, "libcni's cache `DIR`, which holds results/")
-	f.StringArrayVar(&o.binDirs, "cni-bin-dir", []string{"/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"}, "a `DIR` of CNI plugins, for --teardown-orphans (repeatable)")
+	f.BoolVar(&o.noRuntime, "no-runtime", false, "use the kernel's evidence alone, even if there is a CRI runtime")
+	f.DurationVar(&o.timeout, "timeout", 30*time.Second, "how long to wait for a runtime, a look at the kernel, a lock or an orphan's DEL")
+	f.StringVar(&o.confDir, "cni-conf-dir", platform.ConfDir, "the `DIR` of the CNI configs; if not given, the runtime's and the usual ones")
+	f.StringVar(&o.cacheDir, "cni-cache-dir", platform.CacheDir, "libcni's cache `DIR`, which holds results/; if not given, the usual ones")
+	f.StringArrayVar(&o.binDirs, "cni-bin-dir", nil, "a `DIR` of CNI plugins; if not given, the runtime's or the usual ones (repeatable)")
 	f.VarP(&o.output, "output", "o", "table or json")
 
 	for _, name := range []string{"data-dir", "cni-conf-dir", "cni-cache-dir", "cni-bin-dir"} {
@@ -69,7 +77,15 @@ func (o *options) addGraceFlag(cmd *cobra.Command) {
 	cmd.Flags().DurationVar(&o.grace, "grace", 2*time.Minute, "never call a reservation leaked that is newer than this")
 }
 
-func (o *options) completeNetworks(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
+// addRunFlags adds those that a run and the agent share.
+func (o *options) addRunFlags(cmd *cobra.Command) {
+	o.addGraceFlag(cmd)
+	cmd.Flags().BoolVar(&o.teardown, "teardown-orphans", false, "send a CNI DEL to each sandbox that the runtime has forgotten and that has no process")
+	cmd.Flags().DurationVar(&o.orphanGrace, "orphan-grace", 15*time.Minute, "never tear down a sandbox that is newer than this")
+}
+
+func (o *options) completeNetworks(cmd *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {
+	o.noteGiven(cmd.Flags())
 	search := o.search()
 	search.Networks = nil
 	found, _ := node.Discover(search)
@@ -80,9 +96,39 @@ func (o *options) completeNetworks(*cobra.Command, []string, string) ([]string, 
 	return names, cobra.ShellCompDirectiveNoFileComp
 }
 
+// asArguments returns a flag as it could have been written.
+func asArguments(f *pflag.Flag) (args []string) {
+	if list, ok := f.Value.(pflag.SliceValue); ok {
+		for _, value := range list.GetSlice() {
+			args = append(args, "--"+f.Name+"="+value)
+		}
+		return args
+	} else if f.Value.Type() == "bool" && f.Value.String() == "true" {
+		return []string{"--" + f.Name}
+	}
+	return []string{"--" + f.Name + "=" + f.Value.String()}
+}
+
+func (o *options) noteGiven(flags *pflag.FlagSet) {
+	o.given = map[string]bool{}
+	flags.Visit(func(f *pflag.Flag) {
+		o.given[f.Name] = true
+		if strings.HasSuffix(f.Name, "-dir") || strings.Contains(f.Name, "runtime") {
+			for _, arg := range asArguments(f) {
+				o.placeFlags = append(o.placeFlags, ident.ShellWord(arg))
+			}
+		}
+	})
+}
+
 // check finds wrong usage before anything is read.
-func (o *options) check() error {
+func (o *options) check(flags *pflag.FlagSet) error {
+	o.noteGiven(flags)
 	switch {
+	case o.given["network"] && len(o.networks) == 0:
+		return errors.New("--network is empty") // an unset variable must not mean every network
+	case slices.Contains(o.binDirs, ""):
+		return errors.New("--cni-bin-dir is empty")
 	case o.grace < 0:
 		return fmt.Errorf("--grace %s is negative", o.grace)
 	case o.orphanGrace < 0:
@@ -91,8 +137,8 @@ func (o *options) check() error {
 		return fmt.Errorf("--timeout %s must be above zero", o.timeout)
 	case o.noRuntime && len(o.endpoints) > 0:
 		return errors.New("--no-runtime and --runtime-endpoint exclude each other")
-	case o.noRuntime && o.teardown:
-		return errors.New("--teardown-orphans needs a runtime to say that it has forgotten a sandbox; drop --no-runtime")
+	case o.noRuntime && o.teardown && o.given["teardown-orphans"]:
+		return errors.New("--teardown-orphans needs a runtime to say that it has forgotten a sandbox; without one, use ipam-gc release --teardown ADDRESS")
 	case slices.Contains(o.dataDirs, ""):
 		return errors.New("--data-dir is empty")
 	}
@@ -101,14 +147,15 @@ func (o *options) check() error {
 			return fmt.Errorf("--network %q is not a network name", name)
 		}
 	}
+	var (
+		endpoints []string
+		err       error
+	)
 	for _, endpoint := range o.endpoints {
-		for one := range strings.SplitSeq(endpoint, ",") {
-			socket, err := cri.ParseEndpoint(one)
-			if err != nil {
-				return fmt.Errorf("--runtime-endpoint: %w", err)
-			}
-			o.sockets = append(o.sockets, socket)
-		}
+		endpoints = slices.AppendSeq(endpoints, strings.SplitSeq(endpoint, ","))
+	}
+	if o.runtime, err = cri.New(o.timeout, endpoints...); err != nil {
+		return fmt.Errorf("--runtime-endpoint: %w", err)
 	}
 	// People name the directory where they see the files.
 	if _, err := os.Stat(filepath.Join(o.cacheDir, "results")); err != nil && filepath.Base(o.cacheDir) == "results" {
@@ -118,7 +165,13 @@ func (o *options) check() error {
 }
 
 func (o *options) search() node.Search {
-	s := node.Search{DataDirs: o.dataDirs, ConfDir: o.confDir, CacheDir: o.cacheDir, Clock: store.SystemClock()}
+	s := node.Search{DataDirs: o.dataDirs, BinDirs: o.binDirs, Clock: store.SystemClock()}
+	if o.given["cni-conf-dir"] {
+		s.ConfDir = o.confDir
+	}
+	if o.given["cni-cache-dir"] {
+		s.CacheDir = o.cacheDir
+	}
 	for _, name := range o.networks {
 		s.Networks = append(s.Networks, store.Network(name))
 	}

@@ -4,58 +4,77 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 )
 
 func releaseCommand(o *options) *cobra.Command {
+	var force bool
 	cmd := &cobra.Command{
-		Use:   "release ADDRESS...",
+		Use:   "release ADDRESS|SUBNET|VERDICT...",
 		Short: "Free addresses by hand, unless they are in use",
 		Long: `Free the given addresses under the lock, whatever their age or owner. It refuses
-one that is in use, or whose use cannot be checked, and says who holds it.`,
+one that is in use, or whose use cannot be checked, and says who holds it. A subnet
+or a verdict stands for the reservations that match it. Given both, it takes those
+that match both.
+
+With --teardown it also takes an address that is held by a sandbox with no process.
+It sends the sandbox's DEL if it can, deletes its links and unpins its netns. That
+needs no CRI runtime.`,
 		Example: `  ipam-gc release 10.244.1.17 --dry-run
-  ipam-gc release 10.244.1.17 fd00:10:244:1::11`,
+  ipam-gc release 10.244.1.17 fd00:10:244:1::11
+  ipam-gc release unverified 10.88.0.0/24
+  ipam-gc release --teardown 10.244.1.17`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			addrs, err := parseAddresses(args)
+			selection, err := parseSelection(args)
 			if err != nil {
 				return err
 			}
-			o.grace = 0 // the other commands' default shares the field
-			work := func(c *gc.Collector, ctx context.Context) *gc.Report { return c.Release(ctx, addrs, o.force) }
-			return o.examine(cmd, work, func(s *session) error {
-				asked := report.Findings{Report: s.report, Wanted: func(f *gc.Finding) bool { return slices.Contains(addrs, f.Addr) }}
+			selection.Force, selection.Teardown = force, o.teardown
+			if force && len(selection.Subnets)+len(selection.Verdicts) > 0 {
+				return errors.New("--force takes only addresses, so that no running pod loses one unnamed")
+			}
+			release := func(c *gc.Collector, ctx context.Context) *gc.Report { return c.ReleaseSelected(ctx, selection) }
+			return o.examine(cmd, release, func(s *session) error {
+				asked := report.Findings{Report: s.report, Wanted: func(f *gc.Finding) bool { return f.Action != "" || slices.Contains(selection.Addrs, f.Addr) }}
 				if s.output == asJSON {
 					return report.WriteJSON(s.stdout, s.outcome(), asked, s.dryRun)
+				} else if verdicts, _ := asked.Tally(); len(verdicts) == 0 && s.err == nil {
+					return s.println("no reservation matches, so nothing was released")
 				}
 				return s.style.Table(s.stdout, asked, true)
 			})
 		},
 	}
-	cmd.Flags().BoolVar(&o.force, "force", false, "free it even if it is in use; two pods may then get one address")
+	cmd.Flags().BoolVar(&force, "force", false, "free it even if it is in use; two pods may then get one address")
+	cmd.Flags().BoolVar(&o.teardown, "teardown", false, "first remove the address from a sandbox that has no process")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "show what would be freed and change nothing")
 	return cmd
 }
 
-func parseAddresses(args []string) ([]netip.Addr, error) {
+func parseSelection(args []string) (s gc.Selection, err error) {
 	if len(args) == 0 {
-		return nil, errors.New("name at least one address to release")
+		return s, errors.New("name at least one address, subnet or verdict to release")
 	}
-	var addrs []netip.Addr
 	for _, arg := range args {
-		a, ok := parseAddress(arg)
-		if !ok {
-			return nil, fmt.Errorf("%q is not an address; ipam-gc list finds the address of an ID or a pod", arg)
-		}
-		if !slices.Contains(addrs, a) {
-			addrs = append(addrs, a)
+		switch subnet, verdict := history.ParseFilter(arg).Subnet, gc.Verdict(arg); {
+		case subnet.IsSingleIP():
+			if !slices.Contains(s.Addrs, subnet.Addr()) {
+				s.Addrs = append(s.Addrs, subnet.Addr())
+			}
+		case subnet.IsValid():
+			s.Subnets = append(s.Subnets, subnet)
+		case slices.Contains([]gc.Verdict{gc.Leaked, gc.Foreign, gc.Unverified, gc.Held}, verdict):
+			s.Verdicts = append(s.Verdicts, verdict)
+		default:
+			return s, fmt.Errorf("%q is not an address, a subnet, or one of leaked, foreign, unverified and held; ipam-gc list finds the address of an ID or a pod", arg)
 		}
 	}
-	return addrs, nil
+	return s, nil
 }

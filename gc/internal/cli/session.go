@@ -12,73 +12,105 @@ import (
 	"golang.org/x/term"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/teardown"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // session is one command's look at the node.
 type session struct {
 	*options
-	stdout io.Writer
-	style  report.Style
-	node   *node.Node
-	report *gc.Report
+	ctx            context.Context
+	stdout, stderr io.Writer
+	style          report.Style
+	clock          store.Clock
+	node           *node.Node
+	report         *gc.Report
+	// runtimeAbsent is whether the host turned out to have no CRI runtime.
+	runtimeAbsent bool
 	// err is all that has gone wrong so far.
 	err error
 }
 
-// examine checks the flags, finds the node's networks, runs work on them and
-// hands the outcome to show.
-func (o *options) examine(cmd *cobra.Command, work func(*gc.Collector, context.Context) *gc.Report, show func(*session) error) error {
-	if err := o.check(); err != nil {
+// begin checks the flags. Its error is wrong usage.
+func (o *options) begin(cmd *cobra.Command) (*session, error) {
+	s := &session{options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), clock: store.SystemClock(), report: new(gc.Report)}
+	s.style.Terminal = isTerminal(s.stdout)
+	s.style.Colour = s.style.Terminal && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+	return s, o.check(cmd.Flags())
+}
+
+// discover finds the node's networks. With askRuntime, the runtime says where to look.
+func (s *session) discover(askRuntime bool) {
+	search := s.search()
+	if askRuntime && !s.noRuntime {
+		search.Runtime = s.runtime.Info(s.ctx)
+	}
+	s.node, s.err = node.Discover(search)
+	for flag, dir := range map[string]string{"cni-conf-dir": search.ConfDir, "cni-cache-dir": search.CacheDir} {
+		if _, err := os.Stat(dir); dir != "" && err != nil {
+			s.node.Warnings = append(s.node.Warnings, fmt.Errorf("--%s: %w", flag, err))
+		}
+	}
+}
+
+// work is what a command asks of the collector.
+type work func(*gc.Collector, context.Context) *gc.Report
+
+// examine finds the node's networks, runs do on them and hands the outcome to show.
+func (o *options) examine(cmd *cobra.Command, do work, show func(*session) error) error {
+	s, err := o.begin(cmd)
+	if err != nil {
 		return err
 	}
-	if cmd.Flags().Changed("network") && len(o.networks) == 0 {
-		return errors.New("--network is empty") // an unset variable must not mean every network
-	}
-	stdout, stderr := cmd.OutOrStdout(), cmd.ErrOrStderr()
-	s := &session{options: o, stdout: stdout, style: report.Style{Terminal: isTerminal(stdout)}}
-	s.style.Colour = s.style.Terminal && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+	progress := showProgress(s.stderr, isTerminal(s.stderr) && os.Getenv("TERM") != "dumb")
+	s.discover(true)
+	s.collect(do, progress)
+	progress.stop()
+	s.warn()
+	return s.end(show(s))
+}
 
-	progress := showProgress(stderr, isTerminal(stderr) && os.Getenv("TERM") != "dumb")
-	search := o.search()
-	s.node, s.err = node.Discover(search)
+func (s *session) collect(do work, progress *progress) {
+	if s.err != nil && len(s.node.Networks) == 0 {
+		return // a wrong path or name is the whole story
+	}
 	collector := &gc.Collector{
-		Targets: s.node.Targets(), Cache: s.node.Cache, Kernel: kernel.New(), Clock: search.Clock,
-		Grace: o.grace, OrphanGrace: o.orphanGrace, LockTimeout: o.timeout, DryRun: o.dryRun, Progress: progress.changed,
+		Targets: s.node.Targets(), Cache: s.node.Cache, Kernel: kernel.New(), Clock: s.clock,
+		Grace: s.grace, OrphanGrace: s.orphanGrace, LockTimeout: s.timeout, LookTimeout: s.timeout,
+		DryRun: s.dryRun, Progress: progress.changed, Flags: s.placeFlags,
 		Sleep: func(ctx context.Context, d time.Duration) error {
-			progress.set("waiting for any ADD in flight, to look again")
+			progress.set("waiting for any CNI call in flight, to look again")
 			return sleep(ctx, d)
 		},
 	}
-	if !o.noRuntime {
-		collector.Runtime = cri.Runtimes{Search: cri.AsCrictl(o.sockets), Timeout: o.timeout}
+	s.runtimeAbsent = !s.noRuntime && s.node.Runtime.Name == "" && s.runtime.Absent(s.ctx) && !s.node.ShowsKubernetes(s.ctx)
+	if !s.kernelOnly() {
+		collector.Runtime = s.runtime
 	}
-	if o.teardown {
-		collector.Teardown = teardown.Replayer{BinDirs: o.binDirs, CacheDir: o.cacheDir, Timeout: o.timeout, Stderr: stderr}.Sandbox
+	if s.teardown {
+		collector.Teardown = teardown.Replayer{BinDirs: s.node.BinDirs, Timeout: s.timeout, Stderr: s.stderr}.Sandbox
 	}
-	if s.err != nil && len(collector.Targets) == 0 {
-		s.report = new(gc.Report) // a wrong path or name is the whole story
-	} else {
-		s.report = work(collector, cmd.Context())
-	}
-	progress.stop()
+	s.report = do(collector, s.ctx)
+	s.err = errors.Join(s.err, s.report.Err(), s.ctx.Err())
+}
 
-	for _, name := range []string{"cni-conf-dir", "cni-cache-dir"} { // the defaults need not exist
-		if f := cmd.Flag(name); f.Changed {
-			if _, err := os.Stat(f.Value.String()); err != nil {
-				s.node.Warnings = append(s.node.Warnings, fmt.Errorf("--%s: %w", name, err))
-			}
-		}
-	}
+func (s *session) kernelOnly() bool { return s.noRuntime || s.runtimeAbsent }
+
+// noRuntimeNote is how a command says that it has done without a runtime.
+const noRuntimeNote = "this host has no CRI runtime, so only the kernel was asked"
+
+func (s *session) warn() {
 	for _, warning := range s.node.Warnings {
-		fmt.Fprintln(stderr, "ipam-gc: warning:", report.Escape(warning.Error()))
+		fmt.Fprintln(s.stderr, "ipam-gc: warning:", report.Escape(warning.Error()))
 	}
-	s.err = errors.Join(s.err, s.report.Err(), cmd.Context().Err())
-	if err := errors.Join(s.err, show(s)); err != nil {
+}
+
+// end returns all that went wrong, as the failure of a command that was used rightly.
+func (s *session) end(showErr error) error {
+	if err := errors.Join(s.err, showErr); err != nil {
 		return failure{err}
 	}
 	return nil
@@ -88,12 +120,20 @@ func (o *options) examine(cmd *cobra.Command, work func(*gc.Collector, context.C
 func (s *session) blank() bool { return s.err != nil && len(s.report.Networks) == 0 }
 
 func (s *session) outcome() report.Outcome {
-	return report.Outcome{Complete: s.report.Doubt == nil && !s.blank(), Errors: errorLines(s.err)}
+	return report.Outcome{Complete: s.report.Complete() && !s.blank(), Errors: errorLines(s.err), KernelOnly: s.kernelOnly()}
 }
 
 func (s *session) println(text string) error {
 	_, err := fmt.Fprintln(s.stdout, report.Escape(text))
 	return err
+}
+
+// noteAbsentRuntime ends a table.
+func (s *session) noteAbsentRuntime() error {
+	if !s.runtimeAbsent {
+		return nil
+	}
+	return s.println(noRuntimeNote)
 }
 
 func isTerminal(w io.Writer) bool {

@@ -1,10 +1,13 @@
 package cli
 
 import (
+	"errors"
+
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 )
 
 func statusCommand(o *options) *cobra.Command {
@@ -12,21 +15,22 @@ func statusCommand(o *options) *cobra.Command {
 		Use:   "status",
 		Short: "Show how full each range set is",
 		Long: `Show each range set's capacity and its used, cooling, free and leaked addresses.
-Leaked addresses are among the used ones. It changes nothing.`,
+Leaked addresses are among the used ones. It also counts what has been healed and
+refused, and says what to do next. It changes nothing.`,
 		Example: `  ipam-gc status
   ipam-gc status --network cbr0 -o json`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return o.examine(cmd, (*gc.Collector).Survey, func(s *session) error {
-				usage := s.node.Measure(s.report)
+				status := report.Status{Usage: s.node.Measure(s.report), LeaksKnown: s.report.Complete(), Flags: s.placeFlags, Now: s.clock()}
 				switch {
 				case s.output == asJSON:
-					return report.WriteStatusJSON(s.stdout, s.outcome(), usage)
+					return report.WriteStatusJSON(s.stdout, s.outcome(), status, swap.Inspect(s.ctx, s.node.BinDirs))
 				case s.blank():
 					return nil
 				}
-				return s.style.Status(s.stdout, usage, s.report.Doubt == nil)
+				return errors.Join(s.style.Status(s.stdout, status), s.noteAbsentRuntime())
 			})
 		},
 	}

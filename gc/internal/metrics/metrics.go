@@ -1,133 +1,145 @@
-// Package metrics writes a run's outcome for node_exporter's textfile collector.
+// Package metrics describes a run's outcome to Prometheus: in a file for node_exporter's
+// textfile collector, or through the agent. No metric has a pod's name.
 package metrics
 
 import (
-	"errors"
-	"fmt"
-	"io/fs"
-	"math/big"
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/textfile"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 )
 
-const (
-	prefix      = "ipam_gc_"
-	lastSuccess = "last_success_timestamp_seconds"
-	maxFile     = 16 << 20
-)
+// Prefix starts every metric's name.
+const Prefix = "ipam_gc_"
 
-// Run is what is written.
+// Run is one run's outcome. It is plain data, so that a run can hand it to the agent.
 type Run struct {
-	Usage     []node.Usage
+	Networks  []Network
 	Actions   map[gc.Action]int
 	Succeeded bool
 	Ended     time.Time
 	Took      time.Duration
 }
 
-// Write replaces the file by rename. The totals and the time of the last success
-// carry on from the old file, which is their only store.
-func Write(path string, run Run) error {
-	if _, err := os.Stat(filepath.Dir(path)); errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("--metrics-file %s: the directory does not exist; use node_exporter's textfile directory", path)
-	}
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() { // a rename would replace even /dev/null
-		return fmt.Errorf("--metrics-file %s is not a regular file; name one such as ipam-gc.prom", path)
-	}
-	// Runs that overlap take turns, so that neither's releases are lost. Whoever
-	// else locks the directory may cost us a count, but may not hang us.
-	if dir, err := os.Open(filepath.Dir(path)); err == nil {
-		defer dir.Close()
-		for try := 0; try < 100 && unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil; try++ {
-			time.Sleep(10 * time.Millisecond)
-		}
-	}
-	old, _ := textfile.Read(path, maxFile)
-	registry := prometheus.NewRegistry()
-	describeRun(registry, run, carried(string(old)))
-	describeNetworks(registry, run.Usage)
-	if err := prometheus.WriteToTextfile(path, registry); err != nil {
-		return fmt.Errorf("write --metrics-file %s: %w", path, err)
-	}
-	return nil
+// Network is how full a network is, and what has happened to it.
+type Network struct {
+	DataDir, Name string
+	Sets          []Set
+	Verdicts      map[gc.Verdict]int
+	Orphans       int
+	Counters      map[eventlog.Counter]uint64
 }
 
-// carried reads the samples that have no labels.
-func carried(text string) map[string]float64 {
-	samples := map[string]float64{}
-	for line := range strings.Lines(text) {
-		name, number, _ := strings.Cut(strings.TrimSpace(line), " ")
-		if value, err := strconv.ParseFloat(number, 64); err == nil && value >= 0 && value < 1<<53 {
-			samples[strings.TrimPrefix(name, prefix)] = value
+// Set counts the addresses of a range set.
+type Set struct{ Capacity, Used, Cooling, Free, SetAside float64 }
+
+// Networks takes from usage what the metrics need.
+func Networks(usage []node.Usage) []Network {
+	// A label must be UTF-8, and a directory's name need not be.
+	label := func(s string) string { return strings.ToValidUTF8(s, "\ufffd") }
+	networks := make([]Network, len(usage))
+	for i, u := range usage {
+		n := Network{DataDir: label(u.Store.DataDir()), Name: label(string(u.Store.Network())), Verdicts: u.Verdicts, Orphans: u.Orphans, Counters: u.Counters}
+		for _, s := range u.Sets {
+			set := Set{Used: float64(s.Used), Cooling: float64(s.Cooling), SetAside: float64(s.SetAside)}
+			set.Capacity, _ = s.Capacity.Float64()
+			set.Free, _ = s.Free.Float64()
+			n.Sets = append(n.Sets, set)
 		}
+		networks[i] = n
 	}
-	return samples
+	return networks
 }
 
-func describeRun(registry *prometheus.Registry, run Run, old map[string]float64) {
-	total := func(name, help string, action gc.Action) {
-		c := prometheus.NewCounter(prometheus.CounterOpts{Name: prefix + name, Help: help})
-		c.Add(old[name] + float64(run.Actions[action]))
-		registry.MustRegister(c)
-	}
-	total("releases_total", "Leaked reservations freed.", gc.Released)
-	total("restores_total", "Missing reservations restored.", gc.Restored)
-	total("teardowns_total", "Reservations ended by tearing down an orphan.", gc.TornDown)
+// Totals is what carries on from run to run.
+type Totals struct{ Releases, Restores, Teardowns, LastSuccess float64 }
 
-	succeeded, successAt := 0.0, old[lastSuccess]
+// Add counts a run.
+func (t *Totals) Add(run Run) {
+	t.Releases += float64(run.Actions[gc.Released])
+	t.Restores += float64(run.Actions[gc.Restored])
+	t.Teardowns += float64(run.Actions[gc.TornDown])
 	if run.Succeeded {
-		succeeded, successAt = 1, float64(run.Ended.Unix())
+		t.LastSuccess = float64(run.Ended.Unix())
 	}
-	gauge(registry, "last_run_success", "Whether the last run met no error.").WithLabelValues().Set(succeeded)
-	gauge(registry, lastSuccess, "When a run last met no error, or 0.").WithLabelValues().Set(successAt)
-	gauge(registry, "last_run_timestamp_seconds", "When the last run ended.").WithLabelValues().Set(float64(run.Ended.Unix()))
-	gauge(registry, "last_run_duration_seconds", "How long the last run took.").WithLabelValues().Set(run.Took.Seconds())
 }
 
-func gauge(registry *prometheus.Registry, name, help string, labels ...string) *prometheus.GaugeVec {
-	g := prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: prefix + name, Help: help}, labels)
-	registry.MustRegister(g)
+// Registry is a set of metrics whose names all get the [Prefix].
+type Registry struct{ *prometheus.Registry }
+
+// Gauge registers one.
+func (r Registry) Gauge(name, help string, labels ...string) *prometheus.GaugeVec {
+	g := prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: Prefix + name, Help: help}, labels)
+	r.MustRegister(g)
 	return g
 }
 
-func describeNetworks(registry *prometheus.Registry, usage []node.Usage) {
-	perNetwork := func(name, help string, labels ...string) *prometheus.GaugeVec {
-		return gauge(registry, name, help, slices.Concat([]string{"data_dir", "network"}, labels)...)
+// Counter registers one.
+func (r Registry) Counter(name, help string, labels ...string) *prometheus.CounterVec {
+	c := prometheus.NewCounterVec(prometheus.CounterOpts{Name: Prefix + name, Help: help}, labels)
+	r.MustRegister(c)
+	return c
+}
+
+// Bool is 1 or 0.
+func Bool(set bool) float64 {
+	if set {
+		return 1
 	}
+	return 0
+}
+
+// Describe returns the metrics of the last run, whose counts totals already has.
+func Describe(run Run, totals Totals) Registry {
+	r := Registry{prometheus.NewRegistry()}
+	r.Counter("releases_total", "Leaked reservations freed.").WithLabelValues().Add(totals.Releases)
+	r.Counter("restores_total", "Missing reservations restored.").WithLabelValues().Add(totals.Restores)
+	r.Counter("teardowns_total", "Reservations ended by tearing down an orphan.").WithLabelValues().Add(totals.Teardowns)
+	r.Gauge("last_run_success", "Whether the last run met no error.").WithLabelValues().Set(Bool(run.Succeeded))
+	r.Gauge("last_success_timestamp_seconds", "When a run last met no error, or 0.").WithLabelValues().Set(totals.LastSuccess)
+	r.Gauge("last_run_timestamp_seconds", "When the last run ended.").WithLabelValues().Set(float64(max(run.Ended.Unix(), 0)))
+	r.Gauge("last_run_duration_seconds", "How long the last run took.").WithLabelValues().Set(run.Took.Seconds())
+	r.describeNetworks(run.Networks)
+	return r
+}
+
+func (r Registry) describeNetworks(networks []Network) {
+	labels := func(more ...string) []string { return slices.Concat([]string{"data_dir", "network"}, more) }
 	var (
-		capacity  = perNetwork("capacity_addresses", "Addresses that a range set can hand out.", "range_set")
-		addresses = perNetwork("addresses", "Addresses of a range set by state: used, cooling or free.", "range_set", "state")
-		verdicts  = perNetwork("reservations", "Reservations that the run left, by verdict.", "verdict")
-		conflicts = perNetwork("conflicts", "Addresses that have two users, or one who is not their owner.")
-		orphans   = perNetwork("orphans", "Reservations held by sandboxes that the runtime has forgotten.")
+		capacity  = r.Gauge("capacity_addresses", "Addresses that a range set can hand out.", labels("range_set")...)
+		addresses = r.Gauge("addresses", "Addresses of a range set by state: used, cooling or free.", labels("range_set", "state")...)
+		setAside  = r.Gauge("set_aside_addresses", "Free addresses that are set aside for a pod's name.", labels("range_set")...)
+		verdicts  = r.Gauge("reservations", "Reservations that the run left, by verdict.", labels("verdict")...)
+		conflicts = r.Gauge("conflicts", "Addresses that have two users, or one who is not their owner.", labels()...)
+		orphans   = r.Gauge("orphans", "Reservations held by sandboxes that the runtime has forgotten.", labels()...)
+		reclaims  = r.Counter("plugin_reclaims_total", "Reservations of dead sandboxes that the plugin freed in an ADD.", labels()...)
+		lostDELs  = r.Counter("lost_dels_total", "Reservations that outlived their sandbox, whoever then freed them.", labels()...)
+		refusals  = r.Counter("refused_adds_total", "ADDs that the plugin refused, by cause.", labels("cause")...)
 	)
-	float := func(n *big.Int) float64 { f, _ := n.Float64(); return f }
-	// A label must be UTF-8, and a directory's name need not be.
-	label := func(s string) string { return strings.ToValidUTF8(s, "\ufffd") }
-	for _, u := range usage {
-		dir, name := label(u.Store.DataDir()), label(string(u.Store.Network()))
-		for i, s := range u.Sets {
+	for _, n := range networks {
+		for i, s := range n.Sets {
 			set := strconv.Itoa(i)
-			capacity.WithLabelValues(dir, name, set).Set(float(s.Capacity))
-			addresses.WithLabelValues(dir, name, set, "used").Set(float64(s.Used))
-			addresses.WithLabelValues(dir, name, set, "cooling").Set(float64(s.Cooling))
-			addresses.WithLabelValues(dir, name, set, "free").Set(float(s.Free))
+			capacity.WithLabelValues(n.DataDir, n.Name, set).Set(s.Capacity)
+			addresses.WithLabelValues(n.DataDir, n.Name, set, "used").Set(s.Used)
+			addresses.WithLabelValues(n.DataDir, n.Name, set, "cooling").Set(s.Cooling)
+			addresses.WithLabelValues(n.DataDir, n.Name, set, "free").Set(s.Free)
+			setAside.WithLabelValues(n.DataDir, n.Name, set).Set(s.SetAside)
 		}
 		for _, v := range []gc.Verdict{gc.Live, gc.Held, gc.Young, gc.Leaked, gc.Foreign, gc.Unverified} {
-			verdicts.WithLabelValues(dir, name, string(v)).Set(float64(u.Verdicts[v]))
+			verdicts.WithLabelValues(n.DataDir, n.Name, string(v)).Set(float64(n.Verdicts[v]))
 		}
-		conflicts.WithLabelValues(dir, name).Set(float64(u.Verdicts[gc.Conflict]))
-		orphans.WithLabelValues(dir, name).Set(float64(u.Orphans))
+		conflicts.WithLabelValues(n.DataDir, n.Name).Set(float64(n.Verdicts[gc.Conflict]))
+		orphans.WithLabelValues(n.DataDir, n.Name).Set(float64(n.Orphans))
+		reclaims.WithLabelValues(n.DataDir, n.Name).Add(float64(n.Counters[eventlog.Reclaims]))
+		lostDELs.WithLabelValues(n.DataDir, n.Name).Add(float64(n.Counters[eventlog.LostDELs]))
+		for _, cause := range eventlog.Refusals() {
+			refusals.WithLabelValues(n.DataDir, n.Name, string(cause)).Add(float64(n.Counters[cause]))
+		}
 	}
 }

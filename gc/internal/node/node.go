@@ -1,4 +1,4 @@
-// Package node finds a node's networks, and what is known of their ranges.
+// Package node finds a node's networks and plugins, and what is known of their ranges.
 package node
 
 import (
@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,24 +14,37 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
+	"github.com/ipamlocal/ipam-local/gc/cri"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/platform"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// Search says where to look.
+// Search says where to look. A field that is set overrides what the runtime, the
+// configs and the table of platforms would say.
 type Search struct {
-	// DataDirs, if there are any, replace the default and those in the configs.
-	DataDirs []string
-	// Networks, if there are any, are the only ones wanted.
-	Networks          []store.Network
+	DataDirs, BinDirs []string
 	ConfDir, CacheDir string
-	Clock             store.Clock
+	// Networks, if there are any, are the only ones wanted.
+	Networks []store.Network
+	// Runtime is what the runtime said of itself, if it was asked.
+	Runtime cri.Info
+	Clock   store.Clock
 }
 
 // Node is what a search found.
 type Node struct {
 	Networks []Network
-	Cache    []gc.CacheEntry
+	Configs  []Config
+	// ConfFiles are all the config files that were read, and ConfDirs where they were sought.
+	ConfFiles, ConfDirs []string
+	Cache               []gc.CacheEntry
+	// BinDirs are where the runtime looks for plugins, as far as is known, in its order.
+	BinDirs []string
+	Runtime cri.Info
 	// Warnings are about config files that were passed over.
 	Warnings []error
 }
@@ -39,6 +53,8 @@ type Node struct {
 type Network struct {
 	gc.Target
 	Ranges
+	// InConfig is whether a config file on the node names it.
+	InConfig bool
 }
 
 // Targets returns the networks as a collector takes them.
@@ -50,51 +66,43 @@ func (n *Node) Targets() []gc.Target {
 	return targets
 }
 
+// place is a network in a data directory.
+type place struct {
+	dataDir string
+	network store.Network
+}
+
+// discovery is what the configs and the cache say of each network.
+type discovery struct {
+	Search
+	dirs    directories
+	configs map[place][]Config
+	// cached has one entry for each network. One whose data directory is a guess is
+	// under the directory "".
+	cached map[place]*gc.CacheEntry
+	// unmade has, for each data directory, the networks that belong in it for certain.
+	unmade map[string][]store.Network
+}
+
 // Discover returns all that it could find along with any error.
 func Discover(search Search) (*Node, error) {
-	node := new(Node)
-	var configs []config
-	configs, node.Warnings = readConfigs(search.ConfDir)
-	cache, err := cnicache.ReadAll(search.CacheDir)
-	node.Cache = cache
+	node := &Node{Runtime: search.Runtime}
+	cacheDirs := node.readConfigs(search)
+	node.BinDirs = findBinDirs(search, node.Configs)
+	var err error
+	node.Cache, err = cnicache.Read(cacheDirs...)
 	errs := []error{err}
 
+	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{}, cached: map[place]*gc.CacheEntry{}, unmade: map[string][]store.Network{}}
+	dataDirs := d.index(node)
 	var known []store.Network
-	for _, dir := range dataDirs(search, configs) {
-		names, err := store.Networks(dir)
-		// A directory that was removed under running pods lives on in the cache.
-		homes := map[string]bool{"": false}
-		for _, entry := range cache {
-			if _, seen := homes[entry.DataDir]; !seen {
-				homes[entry.DataDir] = sameDir(entry.DataDir, dir)
-			}
-			if homes[entry.DataDir] && !slices.Contains(names, entry.Network) {
-				names = append(names, entry.Network)
-			}
-		}
-		switch absent := errors.Is(err, fs.ErrNotExist); {
-		case absent && len(search.DataDirs) > 0 && len(names) == 0:
-			errs = append(errs, fmt.Errorf("--data-dir %s does not exist", dir))
-		case err != nil && !absent:
-			errs = append(errs, err)
-		case len(search.DataDirs) > 0 && len(names) == 0 && isNetworkDir(dir):
-			errs = append(errs, fmt.Errorf("--data-dir %s is one network's directory; pass --data-dir %s --network %s", dir, filepath.Dir(dir), filepath.Base(dir)))
-		case len(search.DataDirs) > 0 && slices.Contains(names, "networks") && holdsNetworks(filepath.Join(dir, "networks")):
-			errs = append(errs, fmt.Errorf("--data-dir %s is one level too high; pass --data-dir %s", dir, filepath.Join(dir, "networks")))
-			names = slices.DeleteFunc(names, func(n store.Network) bool { return !isNetworkDir(filepath.Join(dir, string(n))) })
-		}
-		slices.Sort(names)
-		known = append(known, names...)
+	for _, dir := range dataDirs {
+		names, err := d.networksIn(dir)
+		known, errs = append(known, names...), append(errs, err)
 		for _, name := range names {
-			named := slices.Contains(search.Networks, name)
-			s, err := store.Open(dir, name, search.Clock)
-			if err != nil || (len(search.Networks) > 0 && !named) {
-				continue
+			if s, err := store.Open(dir, name, search.Clock); err == nil && (len(search.Networks) == 0 || slices.Contains(search.Networks, name)) {
+				node.Networks = append(node.Networks, d.describe(s))
 			}
-			last := lastAdd(s)
-			ranges := findRanges(s, last, configs, cache)
-			target := gc.Target{Store: s, Named: named, Cooldown: max(ranges.Cooldown, last.Cooldown, netconf.DefaultCooldown)}
-			node.Networks = append(node.Networks, Network{target, ranges})
 		}
 	}
 	for _, name := range search.Networks {
@@ -103,6 +111,118 @@ func Discover(search Search) (*Node, error) {
 		}
 	}
 	return node, errors.Join(errs...)
+}
+
+// index sorts the configs and cache entries by network, and returns the data directories.
+func (d discovery) index(node *Node) (dataDirs []string) {
+	listed := map[string]bool{}
+	list := func(dir string) {
+		if !listed[dir] {
+			listed[dir], dataDirs = true, append(dataDirs, dir)
+		}
+	}
+	for _, dir := range d.DataDirs {
+		if abs, err := filepath.Abs(dir); err == nil {
+			dir = abs
+		}
+		list(d.dirs.canonical(dir))
+	}
+	if len(d.DataDirs) > 0 {
+		list = func(string) {}
+	}
+	list(d.dirs.canonical(store.DefaultDataDir))
+	for _, c := range node.Configs {
+		at := place{d.dirs.canonical(c.DataDir), c.Network}
+		list(at.dataDir)
+		if d.configs[at] = append(d.configs[at], c); c.Active && c.Certain {
+			d.unmade[at.dataDir] = append(d.unmade[at.dataDir], c.Network)
+		}
+	}
+	for i := range node.Cache {
+		entry := &node.Cache[i]
+		if entry.DataDir != "" {
+			entry.DataDir = d.dirs.canonical(entry.DataDir)
+			list(entry.DataDir)
+		}
+		if at := (place{entry.DataDir, entry.Network}); d.cached[at] == nil {
+			// A directory that was removed under running pods lives on in the cache.
+			d.cached[at], d.unmade[at.dataDir] = entry, append(d.unmade[at.dataDir], entry.Network)
+		}
+		if entry.DataDir != "" && !listed[entry.DataDir] && d.dirs[entry.DataDir].info != nil {
+			entry.Addrs = nil // its files belong in a directory that was not asked for
+		}
+	}
+	for _, dir := range platform.DataDirs() {
+		if holdsNetworks(dir) {
+			list(d.dirs.canonical(dir))
+		}
+	}
+	return dataDirs
+}
+
+// networksIn lists a data directory, and explains the usual slips in --data-dir.
+func (d discovery) networksIn(dir string) ([]store.Network, error) {
+	names, err := store.Networks(dir)
+	absent, byHand := errors.Is(err, fs.ErrNotExist), len(d.DataDirs) > 0
+	ofAnAgent := dir == platform.AntreaDataDir // it is mounted into a pod, so a new one would go unread
+	if !absent || !ofAnAgent {
+		names = append(names, d.unmade[dir]...)
+	}
+	slices.Sort(names)
+	names = slices.Compact(names)
+	switch {
+	case absent && byHand && len(names) == 0:
+		return nil, fmt.Errorf("--data-dir %s does not exist", dir)
+	case absent:
+		return names, nil
+	case err == nil && byHand && len(names) == 0 && isNetworkDir(dir):
+		return nil, fmt.Errorf("--data-dir %s is one network's directory; pass --data-dir %s --network %s", dir, filepath.Dir(dir), filepath.Base(dir))
+	case err == nil && byHand && slices.Contains(names, "networks") && holdsNetworks(filepath.Join(dir, "networks")):
+		names = slices.DeleteFunc(names, func(n store.Network) bool { return !isNetworkDir(filepath.Join(dir, string(n))) })
+		return names, fmt.Errorf("--data-dir %s is one level too high; pass --data-dir %s", dir, filepath.Join(dir, "networks"))
+	}
+	return names, err
+}
+
+func (d discovery) describe(s *store.Store) Network {
+	at := place{s.DataDir(), s.Network()}
+	configs, last := d.configs[at], lastAdd(s)
+	ranges := findRanges(s, last, configs, cmp.Or(d.cached[at], d.cached[place{"", at.network}]))
+	options := store.Options(ranges.Keeping)
+	if ranges.Source == "" {
+		options.HistorySize = eventlog.DefaultSize
+	}
+	target := gc.Target{
+		Store: s.With(options), Named: slices.Contains(d.Networks, at.network),
+		Configured: slices.ContainsFunc(configs, func(c Config) bool { return c.Active }),
+		Cooldown:   max(ranges.Cooldown, last.Cooldown, netconf.DefaultCooldown),
+	}
+	if len(ranges.Sets) > 0 {
+		target.Pool = iprange.Sets(ranges.Sets)
+	}
+	return Network{target, ranges, len(configs) > 0}
+}
+
+// directories gives all the paths of one directory one name: the first that was seen.
+type directories map[string]struct {
+	name string
+	info fs.FileInfo
+}
+
+func (ds directories) canonical(path string) string {
+	if known, ok := ds[path]; ok {
+		return known.name
+	}
+	dir := ds[path]
+	dir.name = filepath.Join("/", path) // runtimes run in /
+	dir.info, _ = os.Stat(dir.name)
+	for other := range maps.Values(ds) {
+		if dir.info != nil && other.info != nil && os.SameFile(dir.info, other.info) {
+			dir.name = other.name
+		}
+	}
+	ds[path], ds[dir.name] = dir, dir
+	return dir.name
 }
 
 func isNetworkDir(dir string) bool {
@@ -116,41 +236,13 @@ func holdsNetworks(dir string) bool {
 }
 
 func joinNames(networks []store.Network) string {
-	names := make([]string, len(networks))
-	for i, n := range networks {
-		names[i] = string(n)
+	const most = 20
+	var names []string
+	for _, n := range networks[:min(len(networks), most)] {
+		names = append(names, ident.ShellWord(string(n)))
+	}
+	if len(networks) > most {
+		names = append(names, "...")
 	}
 	return cmp.Or(strings.Join(names, ", "), "none")
-}
-
-func dataDirs(search Search, configs []config) []string {
-	var all []string
-	for _, dir := range search.DataDirs {
-		if abs, err := filepath.Abs(dir); err == nil {
-			dir = abs
-		}
-		all = append(all, dir)
-	}
-	if len(all) == 0 {
-		all = []string{store.DefaultDataDir}
-		for _, c := range configs {
-			all = append(all, filepath.Join("/", c.DataDir)) // runtimes run in /
-		}
-	}
-	var distinct []string
-	for _, dir := range all {
-		if !slices.ContainsFunc(distinct, func(d string) bool { return sameDir(d, dir) }) {
-			distinct = append(distinct, dir)
-		}
-	}
-	return distinct
-}
-
-func sameDir(a, b string) bool {
-	if filepath.Join("/", a) == filepath.Join("/", b) {
-		return true
-	}
-	infoA, errA := os.Stat(a)
-	infoB, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }

@@ -1,16 +1,20 @@
 package node
 
 import (
-	"errors"
-	"fmt"
-	"io/fs"
+	"cmp"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/cnicache"
+	"github.com/ipamlocal/ipam-local/internal/cachefile"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/platform"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -20,38 +24,6 @@ import (
 type Ranges struct {
 	netconf.Settings
 	Source string
-}
-
-// config is a user of host-local's files in a CNI config file.
-type config struct {
-	netconf.Usage
-	file string
-}
-
-// readConfigs reads what libcni would. One broken file does not hide the others.
-func readConfigs(dir string) (configs []config, warnings []error) {
-	entries, err := os.ReadDir(dir)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		warnings = append(warnings, err)
-	}
-	for _, entry := range entries {
-		if entry.IsDir() || !slices.Contains([]string{".conf", ".conflist", ".json"}, filepath.Ext(entry.Name())) {
-			continue
-		}
-		path := filepath.Join(dir, entry.Name())
-		data, err := textfile.Read(path, netconf.MaxSize)
-		var uses []netconf.Usage
-		if err == nil {
-			uses, err = netconf.Uses(data)
-		}
-		if err != nil {
-			warnings = append(warnings, fmt.Errorf("passing over %s: %w", path, err))
-		}
-		for _, use := range uses {
-			configs = append(configs, config{use, path})
-		}
-	}
-	return configs, warnings
 }
 
 // lastAdd returns what our last ADD noted, if anything.
@@ -64,48 +36,122 @@ func lastAdd(s *store.Store) Ranges {
 }
 
 // findRanges prefers what the last ADD used. host-local leaves no such note, so while
-// it serves a network, the ranges come from the config.
-func findRanges(s *store.Store, last Ranges, configs []config, cache []gc.CacheEntry) Ranges {
-	if last.Source == "" {
-		return configuredRanges(s, configs, cache)
+// it serves a network, the ranges come from the config. entry may be nil.
+func findRanges(s *store.Store, last Ranges, configs []Config, entry *gc.CacheEntry) Ranges {
+	if last.Source != "" && !s.LastAddUnrecorded() {
+		return last
 	}
-	if s.LastAddUnrecorded() {
-		if configured := configuredRanges(s, configs, cache); configured.Source != "" {
-			return configured
-		}
-	}
-	return last
-}
-
-func configuredRanges(s *store.Store, configs []config, cache []gc.CacheEntry) Ranges {
 	for _, c := range configs {
-		if c.Network == s.Network() && sameDir(c.DataDir, s.DataDir()) {
-			if ranges, ok := rangesOf(c.Usage, nil, c.file); ok {
-				return ranges
-			}
+		if ranges, ok := rangesOf(s, c.Usage, nil, c.File); ok {
+			return ranges
 		}
 	}
-	// Only the cache has ranges that the runtime passes with each call.
-	if i := slices.IndexFunc(cache, func(e gc.CacheEntry) bool { return e.Network == s.Network() && e.DataDir != "" }); i >= 0 {
-		if f, err := cnicache.Read(cache[i].File); err == nil {
-			uses, _ := netconf.Uses(f.Config)
+	// Only the cache has Multus's networks, and ranges that the runtime passes with each call.
+	if entry != nil {
+		if f, err := cachefile.Read(entry.File); err == nil {
+			uses, _ := netconf.UsesAs(f.Network, f.Config)
 			for _, use := range uses {
-				if ranges, ok := rangesOf(use, f.CapabilityArgs["ipRanges"], "libcni's cache"); ok {
+				if ranges, ok := rangesOf(s, use, f.CapabilityArgs["ipRanges"], "libcni's cache"); ok {
 					return ranges
 				}
 			}
 		}
 	}
-	return Ranges{}
+	return last
 }
 
-func rangesOf(use netconf.Usage, ipRanges []byte, source string) (Ranges, bool) {
-	settings, err := use.Settings(ipRanges)
-	if !use.Ours { // host-local knows none of these keys
-		settings.Cooldown, settings.Policy = 0, ""
+func rangesOf(s *store.Store, use netconf.Usage, ipRanges []byte, source string) (Ranges, bool) {
+	if use.Network != s.Network() {
+		return Ranges{}, false
+	}
+	var podCIDRs []netip.Prefix
+	if use.NeedsPodCIDRs() {
+		if podCIDRs, source = findPodCIDRs(s, use); len(podCIDRs) == 0 {
+			return Ranges{}, false
+		}
+	}
+	settings, err := use.Settings(ipRanges, podCIDRs)
+	if !use.Ours { // host-local knows none of these keys, but the collector keeps the history
+		settings.Cooldown, settings.Policy, settings.Sticky = 0, "", 0
 		for i := range settings.Sets {
 			settings.Sets[i].Exclude = nil
 		}
 	}
 	return Ranges{settings, source}, err == nil && len(settings.Sets) > 0
+}
+
+// findPodCIDRs returns the subnets that flannel or Calico fills in, and where it found them.
+func findPodCIDRs(s *store.Store, use netconf.Usage) ([]netip.Prefix, string) {
+	if use.Main == "flannel" {
+		subnetFile, savedDir := use.FlannelFiles()
+		if subnets := flannelSubnets(subnetFile); len(subnets) > 0 {
+			return subnets, subnetFile
+		}
+		return savedSubnets(s, savedDir), savedDir
+	}
+	// Calico keeps them in no file. It routes each to a blackhole, unless it is Canal,
+	// which leaves routing to flannel. Only a subnet with one of our files in it counts.
+	addrs, _ := s.Addresses()
+	unused := func(p netip.Prefix) bool { return !slices.ContainsFunc(addrs, p.Contains) }
+	if subnets := slices.DeleteFunc(flannelSubnets(platform.FlannelSubnetFile), unused); len(subnets) > 0 {
+		return subnets, platform.FlannelSubnetFile
+	}
+	return slices.DeleteFunc(blackholes(), unused), "Calico's blackhole routes"
+}
+
+func flannelSubnets(file string) (subnets []netip.Prefix) {
+	data, _ := textfile.Read(file, 1<<16)
+	for line := range strings.Lines(string(data)) {
+		key, value, _ := strings.Cut(strings.TrimSpace(line), "=")
+		if p, err := netip.ParsePrefix(value); err == nil && (key == "FLANNEL_SUBNET" || key == "FLANNEL_IPV6_SUBNET") {
+			subnets = append(subnets, p.Masked())
+		}
+	}
+	slices.SortStableFunc(subnets, func(a, b netip.Prefix) int { return a.Addr().BitLen() - b.Addr().BitLen() })
+	return subnets
+}
+
+// savedSubnets reads the newest config that flannel has saved for the network.
+func savedSubnets(s *store.Store, dir string) (subnets []netip.Prefix) {
+	for _, saved := range slices.Backward(readSavedConfigs(dir)) {
+		if settings, err := saved.Settings(nil, nil); err == nil && saved.Network == s.Network() {
+			for _, set := range settings.Sets {
+				subnets = append(subnets, set.Ranges[0].Subnet)
+			}
+			break
+		}
+	}
+	return subnets
+}
+
+// readSavedConfigs returns those that flannel keeps for its DELs, the oldest first.
+// Each file is named for its container.
+func readSavedConfigs(dir string) (saved []Config) {
+	entries, _ := os.ReadDir(dir)
+	modified := map[string]int64{}
+	for _, entry := range entries {
+		path := filepath.Join(dir, entry.Name())
+		if info, err := entry.Info(); err == nil {
+			modified[path] = info.ModTime().UnixNano()
+		}
+		data, _ := textfile.Read(path, netconf.MaxSize)
+		uses, _ := netconf.Uses(data)
+		for _, use := range uses {
+			saved = append(saved, Config{Usage: use, File: path})
+		}
+	}
+	slices.SortStableFunc(saved, func(a, b Config) int { return cmp.Compare(modified[a.File], modified[b.File]) })
+	return saved
+}
+
+// blackholes returns the destinations of such routes, the narrowest first.
+func blackholes() (subnets []netip.Prefix) {
+	routes, _ := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Type: unix.RTN_BLACKHOLE}, netlink.RT_FILTER_TYPE)
+	for _, route := range routes {
+		if p, err := netip.ParsePrefix(route.Dst.String()); err == nil && p.Bits() > 0 {
+			subnets = append(subnets, p)
+		}
+	}
+	slices.SortStableFunc(subnets, func(a, b netip.Prefix) int { return b.Bits() - a.Bits() })
+	return subnets
 }

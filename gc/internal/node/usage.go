@@ -4,8 +4,11 @@ import (
 	"math/big"
 	"net/netip"
 	"slices"
+	"sort"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -18,41 +21,93 @@ type Usage struct {
 	Outside Count
 	// Verdicts counts the findings that the run left standing.
 	Verdicts map[gc.Verdict]int
-	Orphans  int
-	Cooling  []store.Stamp
+	// Orphans counts reservations. Removable of them can be torn down by the flag.
+	Orphans, Removable int
+	// Withheld is the free addresses that are cooling, and then those that are set aside.
+	Withheld []Withheld
+	Counters map[eventlog.Counter]uint64
 }
 
 // Count is a number of reservations, and how many of them have leaked.
 type Count struct{ Used, Leaked int }
 
-// SetUsage is one range set. Capacity is Used, Cooling and Free together.
+// SetUsage is one range set. Capacity is Used, Cooling and Free together. The
+// addresses that are SetAside are among the free ones.
 type SetUsage struct {
 	iprange.Set
 	Count
-	Capacity, Free *big.Int
-	Cooling        int
+	Capacity, Free    *big.Int
+	Cooling, SetAside int
 }
 
-// Measure counts each network that has a directory or a finding. The report
-// must be of this node's targets.
+// State is why an address with no file is not the next to be given.
+type State string
+
+// The states.
+const (
+	Cooling  State = "cooling"
+	SetAside State = "set-aside"
+)
+
+// Withheld is an address that is kept for its last owner.
+type Withheld struct {
+	Addr  netip.Addr
+	State State
+	Left  time.Duration
+	// Owner may be only the start of the ID. Either it or Pod, which is
+	// NAMESPACE/NAME, may be unknown.
+	Owner store.ContainerID
+	Pod   string
+}
+
+// Measure counts each network, but for one that no config names and that holds nothing.
+// The report must be of this node's targets.
 func (n *Node) Measure(report *gc.Report) []Usage {
 	var all []Usage
 	for i, r := range report.Networks {
-		if r.Exists || len(r.Findings) > 0 {
-			all = append(all, measure(n.Networks[i], r.Findings))
+		u := measure(n.Networks[i], r.Findings)
+		if len(r.Findings)+len(u.Withheld) > 0 || u.Named || u.Configured || (r.Exists && u.InConfig) {
+			all = append(all, u)
 		}
 	}
 	return all
 }
 
+// setFinder finds the range set that hands an address out, without trying each in turn.
+type setFinder []rangeOfSet
+
+type rangeOfSet struct {
+	iprange.Range
+	set *SetUsage
+}
+
+func newSetFinder(sets []SetUsage) (f setFinder) {
+	for i := range sets {
+		for _, r := range sets[i].Ranges {
+			f = append(f, rangeOfSet{r, &sets[i]})
+		}
+	}
+	slices.SortFunc(f, func(a, b rangeOfSet) int { return a.First.Compare(b.First) })
+	return f
+}
+
+func (f setFinder) find(a netip.Addr) *SetUsage {
+	i := sort.Search(len(f), func(i int) bool { return !f[i].Last.Less(a) })
+	if i == len(f) || !f[i].Contains(a) || a == f[i].Gateway {
+		return nil
+	}
+	if _, excluded := f[i].set.Exclude.Find(a); excluded {
+		return nil
+	}
+	return f[i].set
+}
+
 func measure(network Network, findings []gc.Finding) Usage {
-	u := Usage{Network: network, Verdicts: map[gc.Verdict]int{}}
+	u := Usage{Network: network, Verdicts: map[gc.Verdict]int{}, Counters: network.Store.Counters()}
 	for _, set := range network.Sets {
 		u.Sets = append(u.Sets, SetUsage{Set: set, Capacity: capacity(set)})
 	}
-	setOf := func(a netip.Addr) int {
-		return slices.IndexFunc(u.Sets, func(s SetUsage) bool { return s.Usable(a) })
-	}
+	sets := newSetFinder(u.Sets)
 	var taken []netip.Addr
 	for _, f := range findings {
 		if f.Action == gc.Released || f.Action == gc.TornDown {
@@ -65,51 +120,64 @@ func measure(network Network, findings []gc.Finding) Usage {
 		if f.Orphan {
 			u.Orphans++
 		}
+		if f.Removable {
+			u.Removable++
+		}
 		if !f.Reserved() {
 			continue
 		}
 		taken = append(taken, f.Addr)
 		count := &u.Outside
-		if i := setOf(f.Addr); i >= 0 {
-			count = &u.Sets[i].Count
+		if set := sets.find(f.Addr); set != nil {
+			count = &set.Count
 		}
 		count.Used++
 		if f.Verdict == gc.Leaked {
 			count.Leaked++
 		}
 	}
-	for _, stamp := range network.Store.Cooling(network.Ranges.Cooldown).Stamps() {
-		_, reserved := slices.BinarySearchFunc(taken, stamp.Addr, netip.Addr.Compare)
-		if i := setOf(stamp.Addr); i >= 0 && !reserved {
-			u.Sets[i].Cooling++
-			u.Cooling = append(u.Cooling, stamp)
-		}
-	}
+	u.countWithheld(sets, taken)
 	for i, s := range u.Sets {
 		u.Sets[i].Free = new(big.Int).Sub(s.Capacity, big.NewInt(int64(s.Used+s.Cooling)))
 	}
 	return u
 }
 
-// capacity is how many addresses the set can hand out.
-func capacity(set iprange.Set) *big.Int {
-	total := new(big.Int)
-	for _, r := range set.Ranges {
-		total.Add(total, size(r.Span))
-		for _, gap := range iprange.Merge(append(slices.Clone(set.Exclude), iprange.One(r.Gateway))) {
-			if gap.Overlaps(r.Span) {
-				total.Sub(total, size(iprange.Span{
-					First: slices.MaxFunc([]netip.Addr{gap.First, r.First}, netip.Addr.Compare),
-					Last:  slices.MinFunc([]netip.Addr{gap.Last, r.Last}, netip.Addr.Compare),
-				}))
-			}
+// countWithheld shows an address that is both cooling and set aside as cooling.
+func (u *Usage) countWithheld(sets setFinder, taken []netip.Addr) {
+	cooling := map[netip.Addr]bool{}
+	freeIn := func(a netip.Addr) *SetUsage {
+		if _, reserved := slices.BinarySearchFunc(taken, a, netip.Addr.Compare); reserved || cooling[a] {
+			return nil
+		}
+		return sets.find(a)
+	}
+	sticky, pods := u.Store.StickyAddresses(), map[netip.Addr]string{}
+	for _, s := range sticky {
+		pods[s.Addr] = s.Pod
+	}
+	for _, stamp := range u.Store.Cooling(u.Ranges.Cooldown).Stamps() {
+		if set := freeIn(stamp.Addr); set != nil {
+			set.Cooling++
+			cooling[stamp.Addr] = true
+			u.Withheld = append(u.Withheld, Withheld{stamp.Addr, Cooling, stamp.Left, stamp.HeldBy, pods[stamp.Addr]})
 		}
 	}
-	return total
+	for _, s := range sticky {
+		if set := freeIn(s.Addr); set != nil && s.Released {
+			set.SetAside++
+			u.Withheld = append(u.Withheld, Withheld{Addr: s.Addr, State: SetAside, Left: s.Left, Pod: s.Pod})
+		}
+	}
 }
 
-func size(s iprange.Span) *big.Int {
-	n := new(big.Int).SetBytes(s.Last.AsSlice())
-	n.Sub(n, new(big.Int).SetBytes(s.First.AsSlice()))
-	return n.Add(n, big.NewInt(1))
+// capacity is how many addresses the set can hand out, exactly.
+func capacity(set iprange.Set) *big.Int {
+	total, number := new(big.Int), new(big.Int)
+	for span := range set.UsableSpans() {
+		total.Add(total, number.SetBytes(span.Last.AsSlice()))
+		total.Sub(total, number.SetBytes(span.First.AsSlice()))
+		total.Add(total, number.SetInt64(1))
+	}
+	return total
 }

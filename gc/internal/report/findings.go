@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -16,6 +17,8 @@ type Findings struct {
 	*gc.Report
 	// Wanted is nil to show all.
 	Wanted func(*gc.Finding) bool
+	// Withheld is set only by list.
+	Withheld []Withheld
 }
 
 // All yields each wanted finding with its network.
@@ -69,10 +72,7 @@ func (st Style) Table(w io.Writer, fs Findings, withAction bool) error {
 	return st.table(w, header, func(yield func([]cell) bool) {
 		row := make([]cell, 0, len(header))
 		for s, f := range fs.All() {
-			pod, age := "-", "-"
-			if f.Pod.Name != "" {
-				pod = f.Pod.Namespace + "/" + f.Pod.Name
-			}
+			pod, age := cmp.Or(ident.FullName(f.Pod), "-"), "-"
 			if f.Reserved() {
 				age = shortDuration(f.Age)
 			}
@@ -113,7 +113,7 @@ func Summary(fs Findings, dryRun bool) string {
 			reservations++
 		}
 	}
-	line := plural(reservations, "reservation") + " in " + plural(networks, "network")
+	line := Plural(reservations, "reservation") + " in " + Plural(networks, "network")
 	if counts := verdictCounts(verdicts); counts != "" {
 		line += ": " + counts
 	}
@@ -125,6 +125,8 @@ func Summary(fs Findings, dryRun bool) string {
 	}
 	if fs.Doubt != nil {
 		done = append(done, "freed nothing, as the runtime or the kernel could not be asked")
+	} else if fs.Unseen != nil {
+		done = append(done, "kept all that this process could not have seen")
 	}
 	line += "; " + cmp.Or(strings.Join(done, ", "), "nothing to do")
 	if dryRun {

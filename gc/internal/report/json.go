@@ -8,6 +8,9 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -36,11 +39,28 @@ type Pod struct {
 	UID       store.PodUID `json:"uid"`
 }
 
+// PodOf returns nil for no pod.
+func PodOf(pod store.Pod) *Pod {
+	if pod == (store.Pod{}) {
+		return nil
+	}
+	return (*Pod)(&pod)
+}
+
+func (p *Pod) fullName() string {
+	if p == nil {
+		return ""
+	}
+	return ident.FullName(store.Pod(*p))
+}
+
 // Outcome opens every document.
 type Outcome struct {
 	// Complete is false if a witness is missing.
 	Complete bool     `json:"complete"`
 	Errors   []string `json:"errors"`
+	// KernelOnly is set if no runtime was asked.
+	KernelOnly bool `json:"kernelOnly,omitempty"`
 }
 
 // Document is the output of a run, of list and of release.
@@ -49,13 +69,15 @@ type Document struct {
 	DryRun   bool               `json:"dryRun"`
 	Verdicts map[gc.Verdict]int `json:"verdicts"`
 	Actions  map[gc.Action]int  `json:"actions"`
+	// Withheld is only in the output of list.
+	Withheld []Withheld `json:"withheld,omitempty"`
 	// Findings is written by [WriteJSON] one at a time.
 	Findings []Finding `json:"findings,omitempty"`
 }
 
 // WriteJSON writes a [Document], with one finding to a line.
 func WriteJSON(w io.Writer, outcome Outcome, fs Findings, dryRun bool) error {
-	doc := Document{Outcome: outcome, DryRun: dryRun}
+	doc := Document{Outcome: outcome, DryRun: dryRun, Withheld: fs.Withheld}
 	doc.Verdicts, doc.Actions = fs.Tally()
 	head, err := json.Marshal(doc)
 	if err != nil {
@@ -67,10 +89,7 @@ func WriteJSON(w io.Writer, outcome Outcome, fs Findings, dryRun bool) error {
 	for s, f := range fs.All() {
 		item := Finding{
 			Network: s.Network(), DataDir: s.DataDir(), Address: f.Addr, Owner: f.Owner.ID, IfName: f.Owner.IfName,
-			AgeSeconds: int64(f.Age.Seconds()), Verdict: f.Verdict, Reason: f.Reason, Orphan: f.Orphan, Action: f.Action,
-		}
-		if f.Pod != (store.Pod{}) {
-			item.Pod = (*Pod)(&f.Pod)
+			AgeSeconds: int64(f.Age.Seconds()), Verdict: f.Verdict, Reason: f.Reason, Orphan: f.Orphan, Action: f.Action, Pod: PodOf(f.Pod),
 		}
 		line, err := json.Marshal(item)
 		if err != nil {
@@ -88,19 +107,25 @@ func WriteJSON(w io.Writer, outcome Outcome, fs Findings, dryRun bool) error {
 type StatusDocument struct {
 	Outcome
 	Networks []NetworkStatus `json:"networks"`
+	Plugin   swap.Status     `json:"plugin"`
 }
 
 // NetworkStatus is one network. Its settings are null or empty if unknown.
 type NetworkStatus struct {
-	Network         store.Network      `json:"network"`
-	DataDir         string             `json:"dataDir"`
-	RangesFrom      string             `json:"rangesFrom"`
-	CooldownSeconds *float64           `json:"cooldownSeconds"`
-	CooldownPolicy  netconf.Policy     `json:"cooldownPolicy"`
-	RangeSets       []SetStatus        `json:"rangeSets"`
-	Outside         Count              `json:"outside"`
-	Verdicts        map[gc.Verdict]int `json:"verdicts"`
-	Orphans         int                `json:"orphans"`
+	Network         store.Network               `json:"network"`
+	DataDir         string                      `json:"dataDir"`
+	RangesFrom      string                      `json:"rangesFrom"`
+	CooldownSeconds *float64                    `json:"cooldownSeconds"`
+	CooldownPolicy  netconf.Policy              `json:"cooldownPolicy"`
+	RangeSets       []SetStatus                 `json:"rangeSets"`
+	Outside         Count                       `json:"outside"`
+	Verdicts        map[gc.Verdict]int          `json:"verdicts"`
+	Orphans         int                         `json:"orphans"`
+	StickySeconds   float64                     `json:"stickySeconds"`
+	Reclaims        uint64                      `json:"reclaims"`
+	LostDELs        uint64                      `json:"lostDels"`
+	RefusedADDs     map[eventlog.Counter]uint64 `json:"refusedAdds"`
+	Advice          []string                    `json:"advice"`
 }
 
 // Count is a number of reservations. Leaked is null if a witness is missing.
@@ -115,29 +140,37 @@ type SetStatus struct {
 	Ranges   []string `json:"ranges"`
 	Capacity string   `json:"capacity"`
 	Count
-	Cooling int    `json:"cooling"`
-	Free    string `json:"free"`
+	Cooling  int    `json:"cooling"`
+	Free     string `json:"free"`
+	SetAside int    `json:"setAside"`
 }
 
 // WriteStatusJSON writes a [StatusDocument].
-func WriteStatusJSON(w io.Writer, outcome Outcome, usage []node.Usage) error {
+func WriteStatusJSON(w io.Writer, outcome Outcome, status Status, plugin swap.Status) error {
 	count := func(c node.Count) Count {
 		if outcome.Complete {
 			return Count{c.Used, &c.Leaked}
 		}
 		return Count{Used: c.Used}
 	}
-	doc := StatusDocument{Outcome: outcome, Networks: []NetworkStatus{}}
-	for _, u := range usage {
+	doc := StatusDocument{Outcome: outcome, Networks: []NetworkStatus{}, Plugin: plugin}
+	for _, u := range status.Usage {
 		n := NetworkStatus{
 			Network: u.Store.Network(), DataDir: u.Store.DataDir(), RangesFrom: u.Source, CooldownPolicy: u.Policy,
 			RangeSets: []SetStatus{}, Outside: count(u.Outside), Verdicts: u.Verdicts, Orphans: u.Orphans,
+			StickySeconds: u.Sticky.Seconds(), Reclaims: u.Counters[eventlog.Reclaims], LostDELs: u.Counters[eventlog.LostDELs],
+			RefusedADDs: map[eventlog.Counter]uint64{}, Advice: Advice(u, status.Flags, status.Now),
+		}
+		for _, cause := range eventlog.Refusals() {
+			if count := u.Counters[cause]; count > 0 {
+				n.RefusedADDs[cause] = count
+			}
 		}
 		if u.Source != "" {
 			n.CooldownSeconds = new(u.Ranges.Cooldown.Seconds())
 		}
 		for _, s := range u.Sets {
-			set := SetStatus{Capacity: s.Capacity.String(), Count: count(s.Count), Cooling: s.Cooling, Free: s.Free.String()}
+			set := SetStatus{Capacity: s.Capacity.String(), Count: count(s.Count), Cooling: s.Cooling, Free: s.Free.String(), SetAside: s.SetAside}
 			for _, r := range s.Ranges {
 				set.Ranges = append(set.Ranges, r.String())
 			}
@@ -145,6 +178,16 @@ func WriteStatusJSON(w io.Writer, outcome Outcome, usage []node.Usage) error {
 		}
 		doc.Networks = append(doc.Networks, n)
 	}
+	return WriteIndented(w, doc)
+}
+
+// document is any command's output, all of which open with an [Outcome].
+type document interface{ isDocument() }
+
+func (Outcome) isDocument() {}
+
+// WriteIndented writes a document for people to read too.
+func WriteIndented(w io.Writer, doc document) error {
 	encoder := json.NewEncoder(w)
 	encoder.SetIndent("", "  ")
 	return encoder.Encode(doc)

@@ -8,23 +8,30 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// Status writes how full each network is and what to do next. Without all the
-// witnesses, the number of leaks is unknown.
-func (st Style) Status(w io.Writer, usage []node.Usage, leaksKnown bool) error {
-	if len(usage) == 0 {
+// Status is what the command of that name shows.
+type Status struct {
+	Usage []node.Usage
+	// LeaksKnown is false if a witness is missing.
+	LeaksKnown bool
+	Flags      Flags
+	Now        store.Instant
+}
+
+// Status writes how full each network is and what to do next.
+func (st Style) Status(w io.Writer, status Status) error {
+	if len(status.Usage) == 0 {
 		_, err := fmt.Fprintln(w, "no networks found; if the CNI config sets a dataDir, pass it as --data-dir")
 		return err
 	}
 	leaked := func(c node.Count) cell {
 		switch {
-		case !leaksKnown:
+		case !status.LeaksKnown:
 			return cell{"unknown", yellow}
 		case c.Leaked > 0:
 			return cell{strconv.Itoa(c.Leaked), red}
@@ -32,7 +39,7 @@ func (st Style) Status(w io.Writer, usage []node.Usage, leaksKnown bool) error {
 		return cell{text: "0"}
 	}
 	var out strings.Builder
-	for i, u := range usage {
+	for i, u := range status.Usage {
 		if i > 0 {
 			out.WriteString("\n")
 		}
@@ -54,8 +61,11 @@ func (st Style) Status(w io.Writer, usage []node.Usage, leaksKnown bool) error {
 			return err
 		}
 		fmt.Fprintln(&out, "verdicts:", cmp.Or(verdictCounts(u.Verdicts), "none"))
-		for _, hint := range hints(u) {
-			fmt.Fprintln(&out, "next:", hint)
+		for _, line := range totals(u) {
+			fmt.Fprintln(&out, line)
+		}
+		for _, hint := range Advice(u, status.Flags, status.Now) {
+			fmt.Fprintln(&out, "next:", Escape(hint))
 		}
 	}
 	_, err := io.WriteString(w, out.String())
@@ -64,13 +74,17 @@ func (st Style) Status(w io.Writer, usage []node.Usage, leaksKnown bool) error {
 
 func heading(u node.Usage) string {
 	text := fmt.Sprintf("network %s in %s: ", u.Store.Network(), u.Store.DataDir())
+	sticky := ""
+	if u.Sticky > 0 {
+		sticky = "sticky " + u.Sticky.String() + ", "
+	}
 	switch {
 	case u.Source == "":
 		return text + "ranges and cooldown unknown"
 	case u.Ranges.Cooldown == 0:
-		return text + "no cooldown, ranges from " + u.Source
+		return text + "no cooldown, " + sticky + "ranges from " + u.Source
 	}
-	return text + fmt.Sprintf("cooldown %s (%s), ranges from %s", u.Ranges.Cooldown, u.Policy, u.Source)
+	return text + fmt.Sprintf("cooldown %s (%s), %sranges from %s", u.Ranges.Cooldown, u.Policy, sticky, u.Source)
 }
 
 // bar draws used addresses as # and cooling ones as ~. It is full only when
@@ -96,29 +110,27 @@ func bar(s node.SetUsage) cell {
 	return c
 }
 
-func hints(u node.Usage) []string {
-	var hints []string
-	add := func(n int, text string) {
-		if n > 0 {
-			hints = append(hints, strconv.Itoa(n)+" "+text)
-		}
-	}
-	add(u.Verdicts[gc.Leaked], "leaked: ipam-gc frees them")
-	add(u.Verdicts[gc.Missing], "missing: ipam-gc restores them")
-	add(u.Verdicts[gc.Conflict], "in conflict: ipam-gc list ADDRESS names the two pods; delete both")
-	add(u.Orphans, "held by orphans: ipam-gc --teardown-orphans removes them")
-	add(u.Verdicts[gc.Young], "too young to judge: ipam-gc --grace 0s frees those that have leaked")
-	add(u.Verdicts[gc.Foreign], "foreign: ipam-gc list foreign names their owners; ipam-gc release frees one")
-	add(u.Verdicts[gc.Unverified], "unverified: ipam-gc list unverified says what is missing")
+// totals has a line each, if there is anything to say, for the addresses that are set
+// aside, for what has been healed, and for refused ADDs.
+func totals(u node.Usage) (lines []string) {
+	setAside := 0
 	for _, s := range u.Sets {
-		if s.Free.Sign() > 0 {
-			continue
-		}
-		if i := slices.IndexFunc(u.Cooling, func(stamp store.Stamp) bool { return s.Usable(stamp.Addr) }); i >= 0 {
-			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Cooling[i].Left+time.Second-1)+", and kubelet tries again by itself")
-		} else if len(hints) == 0 {
-			add(s.Used, "in use, and none free: move pods away, or give the node a larger range")
+		setAside += s.SetAside
+	}
+	if setAside > 0 {
+		lines = append(lines, fmt.Sprintf("set aside: %d of the free addresses, for pods that may come back", setAside))
+	}
+	if lost := u.Counters[eventlog.LostDELs]; lost > 0 {
+		lines = append(lines, fmt.Sprintf("healed: %d lost DELs so far, %d of them reclaimed by the plugin", lost, u.Counters[eventlog.Reclaims]))
+	}
+	var refused []string
+	for _, cause := range eventlog.Refusals() {
+		if n := u.Counters[cause]; n > 0 {
+			refused = append(refused, fmt.Sprint(n, " ", cause))
 		}
 	}
-	return hints
+	if len(refused) > 0 {
+		lines = append(lines, "refused ADDs so far: "+strings.Join(refused, ", "))
+	}
+	return lines
 }

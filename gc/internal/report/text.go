@@ -74,6 +74,16 @@ func cells(texts ...string) []cell {
 	return row
 }
 
+// longestCell keeps a name or an ID of any length from flooding a table. JSON has all of it.
+const longestCell = 1024
+
+func cellText(text string) string {
+	if len(text) > longestCell {
+		text = strings.ToValidUTF8(text[:longestCell], "") + "..."
+	}
+	return Escape(text)
+}
+
 // widestColumn keeps one huge owner from padding every row to its width.
 const widestColumn = 80
 
@@ -83,7 +93,7 @@ func (st Style) table(w io.Writer, header []string, rows iter.Seq[[]cell]) error
 	widths, empty := make([]int, len(header)), true
 	measure := func(row []cell) {
 		for i, c := range row {
-			widths[i] = min(max(widths[i], utf8.RuneCountInString(Escape(c.text))), widestColumn)
+			widths[i] = min(max(widths[i], utf8.RuneCountInString(cellText(c.text))), widestColumn)
 		}
 	}
 	measure(cells(header...))
@@ -97,7 +107,7 @@ func (st Style) table(w io.Writer, header []string, rows iter.Seq[[]cell]) error
 	out, spaces := bufio.NewWriterSize(w, 64<<10), strings.Repeat(" ", widestColumn+2)
 	write := func(row []cell) {
 		for i, c := range row {
-			text := Escape(c.text)
+			text := cellText(c.text)
 			padding := spaces[:max(widths[i]-utf8.RuneCountInString(text), 0)+2]
 			if st.Colour && c.colour != "" {
 				text = "\x1b[" + string(c.colour) + "m" + text + "\x1b[0m"
@@ -139,7 +149,8 @@ func shortNumber(n *big.Int) string {
 	return strings.Replace(fmt.Sprintf("%.1e", f), "e+", "e", 1)
 }
 
-func plural(n int, noun string) string {
+// Plural counts a noun.
+func Plural(n int, noun string) string {
 	if n != 1 {
 		noun += "s"
 	}

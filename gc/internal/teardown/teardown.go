@@ -8,6 +8,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
@@ -15,13 +16,12 @@ import (
 	"github.com/containernetworking/cni/pkg/version"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/cnicache"
+	"github.com/ipamlocal/ipam-local/internal/cachefile"
 )
 
 // Replayer replays DELs from libcni's cache.
 type Replayer struct {
-	BinDirs  []string
-	CacheDir string
+	BinDirs []string
 	// Timeout is for one sandbox.
 	Timeout time.Duration
 	Stderr  io.Writer
@@ -40,18 +40,21 @@ func (*pluginRunner) FindInPath(plugin string, paths []string) (string, error) {
 	return path, nil
 }
 
-// Sandbox deletes every attachment and then, if all went well, unpins the netns.
+// Sandbox deletes every attachment and then, if all went well, unpins the netns,
+// unless that is empty.
 // A signal does not cut it short: half a DEL helps nobody.
 func (r Replayer) Sandbox(ctx context.Context, attachments []*gc.CacheEntry, netns string) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), r.Timeout)
 	defer cancel()
-	cni := libcni.NewCNIConfigWithCacheDir(r.BinDirs, r.CacheDir, &pluginRunner{RawExec: invoke.RawExec{Stderr: r.Stderr}})
+	runner := &pluginRunner{RawExec: invoke.RawExec{Stderr: r.Stderr}}
 	var errs []error
 	for _, a := range attachments {
-		// An entry that is gone was replayed by a run that overlaps ours.
+		// The runtime's own entry comes first. If that is for Multus, its DEL has
+		// removed the entries of its delegates.
 		if _, err := os.Lstat(a.File); errors.Is(err, fs.ErrNotExist) {
 			continue
 		}
+		cni := libcni.NewCNIConfigWithCacheDir(r.BinDirs, filepath.Dir(filepath.Dir(a.File)), runner)
 		if err := replay(ctx, cni, a.File); err != nil {
 			errs = append(errs, fmt.Errorf("DEL on network %s: %w", a.Network, err))
 		}
@@ -63,7 +66,7 @@ func (r Replayer) Sandbox(ctx context.Context, attachments []*gc.CacheEntry, net
 }
 
 func replay(ctx context.Context, cni libcni.CNI, path string) error {
-	f, err := cnicache.Read(path)
+	f, err := cachefile.Read(path)
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"net"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -29,17 +28,19 @@ func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) erro
 	if err != nil {
 		return err
 	}
-	s, err := store.Open(req.conf.DataDir, req.conf.Network, p.Clock)
-	if err != nil {
+	if req.store, err = p.open(req.conf.Location); err != nil {
 		return err
 	}
-	addrs, err := p.allocate(ctx, s, req)
-	if err != nil {
+	healer := p.healer(req.store, req.conf.LockTimeout, req.conf.Sets)
+	if err := p.allocate(ctx, healer, req); err != nil {
+		if cause, ok := counterFor(err); ok {
+			req.store.LogRefusal(req.owner, req.pod, cause)
+		}
 		return err
 	}
 
 	result := &current.Result{CNIVersion: current.ImplementedSpecVersion, Routes: req.conf.Routes, DNS: dns}
-	for i, addr := range addrs {
+	for i, addr := range req.granted() {
 		r, _ := req.conf.Sets[i].RangeOf(addr)
 		result.IPs = append(result.IPs, &current.IPConfig{
 			Address: net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(r.Subnet.Bits(), addr.BitLen())},
@@ -51,8 +52,9 @@ func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) erro
 		err = converted.PrintTo(out)
 	}
 	if err != nil { // nobody has learnt of the addresses
-		return errors.Join(err, s.Update(ctx, req.conf.LockTimeout, req.undo))
+		return errors.Join(err, req.store.Update(ctx, req.conf.LockTimeout, req.undo))
 	}
+	req.reclaimEarly(ctx, healer)
 	return nil
 }
 
@@ -67,12 +69,15 @@ func (p Plugin) newRequest(args *skel.CmdArgs) (*request, error) {
 		return nil, err
 	}
 	if len(conf.Sets) == 0 {
-		return nil, &netconf.Error{Msg: "no IP ranges specified", Details: "set ipam.subnet or ipam.ranges, or have the runtime pass ipRanges"}
+		return nil, netconf.NoRanges()
 	}
 	if asked.IsValid() {
 		conf.Requested = slices.Insert(conf.Requested, 0, asked)
 	}
-	req := &request{conf: conf, owner: ownerOf(args), pod: netconf.PodInArgs(args.Args), netns: p.Kernel.Identify(args.Netns)}
+	if !conf.PolicyIsSet && netconf.NeverRetries(ownerOf(args).ID, args.Args) {
+		conf.Policy = netconf.Wait
+	}
+	req := &request{conf: conf, owner: ownerOf(args), pod: netconf.PodInArgs(args.Args), netns: p.Kernel.Identify(args.Netns, ownerOf(args).IfName)}
 	// skel makes this check only after the ADD, and leaves the reservation behind.
 	own := req.netns.Inode != 0 && req.netns.Inode == req.netns.SeenFrom.Net
 	if own && args.NetnsOverride != "1" && !strings.EqualFold(args.NetnsOverride, "true") {
@@ -81,49 +86,58 @@ func (p Plugin) newRequest(args *skel.CmdArgs) (*request, error) {
 	return req, nil
 }
 
-// allocate tries under the lock, and between tries looks, without the lock, for
-// dead sandboxes that stand in the way. Each remedy is used once.
-func (p Plugin) allocate(ctx context.Context, s *store.Store, req *request) ([]netip.Addr, error) {
-	req.mayRestart, req.mayReclaim = true, req.conf.Reclaim
-	var troubles []error
+// allocate tries under the lock. When something stands in the way, it deals with that
+// outside the lock and tries again. Each remedy but waiting is used only once.
+func (p Plugin) allocate(ctx context.Context, h gc.Healer, req *request) error {
+	req.mayRestart, req.mayReclaim, req.mayReclaimPredecessor = true, req.conf.Reclaim, req.conf.Reclaim
+	if req.conf.Policy == netconf.Wait {
+		req.mayWait = req.conf.Cooldown
+	}
+	var lookErrs []error
 	for {
-		err := s.Update(ctx, req.conf.LockTimeout, req.try)
-		if err == nil {
-			return req.granted(), nil
-		}
-		refused, ok := errors.AsType[*refusal](err)
-		if !ok {
-			return nil, err
-		}
-		switch {
-		case !req.hasRemedy(refused):
-			if trouble := errors.Join(troubles...); trouble != nil {
-				refused.details += "; could not look for dead sandboxes: " + strings.ReplaceAll(trouble.Error(), "\n", "; ")
+		err := req.store.Update(ctx, req.conf.LockTimeout, req.try)
+		if why, ok := errors.AsType[*needsRecovery](err); ok {
+			req.noticedChange = true
+			err = req.recoverFiles(ctx, h, why)
+			req.recovered = req.recovered || err != nil
+		} else if refused, ok := errors.AsType[*refusal](err); !ok {
+			return err
+		} else if req.hasRemedy(refused) {
+			err = p.remedy(ctx, h, req, refused)
+		} else {
+			if lookErr := errors.Join(lookErrs...); lookErr != nil {
+				refused.details += "; could not look for dead sandboxes: " + strings.ReplaceAll(lookErr.Error(), "\n", "; ")
 			}
-			return nil, err
-		case refused.cause == repeated:
-			req.mayRestart = false
-			req.dead, err = gc.ProvablyDead(ctx, p.Kernel, p.Clock(), refused.obstacles)
-		default:
-			req.mayReclaim = false
-			err = p.reclaim(ctx, s, req, refused)
+			return err
 		}
 		if _, stuck := errors.AsType[*store.LockTimeoutError](err); stuck {
-			return nil, err
+			return err
 		}
-		troubles = append(troubles, err)
+		lookErrs = append(lookErrs, err)
 	}
 }
 
-// reclaim frees the provably dead reservations of other attachments.
-func (p Plugin) reclaim(ctx context.Context, s *store.Store, req *request, refused *refusal) error {
-	if refused.cause == unavailable {
-		if dead, err := gc.ProvablyDead(ctx, p.Kernel, p.Clock(), refused.obstacles); len(dead) == 0 {
-			return err
+// remedy does what may let the next try succeed.
+func (p Plugin) remedy(ctx context.Context, h gc.Healer, req *request, refused *refusal) (err error) {
+	switch {
+	case refused.cause == repeated:
+		req.mayRestart = false
+		req.dead, err = h.Dead(ctx, among(refused.obstacles))
+	case refused.cause == predecessor:
+		req.mayReclaimPredecessor = false
+		err = h.Reclaim(ctx, among(refused.obstacles))
+	case req.mayReclaim:
+		req.mayReclaim = false
+		refusedAt := p.Clock().Uptime
+		if refused.cause == unavailable { // while its holder lives, freeing others is no use
+			if dead, err := h.Dead(ctx, among(refused.obstacles)); len(dead) == 0 {
+				return err
+			}
 		}
+		err = req.reclaim(ctx, h, refusedAt, turnTimeout)
+	default:
+		req.mayWait -= refused.wait
+		p.Sleep(refused.wait)
 	}
-	snap, readErr := s.Snapshot(ctx)
-	others := slices.DeleteFunc(snap.Reservations, func(r store.Reservation) bool { return r.Owner == req.owner })
-	dead, err := gc.ProvablyDead(ctx, p.Kernel, p.Clock(), others)
-	return errors.Join(readErr, err, gc.Free(ctx, s, req.conf.LockTimeout, dead))
+	return err
 }

@@ -4,9 +4,12 @@ import (
 	"errors"
 	"io/fs"
 	"strings"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
@@ -66,6 +69,7 @@ const (
 	badRequest  cause = iota // nothing that the store holds could change the answer
 	repeated                 // the attachment has an address already
 	unavailable              // a requested address is taken
+	predecessor              // an earlier pod of this name has the sticky address; never final
 	full
 	onlyCooling
 )
@@ -76,6 +80,8 @@ type refusal struct {
 	msg, details string
 	// obstacles are the reservations whose death would change the answer.
 	obstacles []store.Reservation
+	// wait is how soon a cooling address is free.
+	wait time.Duration
 }
 
 func (r *refusal) Error() string { return r.msg }
@@ -84,11 +90,27 @@ func noAddresses(set iprange.Set) string {
 	return "no IP addresses available in range set: " + set.String()
 }
 
+// counterFor returns the counter of an ADD that failed with err, if it has one.
+func counterFor(err error) (eventlog.Counter, bool) {
+	if refused, ok := errors.AsType[*refusal](err); ok {
+		return [...]eventlog.Counter{
+			badRequest: eventlog.RefusedBadRequest, repeated: eventlog.RefusedRepeated, unavailable: eventlog.RefusedUnavailable,
+			full: eventlog.RefusedFull, onlyCooling: eventlog.RefusedCooling,
+		}[refused.cause], true
+	}
+	_, timedOut := errors.AsType[*store.LockTimeoutError](err)
+	return eventlog.RefusedLockTimeout, timedOut
+}
+
 // advice names the command that explains a full range.
 func advice(conf *netconf.Config) string {
-	command := "ipam-gc status --network " + string(conf.Network)
+	return "to see who holds them, run: " + command(conf, "status")
+}
+
+func command(conf *netconf.Config, words string) string {
+	text := "ipam-gc " + words + " --network " + string(conf.Network)
 	if conf.DataDir != store.DefaultDataDir {
-		command += " --data-dir " + conf.DataDir
+		text += " --data-dir " + ident.ShellWord(conf.DataDir)
 	}
-	return "to see who holds them, run: " + command
+	return text
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/cnicache"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
@@ -24,7 +24,7 @@ import (
 // Kernel is the collector's view, and what ADD needs to make a record.
 type Kernel interface {
 	gc.Kernel
-	Identify(netnsPath string) store.NetNS
+	Identify(netnsPath string, ifName store.IfName) store.NetNS
 }
 
 // Plugin is the verbs with what they need from outside.
@@ -32,8 +32,8 @@ type Plugin struct {
 	Clock  store.Clock
 	Sleep  func(time.Duration)
 	Kernel Kernel
-	// CacheDir is libcni's. GC looks there for the netns of a file with no record.
-	CacheDir string
+	// ReadCache reads libcni's cache, which says where the netns of a file with no record is.
+	ReadCache func() ([]gc.CacheEntry, error)
 }
 
 func ownerOf(args *skel.CmdArgs) store.Owner {
@@ -45,8 +45,16 @@ func (p Plugin) locate(args *skel.CmdArgs) (*store.Store, netconf.Location, erro
 	if err != nil {
 		return nil, where, err
 	}
-	s, err := store.Open(where.DataDir, where.Network, p.Clock)
+	s, err := p.open(where)
 	return s, where, err
+}
+
+func (p Plugin) open(where netconf.Location) (*store.Store, error) {
+	s, err := store.Open(where.DataDir, where.Network, p.Clock)
+	if err != nil {
+		return nil, err
+	}
+	return s.With(store.Options(where.Options)), nil
 }
 
 // Del releases all that it can of what the attachment holds, by owner alone.
@@ -61,7 +69,7 @@ func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 		errs := []error{err}
 		for _, r := range owned {
 			if !belongsElsewhere(r, owned) {
-				_, err := tx.Release(r, pod.UID)
+				_, err := tx.ReleaseAs(store.Ending{By: eventlog.ByDel, Pod: pod}, r)
 				errs = append(errs, err)
 			}
 		}
@@ -117,25 +125,18 @@ func (p Plugin) GC(ctx context.Context, args *skel.CmdArgs) error {
 	for _, a := range attachments {
 		valid[a.ID] = append(valid[a.ID], a)
 	}
-	snap, readErr := s.Snapshot(ctx)
-	unlisted := slices.DeleteFunc(snap.Reservations, func(r store.Reservation) bool {
-		return slices.ContainsFunc(valid[r.Owner.ID], func(a store.Owner) bool { return a.IfName == "" || r.Owner.Covers(a) })
+	return p.healer(s, where.LockTimeout, nil).ReleaseDisowned(ctx, func(r store.Reservation) bool {
+		return !slices.ContainsFunc(valid[r.Owner.ID], func(a store.Owner) bool { return a.IfName == "" || r.Owner.Covers(a) })
 	})
-	if len(unlisted) == 0 {
-		return readErr
-	}
-	cache, _ := cnicache.ReadAll(p.CacheDir) // a runtime may keep it elsewhere, so it is optional
-	unused, err := gc.NotHeld(ctx, p.Kernel, p.Clock, p.Sleep, where.Network, unlisted, cache)
-	return errors.Join(readErr, err, gc.Free(ctx, s, where.LockTimeout, unused))
 }
 
 // Status never takes the lock: containerd asks on every kubelet poll, with no timeout.
 func (p Plugin) Status(ctx context.Context, args *skel.CmdArgs) error {
-	conf, err := netconf.Parse(args.StdinData)
+	conf, err := netconf.ParseForStatus(args.StdinData)
 	if err != nil || !conf.StatusFailsWhenFull {
 		return err
 	}
-	s, err := store.Open(conf.DataDir, conf.Network, p.Clock)
+	s, err := p.open(conf.Location)
 	if err != nil {
 		return err
 	}
@@ -165,8 +166,6 @@ func (p Plugin) Status(ctx context.Context, args *skel.CmdArgs) error {
 // hasDead reports whether an ADD would reclaim something in set. A node that is
 // NotReady is sent no ADD, so it would never heal.
 func (p Plugin) hasDead(ctx context.Context, s *store.Store, set iprange.Set) bool {
-	snap, _ := s.Snapshot(ctx)
-	inSet := slices.DeleteFunc(snap.Reservations, func(r store.Reservation) bool { return !set.Usable(r.Addr) })
-	dead, _ := gc.ProvablyDead(ctx, p.Kernel, p.Clock(), inSet)
+	dead, _ := p.healer(s, 0, nil).Dead(ctx, func(r store.Reservation) bool { return set.Usable(r.Addr) })
 	return len(dead) > 0
 }

@@ -6,7 +6,10 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
@@ -18,9 +21,21 @@ type request struct {
 	owner store.Owner
 	pod   store.Pod
 	netns store.NetNS
+	store *store.Store
 
 	// The remedies that are left.
-	mayRestart, mayReclaim bool
+	mayRestart, mayReclaim, mayReclaimPredecessor bool
+	mayWait                                       time.Duration
+
+	// noticedChange is whether an outside change to the directory has been dealt with.
+	// recovered is whether this very ADD has looked for addresses that have no file.
+	noticedChange, recovered bool
+	// occupants is what it found, and reservedElsewhere counts other networks' files.
+	occupants         []gc.Occupant
+	reservedElsewhere map[netip.Addr]int
+
+	// mayBeCrowded is whether an early reclaim is worth a closer look.
+	mayBeCrowded bool
 	// dead is what the attachment holds for a sandbox that is provably dead.
 	dead []store.Reservation
 	// grants is the outcome of the last try, one for each range set.
@@ -49,8 +64,12 @@ func (q *request) hasRemedy(r *refusal) bool {
 	switch r.cause {
 	case repeated:
 		return q.mayRestart
-	case unavailable, full, onlyCooling:
+	case predecessor:
+		return q.mayReclaimPredecessor
+	case unavailable, full:
 		return q.mayReclaim
+	case onlyCooling:
+		return q.mayReclaim || r.wait <= q.mayWait
 	default:
 		return false
 	}
@@ -62,12 +81,18 @@ func (q *request) try(tx *store.Tx) error {
 	if err != nil {
 		return err
 	}
+	if len(q.conf.Requested) > 0 && !q.recovered {
+		return &needsRecovery{}
+	} else if tx.OutsideChange() != 0 && !q.noticedChange {
+		return &needsRecovery{outsideChange: true}
+	}
 	wanted, unplaced := q.placeRequests()
 	if err := q.refuseRepeat(owned, wanted); err != nil {
 		return err
 	}
 	if len(owned) > 0 && q.mayRestart {
-		// All lie outside today's ranges. A dead sandbox's must go with its record.
+		// The attachment has addresses only in ranges that were since removed. Check whether
+		// its sandbox is dead, because this ADD overwrites the record that could prove it.
 		return &refusal{cause: repeated, obstacles: owned}
 	}
 	inherited := slices.DeleteFunc(owned, func(r store.Reservation) bool { return !slices.ContainsFunc(q.dead, r.Same) })
@@ -132,7 +157,7 @@ func inSet(i int, r *refusal) *refusal {
 // choose fills q.grants, up to the first range set that has nothing to give.
 func (q *request) choose(tx *store.Tx, wanted []netip.Addr, inherited []store.Reservation) error {
 	q.grants = q.grants[:0]
-	c := chooser{request: q, tx: tx, cooling: tx.Cooling(q.conf.Cooldown)}
+	c := newChooser(q, tx)
 	for i, set := range q.conf.Sets {
 		var (
 			g   grant
@@ -155,6 +180,9 @@ func (q *request) choose(tx *store.Tx, wanted []netip.Addr, inherited []store.Re
 			return err
 		}
 		q.grants = append(q.grants, g)
+		if q.conf.Reclaim && q.conf.Cooldown > 0 && isCrowded(set, tx.CountAtMost(g.Addr)+c.cooling.Len()+1) {
+			q.mayBeCrowded = true
+		}
 	}
 	return nil
 }
@@ -179,7 +207,8 @@ func (q *request) commit(tx *store.Tx, inherited []store.Reservation) (err error
 	}
 	for _, r := range inherited {
 		if !slices.Contains(q.granted(), r.Addr) {
-			_, _ = tx.Release(r, q.pod.UID) // if it stays, the attachment's DEL frees it
+			// If this fails, the attachment's DEL frees the address.
+			_, _ = tx.ReleaseAs(store.Ending{By: eventlog.ByReclaim, Pod: q.pod, Why: "its container started again, and got another address"}, r)
 		}
 	}
 	q.moveCursors(tx)
@@ -201,7 +230,7 @@ func (q *request) undo(tx *store.Tx) error {
 	var errs []error
 	for _, g := range q.grants {
 		if !g.kept {
-			_, err := tx.Release(g.Reservation, q.pod.UID)
+			_, err := tx.ReleaseAs(store.Ending{By: eventlog.ByAdd, Pod: q.pod, Why: "the result could not be delivered"}, g.Reservation)
 			errs = append(errs, err)
 		}
 	}

@@ -1,0 +1,126 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ipamlocal/ipam-local/gc/internal/history"
+	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/iprange"
+)
+
+func historyCommand(o *options) *cobra.Command {
+	var at, since, zoneName string
+	cmd := &cobra.Command{
+		Use:   "history [ADDRESS|ID|POD]",
+		Short: "Show who had each address, and how that ended",
+		Long: `Show each holding of an address: its pod and owner, from when to when, and who ended
+it and why. An argument picks by address, subnet, ID or pod, as for list. With --at,
+show who had it at that moment, or else the holders just before and after.
+
+A TIME is 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago such as
+3h or 2d. It changes nothing, and needs no runtime.`,
+		Example: `  ipam-gc history 10.244.1.17
+  ipam-gc history 10.244.1.17 --at "2026-12-24 14:05"
+  ipam-gc history default/web --since 3h`,
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			s, err := o.begin(cmd)
+			if err != nil {
+				return err
+			}
+			now, text := time.Now(), strings.Join(args, "")
+			if zoneName != "" {
+				zone, err := history.ParseZone(zoneName)
+				if err != nil {
+					return fmt.Errorf("--zone %w", err)
+				}
+				now = now.In(zone)
+			}
+			query := history.Query{Filter: history.ParseFilter(text)}
+			if cmd.Flags().Changed("at") {
+				if query.At, err = history.ParseTime(at, now); err != nil {
+					return fmt.Errorf("--at %w", err)
+				} else if query.At.After(now.Add(time.Minute)) {
+					return fmt.Errorf("--at %s is in the future; it is now %s", query.At.Format(history.TimeLayout), now.Format(history.TimeLayout))
+				}
+			}
+			if cmd.Flags().Changed("since") {
+				if query.Since, err = history.ParseTime(since, now); err != nil {
+					return fmt.Errorf("--since %w", err)
+				}
+			}
+			s.discover(false)
+			s.warn()
+			return s.end(s.showHistory(query, cmp.Or(text, "an address"), now.Location()))
+		},
+	}
+	f := cmd.Flags()
+	f.StringVar(&at, "at", "", "who had it at this `TIME`?")
+	f.StringVar(&since, "since", "", "only holdings that lasted to this `TIME` or later")
+	f.StringVar(&zoneName, "zone", "", "read and show times in this `ZONE`, such as UTC, Europe/Paris or +01:00, and not the node's")
+	cmd.MarkFlagsMutuallyExclusive("at", "since")
+	return cmd
+}
+
+func (s *session) showHistory(query history.Query, subject string, zone *time.Location) error {
+	doc := report.NewHistoryDocument(query.At.In(zone))
+	for _, network := range s.node.Networks {
+		answer, err := history.Ask(s.ctx, network.Store, s.clock, query)
+		s.err = errors.Join(s.err, err)
+		doc.Add(network.Store, answer, zone)
+		if gap := describeGap(network, answer, query, zone); gap != "" {
+			doc.Notes = append(doc.Notes, gap)
+		}
+	}
+	certain := len(doc.Notes) == 0 && s.err == nil && len(s.node.Networks) > 0
+	doc.Outcome = report.Outcome{Complete: certain, Errors: errorLines(s.err)}
+	when := query.At.In(zone).Format(history.TimeLayout)
+	switch {
+	case len(doc.Holdings) > 0:
+	case query.At.IsZero():
+		doc.Notes = append(doc.Notes, "the history has no holding that matches")
+	case certain && query.Text != "":
+		doc.Notes = append(doc.Notes, subject+" had no address at "+when)
+	case certain:
+		doc.Notes = append(doc.Notes, "nobody had "+subject+" at "+when)
+	default:
+		doc.Notes = append(doc.Notes, "the history cannot tell about "+subject+" at "+when)
+	}
+	if s.output == asJSON {
+		return report.WriteIndented(s.stdout, doc)
+	}
+	return s.style.History(s.stdout, doc)
+}
+
+// describeGap says why a network's log may lack a holding that the query asks about.
+func describeGap(n node.Network, a history.Answer, q history.Query, zone *time.Location) string {
+	from, name := cmp.Or(q.At, q.Since), "network "+string(n.Store.Network())
+	mentioned := len(a.Holdings) > 0 || a.Before != nil || a.After != nil
+	inRanges := slices.ContainsFunc(n.Sets, func(set iprange.Set) bool {
+		return slices.ContainsFunc(set.Ranges, func(r iprange.Range) bool { return r.Subnet.Overlaps(q.Subnet) })
+	})
+	switch {
+	case q.Subnet.IsValid() && len(n.Sets) > 0 && !inRanges && !mentioned:
+		return ""
+	case !q.At.IsZero() && len(a.Holdings) > 0 && q.Subnet.IsSingleIP():
+		return "" // an address has one holder, and it has been found
+	case n.Source != "" && n.HistorySize == 0:
+		return name + ` has "history": 0, so nothing is being logged`
+	case a.LogStart.IsZero():
+		return name + " has no log yet; ipam-local or a collector starts one"
+	case !from.IsZero() && from.Before(a.LogStart):
+		return "the log of " + name + " reaches back only to " + a.LogStart.In(zone).Format(history.TimeLayout)
+	case a.Observed || n.Store.LastAddUnrecorded() || n.Store.Settings() == nil:
+		return "host-local has served " + name + ", so a pod that came and went between two runs of the collector is not shown"
+	}
+	return ""
+}

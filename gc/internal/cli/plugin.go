@@ -1,0 +1,118 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/internal/check"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+)
+
+func pluginCommand(o *options) *cobra.Command {
+	return &cobra.Command{
+		Use:   "plugin enable|disable|status|dependents",
+		Short: "Put ipam-local in host-local's place, or take it out",
+		Long: `enable       puts ipam-local where the runtime looks for host-local, and keeps the
+             stock binary beside it as host-local.stock
+disable      restores exactly what was there
+status       says which binary the runtime runs for each IPAM type
+dependents   names the configs and pods that need the binary called ipam-local, and
+             exits with 1 if there are any; removal runs it
+
+Each takes effect with the next pod, and is safe to repeat or to interrupt.`,
+		Example: `  ipam-gc plugin enable
+  ipam-gc plugin status
+  ipam-gc plugin disable`,
+		ValidArgs: []string{"enable", "disable", "status", "dependents"},
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) != 1 || !slices.Contains(cmd.ValidArgs, args[0]) {
+				return errors.New("name one of " + strings.Join(cmd.ValidArgs, ", "))
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if args[0] == "dependents" {
+				return o.examine(cmd, (*gc.Collector).Survey, (*session).showDependents)
+			}
+			s, err := o.begin(cmd)
+			if err != nil {
+				return err
+			}
+			s.discover(true)
+			s.err = s.swapPlugin(args[0]) // trouble with the networks is no concern here
+			return s.end(s.showPlugin())
+		},
+	}
+}
+
+func (s *session) swapPlugin(action string) (err error) {
+	ctx, cancel := context.WithTimeout(s.ctx, s.timeout)
+	defer cancel()
+	switch dir := swap.Choose(s.node.BinDirs); action {
+	case "enable":
+		var source string
+		if source, err = swap.FindSource(s.node.BinDirs); err == nil {
+			_, err = dir.Enable(ctx, source, false)
+		}
+	case "disable":
+		_, err = dir.Disable(ctx)
+	}
+	return err
+}
+
+// pluginDocument is the output of plugin.
+type pluginDocument struct {
+	report.Outcome
+	swap.Status
+}
+
+func (s *session) showPlugin() error {
+	status := swap.Inspect(s.ctx, s.node.BinDirs)
+	if s.output == asJSON {
+		return report.WriteIndented(s.stdout, pluginDocument{report.Outcome{Complete: s.err == nil, Errors: errorLines(s.err)}, status})
+	}
+	byName := "type host-local: " + describeBinary(status.HostLocal)
+	switch {
+	case status.Drifted():
+		byName += "; something has put it back in ipam-local's place; run: " + s.placeFlags.Command("plugin enable")
+	case status.ByAgent:
+		byName += ", kept there by the agent"
+	}
+	byType := "type ipam-local: " + describeBinary(status.IPAMLocal)
+	if status.IPAMLocal.Kind == swap.Absent {
+		byType += "; to use this type, run: " + check.LinkCommand(s.node.BinDirs)
+	}
+	return errors.Join(s.println(byName), s.println(byType))
+}
+
+func describeBinary(b swap.Binary) string {
+	switch b.Kind {
+	case swap.Absent:
+		return "there is no " + b.Path
+	case swap.Stock:
+		return fmt.Sprintf("%s is stock host-local %s", b.Path, b.Version)
+	default:
+		return fmt.Sprintf("%s is ipam-local %s", b.Path, b.Version)
+	}
+}
+
+// showDependents needs no witness: without one, more reservations count as running.
+func (s *session) showDependents() error {
+	s.err = nil
+	if reasons := s.node.Dependents(s.report); len(reasons) > 0 {
+		s.err = errors.New(strings.Join(reasons, "\n"))
+	}
+	if s.output == asJSON {
+		return report.WriteIndented(s.stdout, s.outcome())
+	} else if s.err == nil {
+		return s.println("nothing needs the binary called ipam-local")
+	}
+	return nil
+}

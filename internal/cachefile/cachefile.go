@@ -1,0 +1,70 @@
+// Package cachefile parses one entry of libcni's cache without linking libcni, whose
+// imports would slow the plugin's start.
+package cachefile
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+
+	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/textfile"
+)
+
+// maxEntry is far above a config with its arguments and result.
+const maxEntry = 4 << 20
+
+// File is one entry as libcni wrote it.
+type File struct {
+	Kind           string                     `json:"kind"`
+	ContainerID    ident.ContainerID          `json:"containerId"`
+	IfName         ident.IfName               `json:"ifName"`
+	Network        ident.Network              `json:"networkName"`
+	Config         []byte                     `json:"config"`
+	NetNS          string                     `json:"netns"`
+	Args           [][2]string                `json:"cniArgs"`
+	CapabilityArgs map[string]json.RawMessage `json:"capabilityArgs"`
+	Result         result                     `json:"result"`
+}
+
+// result has the fields of every spec version that name an address or a netns.
+type result struct {
+	Interfaces []struct{ Sandbox string }
+	IPs        []struct{ Address netip.Prefix }
+	IP4, IP6   struct{ IP netip.Prefix }
+}
+
+// Read reads one entry. Where an old libcni left out the netns, it is taken from
+// the result.
+func Read(path string) (*File, error) {
+	data, err := textfile.Read(path, maxEntry)
+	if err != nil {
+		return nil, err
+	}
+	f, err := Parse(filepath.Base(path), data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return f, nil
+}
+
+// Parse is [Read] for the content of a file with this name.
+func Parse(name string, data []byte) (*File, error) {
+	f := new(File)
+	if err := json.Unmarshal(data, f); err != nil {
+		return nil, err
+	}
+	// The name's check also keeps a slash out of any path that is made of these.
+	if f.Kind != "cniCacheV1" || !f.Network.Valid() || f.ContainerID == "" || name != fmt.Sprintf("%s-%s-%s", f.Network, f.ContainerID, f.IfName) {
+		return nil, errors.New("not an entry of libcni's cache")
+	}
+	for _, i := range f.Result.Interfaces {
+		if filepath.IsAbs(i.Sandbox) {
+			f.NetNS = cmp.Or(f.NetNS, i.Sandbox)
+		}
+	}
+	return f, nil
+}
