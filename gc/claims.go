@@ -21,8 +21,8 @@ type claim struct {
 	pod   store.Pod
 	// home is nil if only the runtime says which sandbox has the address.
 	home *Namespace
-	// age is the time since its ADD, or recentRelease if that is unknown.
-	age time.Duration
+	// recorded is whether it comes from a record, which our own DEL removes.
+	recorded bool
 	// weak is whether the claim rests on a PID that may have been reused.
 	weak bool
 }
@@ -36,13 +36,13 @@ func (r *Report) claimsByNetwork() [][]claim {
 		n := &r.Networks[i]
 		named[n.name] = append(named[n.name], i)
 		for _, record := range n.records {
-			c := claim{owner: record.Owner, pod: record.Pod, age: o.now.Uptime - record.Uptime}
+			c := claim{owner: record.Owner, pod: record.Pod, recorded: true}
 			claims[i] = o.appendClaims(claims[i], n, c, record.Addresses(), func() netnsEvidence { return o.recordedNetNS(record) })
 		}
 	}
 	for _, entries := range o.cache {
 		for _, entry := range entries {
-			c := claim{owner: entry.Owner, pod: entry.Pod, age: recentRelease, weak: isProcessPath(entry.NetNS)}
+			c := claim{owner: entry.Owner, pod: entry.Pod, weak: isProcessPath(entry.NetNS)}
 			for _, i := range r.homesOf(entry, named[entry.Network]) {
 				claims[i] = o.appendClaims(claims[i], &r.Networks[i], c, entry.Addrs, func() netnsEvidence { return o.cachedNetNS(entry.Owner.ID, false) })
 			}
@@ -135,7 +135,7 @@ func (r *Report) addReportedClaims(claims [][]claim) {
 		})
 		// A pod that started after the files were read has its file by now.
 		if i >= 0 && !r.Networks[i].Store.Has(addr) {
-			claims[i] = append(claims[i], claim{addr: addr, owner: store.Owner{ID: s.ID, IfName: "eth0"}, pod: s.Pod, age: recentRelease})
+			claims[i] = append(claims[i], claim{addr: addr, owner: store.Owner{ID: s.ID, IfName: "eth0"}, pod: s.Pod})
 		}
 	}
 }

@@ -115,8 +115,8 @@ func (c *Collector) release(ctx context.Context, report *Report, n *NetworkRepor
 func (c *Collector) restore(ctx context.Context, report *Report, n *NetworkReport, by eventlog.Actor) {
 	missing := func(f *Finding) bool { return f.Verdict == Missing && f.Action == "" }
 	c.act(ctx, report, n, step{missing, WouldRestore, func(tx *store.Tx, f *Finding) (Action, error) {
-		sinceSurvey := c.now().Uptime - report.observations.now.Uptime
-		if n.Store.ReleasedWithin(f.claimAge+sinceSurvey, f.Addr, f.Owner.ID) {
+		// A DEL may have run since the survey, and must not be undone.
+		if (f.fromRecord && !tx.HasRecord(f.Owner)) || (!f.fromRecord && n.Store.ReleasedWithin(recentRelease, f.Addr, f.Owner.ID)) {
 			return Changed, nil
 		}
 		switch err := tx.RestoreAs(by, f.Addr, f.Owner, f.Pod); {

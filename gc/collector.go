@@ -141,8 +141,8 @@ type Finding struct {
 	incomplete bool
 	// home is the netns of a sandbox that is alive, if a look met it.
 	home *Namespace
-	// claimAge is, for a Missing finding, the time since the ADD that gave the address.
-	claimAge time.Duration
+	// fromRecord is whether a Missing finding rests on a record.
+	fromRecord bool
 }
 
 // Reserved reports whether f is a verdict on a reservation.

@@ -55,11 +55,11 @@ func (o *observations) judgeClaims(n *NetworkReport, claims []claim) (found []Fi
 		case claimedTwice:
 			// The first still gets the file, or a third pod would be next.
 			finding.Reason = "live sandboxes " + describeOwner(earlier.owner, earlier.pod) + " and " + describeOwner(c.owner, finding.Pod) + " were both given the address"
-		case n.Store.ReleasedWithin(c.age, c.addr, c.owner.ID):
+		case !c.recorded && n.Store.ReleasedWithin(recentRelease, c.addr, c.owner.ID):
 			continue // its DEL is in progress: ptp and macvlan free the address before the link
 		default:
 			restorable[c.addr] = c
-			finding.Verdict, finding.Reason, finding.claimAge = Missing, "its sandbox is live and has the address, but the file is gone", c.age
+			finding.Verdict, finding.Reason, finding.fromRecord = Missing, "its sandbox is live and has the address, but the file is gone", c.recorded
 		}
 		inConflict[c.addr] = finding.Verdict == Conflict
 		found = append(found, finding)

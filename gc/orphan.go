@@ -79,7 +79,7 @@ func (c *Collector) whyStuck(o *observations, a attachment) string {
 		return "--teardown-orphans leaves it, as another sandbox uses its address " + a.Addr.String() + "; delete that pod first"
 	}
 	return "--teardown-orphans cannot reach " + a.Addr.String() + " through libcni's cache, so run: " +
-		c.command("release --teardown", a.Addr.String(), "--network", ident.ShellWord(string(a.network.name)))
+		c.command("release --teardown", a.Addr.String())
 }
 
 func (c *Collector) dueForTeardown(f *Finding) bool {

@@ -33,15 +33,24 @@ func TestVerdictTable(t *testing.T) {
 		{Leaked, "earlier boot", func(e *evidence) { e.age, e.earlierBoot, e.netns = 0, true, gone }},
 		{Leaked, "netns is gone", func(e *evidence) { e.netns, e.owner.ID, e.runtimeAsked = gone, "podman-name", false }},
 		{Leaked, "no process and no link", func(e *evidence) { e.netns, e.runtimeAsked = alive(&Namespace{}), false }},
-		{Leaked, "empty", func(e *evidence) { e.owner, e.runtimeAsked = store.Owner{}, false }},
+		{Leaked, "empty", func(e *evidence) { e.owner, e.recorded, e.runtimeAsked = store.Owner{}, false, false }},
+		{Leaked, "earlier boot", func(e *evidence) { e.recorded, e.olderThanBoot, e.runtimeAsked, e.age = false, true, false, 0 }},
+		{Leaked, "earlier boot", func(e *evidence) { e.recorded, e.olderThanBoot, e.cached, e.owner.ID = false, true, true, "web" }},
+		{Foreign, "not a sandbox ID", func(e *evidence) { e.recorded, e.olderThanBoot, e.owner.ID = false, true, "router" }},
+		{Held, "has a process", func(e *evidence) { e.recorded, e.olderThanBoot, e.netns = false, true, alive(&Namespace{PID: 1}) }},
+		{Held, "still exists", func(e *evidence) { e.netns = alive(&Namespace{Partial: true}) }},
+		{Leaked, "GC call", func(e *evidence) { e.disowned, e.runtimeAsked = true, false }},
+		{Leaked, "cache entry is missing", func(e *evidence) { e.netns.pathMissing, e.named, e.runtimeAsked = true, true, false }},
+		{Unverified, "--no-runtime", func(e *evidence) { e.netns.pathMissing, e.runtimeAsked = true, false }},
+		{Unverified, "ipam-gc release", func(e *evidence) { e.owner.ID = "default-" + e.owner.ID }},
 		{Foreign, "not a sandbox ID", func(e *evidence) { e.owner.ID = "reserved" }},
 		{Foreign, "not a sandbox ID", func(e *evidence) { e.owner.ID = "a" + "g" + e.owner.ID[2:] }},
 		{Unverified, "--network", func(e *evidence) { e.runtimesNetwork = false }},
-		{Unverified, "--no-runtime", func(e *evidence) { e.runtimeAsked = false }},
+		{Unverified, "ipam-gc release", func(e *evidence) { e.runtimeAsked, e.named = false, true }},
 		{Unverified, "evidence is missing: down", func(e *evidence) { e.netns, e.incompleteErr = gone, errors.New("down") }},
 		{Unverified, "by hand", func(e *evidence) { e.owner, e.junk = store.Owner{}, errors.New("a FIFO") }},
 	} {
-		e := evidence{owner: store.Owner{ID: store.ContainerID(strings.Repeat("a", 64))}, age: time.Minute, runtimeAsked: true, runtimesNetwork: true}
+		e := evidence{owner: store.Owner{ID: store.ContainerID(strings.Repeat("a", 64))}, age: time.Minute, recorded: true, runtimeAsked: true, runtimesNetwork: true}
 		row.change(&e)
 		if got, reason := judge(e, time.Minute); got != row.want || !strings.Contains(reason, row.reason) {
 			t.Errorf("got %s (%s), want %s (%s)", got, reason, row.want, row.reason)

@@ -67,6 +67,9 @@ func (tx *Tx) RestoreAs(by eventlog.Actor, addr netip.Addr, owner Owner, pod Pod
 	return nil
 }
 
+// HasRecord reports whether owner has a record. For this module's commands only.
+func (tx *Tx) HasRecord(owner Owner) bool { return tx.side.readRecord(recordName(owner)) != nil }
+
 // ReleasedWithin reports whether this package released addr from the container id
 // within the last period. For this module's commands only.
 func (s *Store) ReleasedWithin(period time.Duration, addr netip.Addr, id ContainerID) bool {

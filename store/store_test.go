@@ -1,6 +1,7 @@
 package store_test
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -228,4 +230,66 @@ func TestLockFileReplacedDuringTheWait(t *testing.T) {
 	waitForWaiter(t, path)
 	releaseNew()
 	Must(t, <-done)
+}
+
+func TestTxIsUselessAfterItsUpdate(t *testing.T) {
+	f, other := newFixture(t), newFixture(t)
+	r := f.add(2, "a")
+	var escaped *store.Tx
+	f.update(func(tx *store.Tx) { _, _ = tx.Owned(owner("a")); escaped = tx })
+	before := Fingerprint(t, f.DataDir())
+	other.update(func(*store.Tx) { // its directory now has the descriptor that escaped had
+		_, reserveErr := escaped.Reserve(addr(3), owner("b"))
+		_, releaseErr := escaped.Release(r, "")
+		_, ownedErr := escaped.Owned(owner("a"))
+		for _, err := range []error{reserveErr, releaseErr, ownedErr} {
+			Contains(t, fmt.Sprint(err), "after its Update had returned")
+		}
+		escaped.SetCursor(0, addr(3))
+		escaped.Record(owner("b"), store.NetNS{}, store.Pod{}, nil)
+		escaped.SaveSettings([]byte("x"))
+	})
+	Equal(t, "the other network", fmt.Sprint(other.files.Files(t)), "map[lock:]")
+	Equal(t, "its own network", Fingerprint(t, f.DataDir()), before)
+}
+
+func TestPanicRollsBackAndUnlocks(t *testing.T) {
+	f := newFixture(t)
+	func() {
+		defer func() { Equal(t, "the panic", fmt.Sprint(recover()), "oops") }()
+		f.update(func(tx *store.Tx) { _, _ = tx.Reserve(addr(2), owner("a")); panic("oops") })
+	}()
+	Equal(t, "reserved", f.files.Reserved(t), "")
+	Must(t, f.Update(t.Context(), 0, func(*store.Tx) error { return nil }))
+}
+
+// go-filemutex opens the lock without O_CLOEXEC.
+func TestNoChildKeepsTheLock(t *testing.T) {
+	f := newFixture(t)
+	f.update(func(*store.Tx) {
+		open := Run(t, exec.Command("ls", "-l", "/proc/self/fd/")).Stdout
+		Contains(t, open, " 1 -> ")
+		Equal(t, "a child's descriptors: "+open, strings.Contains(open, f.DataDir()), false)
+	})
+}
+
+func TestHistoryHoldsFiftyThousandEvents(t *testing.T) {
+	f := newFixture(t)
+	f.Store = f.With(store.Options{HistorySize: eventlog.DefaultSize})
+	e := eventlog.Event{
+		Kind: eventlog.Released, By: eventlog.ByDel, Addr: netip.MustParseAddr("2001:db8:aaaa:bbbb::1234"), Owner: owner("a"), Held: time.Hour,
+		Pod: store.Pod{Namespace: "a-long-name-for-a-namespace", Name: "a-long-name-for-a-deployment-5d8f7c9b6d-x2x9k"},
+	}
+	for batch := range 150 {
+		f.update(func(tx *store.Tx) {
+			for range 1000 {
+				tx.Log(e)
+			}
+		})
+		events, size := 0, 0
+		for chunk := range f.History() {
+			events, size = events+bytes.Count(chunk, []byte("\n")), size+len(chunk)
+		}
+		Equal(t, fmt.Sprint(events, " events in ", size, " bytes"), events >= min(1000*(batch+1), 50_000) && size <= eventlog.DefaultSize, true)
+	}
 }

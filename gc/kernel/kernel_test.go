@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -9,11 +10,11 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
@@ -70,28 +71,48 @@ func TestScanDescribesANamespaceOnce(t *testing.T) {
 }
 
 func TestWhatVanishesMidScanIsNoFailure(t *testing.T) {
-	var churn sync.WaitGroup
-	done := make(chan struct{})
-	churn.Go(func() {
-		defer close(done)
-		for range 100 {
-			ns := testbed.NewNetNS(t)
-			ns.Plug("10.0.0.2")
-			p := ns.Start()
-			ns.Unpin()
-			p.Kill()
+	var looks errgroup.Group
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	looks.Go(func() (err error) {
+		for err == nil && ctx.Err() == nil {
+			_, err = New().Scan(context.Background())
 		}
+		return err
 	})
-	defer churn.Wait()
-	for {
-		select {
-		case <-done:
-			return
-		default:
-			_, err := New().Scan(t.Context())
-			testbed.Must(t, err)
-		}
+	for range 100 {
+		ns := testbed.NewNetNS(t)
+		ns.Plug("10.0.0.2")
+		p := ns.Start()
+		ns.Unpin()
+		p.Kill()
 	}
+	stop()
+	testbed.Must(t, looks.Wait())
+}
+
+func TestEveryRecordedIDIsAskedFor(t *testing.T) {
+	// The kernel's own list of IDs has been seen to stop at 134.
+	host, query := New(), gc.Query{Depth: gc.HostLinks}
+	for range 250 {
+		was := host.Identify(testbed.NewNetNS(t).Path, "eth0")
+		testbed.Equal(t, "a unique ID", was.HasNSID && was.NSID >= gc.MinUniqueNSID, true)
+		query.NSIDs = append(query.NSIDs, was.NSID)
+	}
+	view, err := host.Look(t.Context(), query)
+	testbed.Must(t, err)
+	found := slices.DeleteFunc(view.Namespaces, func(ns gc.Namespace) bool { return !ns.HasNSID || ns.NSID < gc.MinUniqueNSID })
+	testbed.Equal(t, "namespaces", len(found), 250)
+}
+
+func TestOnlyAVethHasAHostLink(t *testing.T) {
+	veth, macvlan := testbed.NewNetNS(t), testbed.NewNetNS(t)
+	veth.Plug()
+	macvlan.PlugMacvlan()
+	target, err := os.Open(macvlan.Path)
+	testbed.Must(t, errors.Join(err, netlink.SetNetNsIdByFd(int(target.Fd()), 1000), target.Close()))
+	testbed.Equal(t, "the veth's", New().Identify(veth.Path, "eth0").HostLink > 0, true)
+	testbed.Equal(t, "the macvlan's", New().Identify(macvlan.Path, "eth0").HostLink, 0)
 }
 
 func FuzzProc(f *testing.F) {

@@ -5,6 +5,7 @@ package netconf
 import (
 	"cmp"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -78,6 +79,9 @@ type Settings struct {
 	Sets     []iprange.Set
 	Cooldown time.Duration
 	Policy   Policy
+	// Segment names the wire that the main plugin attaches pods to, or is empty if
+	// that is unknown. Two networks with one Segment are not isolated from each other.
+	Segment string
 	Keeping
 }
 
@@ -169,6 +173,7 @@ func Parse(data []byte) (*Config, error) {
 		return nil, err
 	}
 	c := &Config{Location: doc.Location}
+	c.Segment = segmentOf(doc.top)
 	if c.CNIVersion, err = asString("cniVersion", doc.top.get("cniVersion")); err != nil {
 		return nil, err
 	}
@@ -186,4 +191,19 @@ func Parse(data []byte) (*Config, error) {
 		return nil, err
 	}
 	return c, nil
+}
+
+func segmentOf(plugin object) string {
+	var keys []string
+	switch plugin.text("type") {
+	case "ptp", "calico": // the host routes between all their pods
+		return "routed"
+	case "bridge":
+		keys = []string{"bridge", "vlan"}
+	case "macvlan", "ipvlan", "vlan":
+		keys = []string{"master", "vlanId"}
+	default:
+		return ""
+	}
+	return strings.ReplaceAll(keys[0]+"="+clip(plugin.get(keys[0]))+","+clip(plugin.get(keys[1])), " ", "_")
 }

@@ -13,6 +13,9 @@ import (
 // Encode renders s as the lines that ADD leaves in the store for reports.
 func (s Settings) Encode() []byte {
 	b := []byte("cooldown " + s.Cooldown.String() + "\npolicy " + string(s.Policy) + "\nhistory " + strconv.FormatInt(s.HistorySize, 10) + "\nsticky " + s.Sticky.String() + "\n")
+	if s.Segment != "" {
+		b = append(b, "segment "+s.Segment+"\n"...)
+	}
 	for _, set := range s.Sets {
 		b = append(b, "set\n"...)
 		for _, r := range set.Ranges {
@@ -48,6 +51,8 @@ func DecodeSettings(data []byte) (Settings, bool) {
 			s.Sticky, err = time.ParseDuration(f[1])
 		case len(f) == 2 && f[0] == "history":
 			s.HistorySize, err = strconv.ParseInt(f[1], 10, 64)
+		case len(f) == 2 && f[0] == "segment":
+			s.Segment = f[1]
 		case len(f) == 2 && f[0] == "policy":
 			s.Policy = Policy(f[1])
 		case len(f) == 1 && f[0] == "set":

@@ -24,6 +24,7 @@ const (
 	HostLocal Binary = "host-local"
 	Bridge    Binary = "bridge"
 	PTP       Binary = "ptp"
+	Macvlan   Binary = "macvlan"
 	Loopback  Binary = "loopback"
 	Floor     Binary = "floor"
 )

@@ -20,12 +20,19 @@ func (o Outcome) String() string { return fmt.Sprintf("exit %d\n%s%s", o.Status,
 // Run runs cmd to its end, whatever its exit status.
 func Run(t T, cmd *exec.Cmd) Outcome {
 	t.Helper()
+	out, err := TryRun(cmd)
+	Must(t, err)
+	return out
+}
+
+// TryRun is Run for any goroutine. It fails only if cmd cannot be started.
+func TryRun(cmd *exec.Cmd) (Outcome, error) {
 	var stdout, stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
-	if err := cmd.Run(); !errors.As(err, new(*exec.ExitError)) {
-		Must(t, err)
+	if err := cmd.Run(); err != nil && !errors.As(err, new(*exec.ExitError)) {
+		return Outcome{}, err
 	}
-	return Outcome{cmd.ProcessState.ExitCode(), stdout.String(), stderr.String()}
+	return Outcome{cmd.ProcessState.ExitCode(), stdout.String(), stderr.String()}, nil
 }
 
 // Collector returns ipam-gc, pointed at the network's data directory.
@@ -51,12 +58,21 @@ type Finding struct {
 // RunReport runs an ipam-gc command with -o json.
 func RunReport(t T, cmd *exec.Cmd) Report {
 	t.Helper()
-	cmd.Args = append(cmd.Args, "-o", "json")
-	report := Report{Outcome: Run(t, cmd)}
-	if err := json.Unmarshal([]byte(report.Stdout), &report); err != nil {
-		t.Fatal(err, ": ", report.Outcome)
-	}
+	report, err := TryReport(cmd)
+	Must(t, err)
 	return report
+}
+
+// TryReport is RunReport for any goroutine.
+func TryReport(cmd *exec.Cmd) (report Report, err error) {
+	cmd.Args = append(cmd.Args, "-o", "json")
+	if report.Outcome, err = TryRun(cmd); err == nil {
+		err = json.Unmarshal([]byte(report.Stdout), &report)
+	}
+	if err != nil {
+		err = fmt.Errorf("%w: %v", err, report.Outcome)
+	}
+	return report, err
 }
 
 // Of returns an address's verdicts and actions, as in "leaked/released" or

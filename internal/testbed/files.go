@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/fnv"
 	"io/fs"
 	"maps"
 	"net/netip"
@@ -80,6 +81,20 @@ func (n Network) Backdate(t T) {
 	t.Helper()
 	for name := range n.Files(t) {
 		Must(t, os.Chtimes(filepath.Join(n.Dir(), name), time.Time{}, bootTime().AddDate(0, 0, -1)))
+	}
+}
+
+// DowngradeRecords rewrites every record in format 1, which has no netns ID.
+func (n Network) DowngradeRecords(t T) {
+	t.Helper()
+	paths, _ := filepath.Glob(n.SideDir() + "/records/*")
+	for _, path := range paths {
+		text, err := os.ReadFile(path)
+		Must(t, err)
+		body := regexp.MustCompile(`(?m)^(ipam-local record|from-cookie|has-nsid|nsid|host-link|adopted) .*\n`).ReplaceAll(text, nil)
+		sum := fnv.New64a()
+		sum.Write(body)
+		Must(t, os.WriteFile(path, fmt.Appendf(nil, "ipam-local record 1 %x\n%s", sum.Sum64(), body), 0o600))
 	}
 }
 

@@ -173,6 +173,9 @@ func hide(dir string, keep ...string) error {
 
 const bootIDFile = "/run/boot_id"
 
+// SameBoot starts a script that has mounted a /proc of its own, which hides the testbed's boot ID.
+const SameBoot = "mount --bind " + bootIDFile + " /proc/sys/kernel/random/boot_id && "
+
 func reboot() error {
 	id, err := os.ReadFile("/proc/sys/kernel/random/uuid")
 	return errors.Join(err, os.WriteFile(bootIDFile, id, 0o644))

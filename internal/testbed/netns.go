@@ -10,10 +10,12 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 )
@@ -37,13 +39,23 @@ func NewNetNS(t T) *NetNS {
 // NewNetNSAt is NewNetNS on a given path.
 func NewNetNSAt(t T, path string) *NetNS {
 	t.Helper()
-	n := &NetNS{t, path}
-	Must(t, os.WriteFile(path, nil, 0o444))
-	Must(t, away(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() error {
-		return unix.Mount("/proc/thread-self/ns/net", path, "", unix.MS_BIND, "")
-	}))
-	t.Cleanup(n.Destroy)
+	n, err := tryNetNSAt(t, path)
+	Must(t, err)
 	return n
+}
+
+// TryNetNS is NewNetNS for any goroutine.
+func TryNetNS(t T) (*NetNS, error) { return tryNetNSAt(t, fmt.Sprint(pinDir, "/cni-", serial.Add(1))) }
+
+func tryNetNSAt(t T, path string) (*NetNS, error) {
+	n := &NetNS{t, path}
+	t.Cleanup(func() { n.end() })
+	if err := os.WriteFile(path, nil, 0o444); err != nil {
+		return nil, err
+	}
+	return n, away(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() error {
+		return unix.Mount("/proc/thread-self/ns/net", path, "", unix.MS_BIND, "")
+	})
 }
 
 // away runs do on this thread after leave has moved it, and then moves it home.
@@ -61,7 +73,8 @@ func away(leave, do func() error) error {
 	return errors.Join(do(), netns.Set(home))
 }
 
-func (n *NetNS) enter(do func() error) error {
+// TryDo runs do inside the netns, and returns its error.
+func (n *NetNS) TryDo(do func() error) error {
 	target, err := netns.GetFromPath(n.Path)
 	if err != nil {
 		return err
@@ -71,7 +84,7 @@ func (n *NetNS) enter(do func() error) error {
 }
 
 // Do runs do inside the netns.
-func (n *NetNS) Do(do func() error) { n.t.Helper(); Must(n.t, n.enter(do)) }
+func (n *NetNS) Do(do func() error) { n.t.Helper(); Must(n.t, n.TryDo(do)) }
 
 // Unmount leaves a plain file at the path.
 func (n *NetNS) Unmount() { n.t.Helper(); Must(n.t, unix.Unmount(n.Path, unix.MNT_DETACH)) }
@@ -79,40 +92,138 @@ func (n *NetNS) Unmount() { n.t.Helper(); Must(n.t, unix.Unmount(n.Path, unix.MN
 // Unpin removes the path. The netns lives on if something else holds it.
 func (n *NetNS) Unpin() { n.t.Helper(); n.Unmount(); Must(n.t, os.Remove(n.Path)) }
 
-// Destroy ends the sandbox with no DEL. It removes the veths itself, since the
-// kernel would do that only some time later.
-func (n *NetNS) Destroy() {
-	_ = n.enter(func() error { // the test may have unpinned it
-		links, err := netlink.LinkList()
-		for _, l := range links {
-			_ = netlink.LinkDel(l) // loopback refuses
+// Destroy ends the sandbox with no DEL, and returns once the kernel has let go of the
+// netns. A socket that was closed in it keeps it for some milliseconds more.
+func (n *NetNS) Destroy() { AwaitDeath(n.end()) }
+
+// AwaitDeath waits until no netns has the ID, for at most two seconds, since a test
+// may be keeping the netns alive on purpose.
+func AwaitDeath(nsid int) {
+	for deadline := time.Now().Add(2 * time.Second); nsid >= 0 && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		req := nl.NewNetlinkRequest(unix.RTM_GETNSID, 0)
+		req.AddData(nl.NewRtGenMsg())
+		req.AddData(nl.NewRtAttr(unix.NETNSA_NSID, nl.Uint32Attr(uint32(nsid))))
+		if _, err := req.Execute(unix.NETLINK_ROUTE, 0); err != nil {
+			return
 		}
-		return err
-	})
+	}
+}
+
+// NSID returns the netns's ID in the host's, or -1 if it has none or is not pinned.
+func (n *NetNS) NSID() int {
+	target, err := netns.GetFromPath(n.Path)
+	if err != nil {
+		return -1
+	}
+	defer target.Close()
+	id, err := netlink.GetNetNsIdByFd(int(target))
+	if err != nil {
+		return -1
+	}
+	return id
+}
+
+// end removes the veths itself, since the kernel would do that only some time later.
+func (n *NetNS) end() (nsid int) {
+	if nsid = n.NSID(); nsid >= 0 {
+		links, _ := netlink.LinkList() // the kernel removes any that this misses
+		for _, l := range links {
+			if l.Attrs().NetNsID == nsid {
+				_ = netlink.LinkDel(l)
+			}
+		}
+	}
 	_ = unix.Unmount(n.Path, unix.MNT_DETACH)
 	_ = os.Remove(n.Path)
+	return nsid
+}
+
+// KeepBySocket opens a socket in the netns, and returns the function that closes it.
+func (n *NetNS) KeepBySocket() (closeIt func()) {
+	n.t.Helper()
+	n.Do(func() error {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		closeIt = sync.OnceFunc(func() { unix.Close(fd) })
+		return err
+	})
+	n.t.Cleanup(closeIt)
+	return closeIt
+}
+
+// MacvlanParent makes the host's link for macvlans, if it is not there, and returns its name.
+func MacvlanParent() string {
+	const name = "parent0"
+	_ = netlink.LinkAdd(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: name, Flags: net.FlagUp, TxQLen: -1}})
+	return name
+}
+
+// PlugMacvlan gives the netns an eth0 that leaves no trace among the host's links.
+func (n *NetNS) PlugMacvlan(addrs ...string) {
+	n.t.Helper()
+	Must(n.t, n.TryPlug(true))
+	Must(n.t, n.TryAssign(addrs...))
 }
 
 // Plug joins the netns to the host by a veth, eth0, with the given addresses.
 func (n *NetNS) Plug(addrs ...string) {
 	n.t.Helper()
+	Must(n.t, n.TryPlug(false))
+	Must(n.t, n.TryAssign(addrs...))
+}
+
+// TryPlug makes eth0, as a veth or a macvlan. Like all methods whose names start with
+// Try, it may be called from any goroutine.
+func (n *NetNS) TryPlug(macvlan bool) error {
 	target, err := netns.GetFromPath(n.Path)
-	Must(n.t, err)
-	defer target.Close()
-	veth := netlink.NewVeth(netlink.NewLinkAttrs())
-	veth.Name, veth.PeerName, veth.PeerNamespace = fmt.Sprint("veth", serial.Add(1)), "eth0", netlink.NsFd(target)
-	Must(n.t, netlink.LinkAdd(veth))
-	n.t.Cleanup(func() { _ = netlink.LinkDel(veth) }) // it may have gone with the netns
-	for _, text := range addrs {
-		a := netip.MustParseAddr(text)
-		n.Do(func() error {
-			eth0, err := netlink.LinkByName("eth0")
-			if err != nil {
-				return err
-			}
-			return netlink.AddrAdd(eth0, &netlink.Addr{IPNet: &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(a.BitLen(), a.BitLen())}})
-		})
+	if err != nil {
+		return err
 	}
+	defer target.Close()
+	attrs := netlink.NewLinkAttrs()
+	if macvlan {
+		parent, err := netlink.LinkByName(MacvlanParent())
+		if err != nil {
+			return err
+		}
+		attrs.Name, attrs.ParentIndex, attrs.Namespace = "eth0", parent.Attrs().Index, netlink.NsFd(target)
+		return netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: netlink.MACVLAN_MODE_BRIDGE})
+	}
+	veth := netlink.NewVeth(attrs)
+	veth.Name, veth.PeerName, veth.PeerNamespace = fmt.Sprint("veth", serial.Add(1)), "eth0", netlink.NsFd(target)
+	n.t.Cleanup(func() { _ = netlink.LinkDel(veth) }) // it may have gone with the netns
+	return netlink.LinkAdd(veth)
+}
+
+// TryAssign puts addresses on eth0.
+func (n *NetNS) TryAssign(addrs ...string) error {
+	if len(addrs) == 0 {
+		return nil
+	}
+	return n.TryDo(func() error {
+		eth0, err := netlink.LinkByName("eth0")
+		for _, text := range addrs {
+			if a := netip.MustParseAddr(text); err == nil {
+				err = netlink.AddrAdd(eth0, &netlink.Addr{IPNet: &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(a.BitLen(), a.BitLen())}})
+			}
+		}
+		return err
+	})
+}
+
+// Flush takes the addresses off an interface, as gVisor and Kata do.
+func (n *NetNS) Flush(ifName string) {
+	n.t.Helper()
+	n.Do(func() error {
+		link, err := netlink.LinkByName(ifName)
+		if err != nil {
+			return err
+		}
+		addrs, err := netlink.AddrList(link, netlink.FAMILY_ALL)
+		for _, a := range addrs {
+			err = errors.Join(err, netlink.AddrDel(link, &a))
+		}
+		return err
+	})
 }
 
 // Addrs returns the global addresses on its interfaces.
@@ -137,7 +248,7 @@ func (n *NetNS) Reach(other *NetNS, addr string) error {
 	var listener net.Listener
 	other.Do(func() (err error) { listener, err = net.Listen("tcp", net.JoinHostPort(addr, "0")); return err })
 	defer listener.Close()
-	return n.enter(func() error {
+	return n.TryDo(func() error {
 		conn, err := net.DialTimeout("tcp", listener.Addr().String(), 10*time.Second)
 		if err != nil {
 			return err

@@ -1,6 +1,7 @@
 package testbed
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -23,6 +25,8 @@ type Sandbox struct {
 	Addrs                       []string
 	// Unlisted leaves out the sandbox, though not its container.
 	Unlisted bool
+	// ListedFrom, if set, leaves it out of the lists before the nth.
+	ListedFrom int32
 	// Padding is the size of an annotation.
 	Padding int
 }
@@ -33,6 +37,7 @@ type Runtime struct {
 	runtimeapi.UnimplementedRuntimeServiceServer
 	Socket    string
 	sandboxes []Sandbox
+	lists     atomic.Int32
 	before    func(ctx context.Context, method string) error
 }
 
@@ -70,9 +75,14 @@ func (r *Runtime) fault(ctx context.Context, method string) error {
 	return r.before(ctx, method)
 }
 
+// Version implements CRI.
+func (r *Runtime) Version(ctx context.Context, _ *runtimeapi.VersionRequest) (*runtimeapi.VersionResponse, error) {
+	return &runtimeapi.VersionResponse{RuntimeName: "fake"}, r.fault(ctx, "Version")
+}
+
 // ListPodSandbox implements CRI.
 func (r *Runtime) ListPodSandbox(ctx context.Context, _ *runtimeapi.ListPodSandboxRequest) (*runtimeapi.ListPodSandboxResponse, error) {
-	reply := new(runtimeapi.ListPodSandboxResponse)
+	reply, nth := new(runtimeapi.ListPodSandboxResponse), r.lists.Add(1)
 	for _, s := range r.sandboxes {
 		item := &runtimeapi.PodSandbox{
 			Id: ID(s.Pod), Metadata: &runtimeapi.PodSandboxMetadata{Namespace: "default", Name: s.Pod, Uid: "uid-" + s.Pod},
@@ -81,7 +91,7 @@ func (r *Runtime) ListPodSandbox(ctx context.Context, _ *runtimeapi.ListPodSandb
 		if !s.Ready {
 			item.State = runtimeapi.PodSandboxState_SANDBOX_NOTREADY
 		}
-		if !s.Unlisted {
+		if !s.Unlisted && nth >= s.ListedFrom {
 			reply.Items = append(reply.Items, item)
 		}
 	}
@@ -126,12 +136,42 @@ func (r *Runtime) PodSandboxStatus(ctx context.Context, req *runtimeapi.PodSandb
 // Cache writes libcni's cache entry for the named pod into dir/results.
 func (n Network) Cache(t T, dir, pod, netns string, addrs ...string) {
 	t.Helper()
-	config, _ := json.Marshal([]byte(n.Config())) // base64, which cannot fail
-	for i, a := range addrs {
-		addrs[i] = fmt.Sprintf(`{"address":"%s/24"}`, a)
+	CacheEntry{Network: n.Name, ID: ID(pod), Namespace: "default", Pod: pod, NetNS: netns, Config: n.Config(), Addrs: addrs}.Write(t, dir)
+}
+
+// CacheEntry is a file of libcni's cache. IfName defaults to eth0.
+type CacheEntry struct {
+	Network, ID, IfName, Namespace, Pod, NetNS, Config string
+	Addrs                                              []string
+}
+
+// Write puts it into dir/results.
+func (e CacheEntry) Write(t T, dir string) {
+	t.Helper()
+	config, _ := json.Marshal([]byte(e.Config)) // base64, which cannot fail
+	var ips []string
+	for _, a := range e.Addrs {
+		ips = append(ips, fmt.Sprintf(`{"address":"%s/24"}`, a))
 	}
-	entry := fmt.Sprintf(`{"kind":"cniCacheV1","containerId":%q,"ifName":"eth0","networkName":%q,"netns":%q,"config":%s,
-		"cniArgs":[["K8S_POD_NAMESPACE","default"],["K8S_POD_NAME",%q]],"result":{"ips":[%s]}}`, ID(pod), n.Name, netns, config, pod, strings.Join(addrs, ","))
-	results := filepath.Join(dir, "results")
-	Must(t, errors.Join(os.MkdirAll(results, 0o700), os.WriteFile(filepath.Join(results, n.Name+"-"+ID(pod)+"-eth0"), []byte(entry), 0o600)))
+	e.IfName = cmp.Or(e.IfName, "eth0")
+	entry := fmt.Sprintf(`{"kind":"cniCacheV1","containerId":%q,"ifName":%q,"networkName":%q,"netns":%q,"config":%s,
+		"cniArgs":[["IgnoreUnknown","1"],["K8S_POD_NAMESPACE",%q],["K8S_POD_NAME",%q]],"result":{"cniVersion":"1.0.0","ips":[%s]}}`,
+		e.ID, e.IfName, e.Network, e.NetNS, config, e.Namespace, e.Pod, strings.Join(ips, ","))
+	WriteFile(t, filepath.Join(dir, "results", e.Network+"-"+e.ID+"-"+e.IfName), entry)
+}
+
+// WriteFile makes the file's directory too.
+func WriteFile(t T, path, text string) {
+	t.Helper()
+	Must(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644)))
+}
+
+// UseDefaultPaths lets a test write to the testbed's own /var/lib and /run, and empties
+// what it leaves there.
+func UseDefaultPaths(t T) {
+	t.Cleanup(func() {
+		for _, dir := range []string{"/var/lib/cni", "/var/lib/rancher", "/run/flannel", "/run/antrea", "/run/cni"} {
+			Must(t, os.RemoveAll(dir))
+		}
+	})
 }

@@ -23,35 +23,41 @@ func TestBadConfigNamesKeyAndValue(t *testing.T) {
 	Must(t, unix.Mkfifo(fifo, 0o600))
 	Must(t, os.WriteFile(huge, make([]byte, 1<<20+1), 0o600))
 	for ipam, parts := range map[string][]string{
-		small + `,"cooldown":"soon"`:             {"ipam.cooldown", "soon"},
-		small + `,"cooldown":-1`:                 {"ipam.cooldown", "-1"},
-		small + `,"cooldown":"-5s"`:              {"ipam.cooldown", "-5s"},
-		small + `,"cooldown":1e300`:              {"ipam.cooldown", "1e300"},
-		small + `,"cooldown":"NaN"`:              {"ipam.cooldown", "NaN"},
-		small + `,"cooldown":true`:               {"ipam.cooldown", "true"},
-		small + `,"lockTimeout":"1 minute"`:      {"ipam.lockTimeout", "1 minute"},
-		small + `,"cooldownPolicy":"besteffort"`: {"ipam.cooldownPolicy", "besteffort", "bestEffort"},
-		small + `,"exclude":["10.0.0.300"]`:      {"ipam.exclude[0]", "10.0.0.300"},
-		small + `,"exclude":["10.0.0.3/30"]`:     {"ipam.exclude[0]", "10.0.0.3/30", "10.0.0.0/30"},
-		small + `,"exclude":"10.0.0.3"`:          {"ipam.exclude", "10.0.0.3", "list"},
-		small + `,"reclaim":"yes"`:               {"ipam.reclaim", "yes"},
-		small + `,"routes":[{"dst":"default"}]`:  {"ipam.routes", "default"},
-		small + `,"routes":[null]`:               {"ipam.routes", "null"},
-		small + `,"gateway":"fd00::1"`:           {"ipam.gateway", "fd00::1"},
-		small + `,"rangeStart":7`:                {"ipam.rangeStart", "7"},
-		small + `,"resolvConf":"` + fifo + `"`:   {"ipam.resolvConf", "FIFO"},
-		small + `,"resolvConf":"` + huge + `"`:   {"ipam.resolvConf", "limit"},
-		small + `,"resolvConf":"/dev/zero"`:      {"ipam.resolvConf", "limit"},
-		`"ranges":[{"subnet":"10.0.0.0/24"}]`:    {"ipam.ranges[0]", "10.0.0.0/24", "[[{"},
-		`"ranges":[[{"subnet":"10.0.0.0"}]]`:     {"ipam.ranges[0][0].subnet", "10.0.0.0"},
-		`"ranges":[[{"subnet":"10.0.0.1/24"}]]`:  {"ipam.ranges[0][0].subnet", "10.0.0.1/24"},
+		small + `,"cooldown":"soon"`:                                             {"ipam.cooldown", "soon"},
+		small + `,"cooldown":-1`:                                                 {"ipam.cooldown", "-1"},
+		small + `,"cooldown":"-5s"`:                                              {"ipam.cooldown", "-5s"},
+		small + `,"cooldown":1e300`:                                              {"ipam.cooldown", "1e300"},
+		small + `,"cooldown":"NaN"`:                                              {"ipam.cooldown", "NaN"},
+		small + `,"cooldown":true`:                                               {"ipam.cooldown", "true"},
+		small + `,"lockTimeout":"1 minute"`:                                      {"ipam.lockTimeout", "1 minute"},
+		small + `,"cooldownPolicy":"besteffort"`:                                 {"ipam.cooldownPolicy", "besteffort", "bestEffort"},
+		small + `,"exclude":["10.0.0.300"]`:                                      {"ipam.exclude[0]", "10.0.0.300"},
+		small + `,"exclude":["10.0.0.3/30"]`:                                     {"ipam.exclude[0]", "10.0.0.3/30", "10.0.0.0/30"},
+		small + `,"exclude":"10.0.0.3"`:                                          {"ipam.exclude", "10.0.0.3", "list"},
+		small + `,"sticky":"a day"`:                                              {"ipam.sticky", "a day", "24h"},
+		small + `,"history":"lots"`:                                              {"ipam.history", "lots", "16MiB"},
+		small + `,"history":"1KiB"`:                                              {"ipam.history", "64KiB"},
+		small + `,"history":-1`:                                                  {"ipam.history", "-1"},
+		small + `,"gateway":"None"`:                                              {"ipam.gateway", "None"},
+		small + `,"routes":[` + strings.Repeat(`{"dst":"::/0"},`, 16384) + `{}]`: {"ipam.routes", "16384"},
+		small + `,"reclaim":"yes"`:                                               {"ipam.reclaim", "yes"},
+		small + `,"routes":[{"dst":"default"}]`:                                  {"ipam.routes", "default"},
+		small + `,"routes":[null]`:                                               {"ipam.routes", "null"},
+		small + `,"gateway":"fd00::1"`:                                           {"ipam.gateway", "fd00::1"},
+		small + `,"rangeStart":7`:                                                {"ipam.rangeStart", "7"},
+		small + `,"resolvConf":"` + fifo + `"`:                                   {"ipam.resolvConf", "FIFO"},
+		small + `,"resolvConf":"` + huge + `"`:                                   {"ipam.resolvConf", "limit"},
+		small + `,"resolvConf":"/dev/zero"`:                                      {"ipam.resolvConf", "limit"},
+		`"ranges":[{"subnet":"10.0.0.0/24"}]`:                                    {"ipam.ranges[0]", "10.0.0.0/24", "[[{"},
+		`"ranges":[[{"subnet":"10.0.0.0"}]]`:                                     {"ipam.ranges[0][0].subnet", "10.0.0.0"},
+		`"ranges":[[{"subnet":"10.0.0.1/24"}]]`:                                  {"ipam.ranges[0][0].subnet", "10.0.0.1/24"},
 
 		`"ranges":[` + strings.Repeat(`[{"subnet":"10.0.0.0/24"}],`, 1024) + `[]]`: {"ipam.ranges", "1024"},
 		small + `,"exclude":[` + strings.Repeat(`"10.0.0.2",`, 65536) + `"::1"]`:   {"ipam.exclude", "65536"},
 		small + `,"padding":"` + strings.Repeat("x", 16<<20) + `"`:                 {"16 MiB"},
 	} {
 		n := NewNetwork(t, ipam)
-		refused(t, n.Call(Add, "a", nil), 7, parts...)
+		Equal(t, "the error is short", len(refused(t, n.Call(Add, "a", nil), 7, parts...).Stdout) < 1000, true)
 		wroteNothing(t, n)
 	}
 }
@@ -82,6 +88,8 @@ func TestBadCallWritesNothing(t *testing.T) {
 func TestAcceptedConfig(t *testing.T) {
 	for ipam, want := range map[string]string{
 		small + `,"gateway":"192.168.0.1"`:                                        "10.0.0.1",
+		small + `,"history":"1.5 MB","sticky":3600`:                               "10.0.0.2",
+		small + `,"history":"16Mi"`:                                               "10.0.0.2",
 		small + `,"cooldown":"1.5","lockTimeout":2,"exclude":null`:                "10.0.0.2",
 		`"Subnet":"10.0.0.0/29","rangeStart":"::ffff:10.0.0.4"`:                   "10.0.0.4",
 		small + `,"rangeStart":"","padding":"` + strings.Repeat("x", 1<<20) + `"`: "10.0.0.2",

@@ -48,9 +48,9 @@ func TestFreedAddressCools(t *testing.T) {
 }
 
 func TestEmptyFilesAreCollected(t *testing.T) {
-	n := NewNetwork(t, single+noCool)
+	n := NewNetwork(t, single)
 	n.Write(t, "10.0.0.2", "")
-	refused(t, n.Call(Add, "a", nil), 999, "1 used")
+	refused(t, n.Using(HostLocal).Call(Add, "a", nil), 999, "no IP addresses")
 	Equal(t, "verdict", RunReport(t, n.Collector("--no-runtime")).Of("10.0.0.2"), "leaked/released")
 	Equal(t, "address", n.Add(t, "a", nil), "10.0.0.2")
 }
@@ -144,11 +144,14 @@ func TestRepeatedAddKeepsTheFirstAddress(t *testing.T) {
 	const v6First = `"ranges":[[{"subnet":"fd00::/64"}],[{"subnet":"10.0.0.0/29"}]]`
 	n, ns := NewNetwork(t, small), NewNetNS(t)
 	n.Add(t, "a", ns)
-	before := Fingerprint(t, n.DataDir)
+	state := func() string {
+		return fmt.Sprint(n.Files(t), Fingerprint(t, n.Dir()+"/10.0.0.2"), Fingerprint(t, n.SideDir()+"/records"))
+	}
+	before := state()
 	refused(t, n.With(v6First).Call(Add, "a", ns), 999, "failed to allocate for range 1: 10.0.0.2 has been allocated")
 	refused(t, asking(n.Call(Add, "a", ns), "10.0.0.5"), 999, "duplicate allocation")
 	refused(t, asking(n.Call(Add, "a", ns), "10.0.0.2"), 999, "requested IP address 10.0.0.2 is not available")
-	Equal(t, "data directory", Fingerprint(t, n.DataDir), before)
+	Equal(t, "files and records", state(), before)
 	n.With(v6First).Call(Check, "a", ns).Must(t)
 }
 

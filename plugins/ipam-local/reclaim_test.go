@@ -31,6 +31,21 @@ func collectorKeeps(t *testing.T, n Network, verdict string) {
 	Equal(t, "verdict", RunReport(t, n.Collector("--no-runtime", "--grace=0s")).Of("10.0.0.2"), verdict)
 }
 
+// inBothFormats runs test with a way to start the pod "old", first with a record that has
+// a netns ID, and then with one of format 1.
+func inBothFormats(t *testing.T, name string, test func(*testing.T, func(Network, *NetNS))) {
+	t.Helper()
+	for _, format := range []int{2, 1} {
+		t.Run(name+"/format "+strconv.Itoa(format), func(t *testing.T) {
+			test(t, func(n Network, ns *NetNS) {
+				if n.Add(t, "old", ns); format == 1 {
+					n.DowngradeRecords(t)
+				}
+			})
+		})
+	}
+}
+
 func TestNothingIsReclaimedWithoutProof(t *testing.T) {
 	// Each case returns the collector's verdict and, if it can, a way to supply the proof.
 	for name, arrange := range map[string]func(*testing.T, Network, *NetNS) (string, func()){
@@ -50,23 +65,21 @@ func TestNothingIsReclaimedWithoutProof(t *testing.T) {
 			ns.Unpin()
 			return "held", func() { f.Close() }
 		},
-		"kept by one thread": func(_ *testing.T, _ Network, ns *NetNS) (string, func()) {
-			inside, leave, left := make(chan bool), make(chan bool), make(chan bool)
+		"kept by one thread": func(t *testing.T, _ Network, ns *NetNS) (string, func()) {
+			inside, leave, left := make(chan error), make(chan bool), make(chan bool)
 			go func() {
-				ns.Do(func() error { close(inside); <-leave; return nil })
+				if err := ns.TryDo(func() error { inside <- nil; <-leave; return nil }); err != nil {
+					inside <- err
+				}
 				close(left)
 			}()
-			<-inside
+			Must(t, <-inside)
 			ns.Unpin()
 			return "held", func() { close(leave); <-left }
 		},
 		"behind a veth, with no path and no process": func(t *testing.T, _ Network, ns *NetNS) (string, func()) {
 			ns.Plug("10.0.0.2")
-			ns.Do(func() error {
-				fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-				t.Cleanup(func() { unix.Close(fd) })
-				return err
-			})
+			ns.KeepBySocket()
 			ns.Unpin()
 			return "held", nil
 		},
@@ -96,14 +109,16 @@ func TestNothingIsReclaimedWithoutProof(t *testing.T) {
 			return "unverified", nil
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
+		inBothFormats(t, name, func(t *testing.T, add func(Network, *NetNS)) {
 			n, ns := NewNetwork(t, single+noCool), NewNetNS(t)
-			n.Add(t, "old", ns)
+			add(n, ns)
+			nsid := ns.NSID()
 			verdict, end := arrange(t, n, ns)
 			notReclaimed(t, n)
 			collectorKeeps(t, n, verdict)
 			if end != nil {
 				end()
+				AwaitDeath(nsid)
 				Equal(t, "address", n.Add(t, "new", nil), "10.0.0.2")
 			}
 		})
@@ -146,6 +161,7 @@ func inMountsOfItsOwn(t *testing.T, cmd *exec.Cmd, change func() error) (stdout 
 func TestBlindProcessReclaimsNothing(t *testing.T) {
 	n, ns := NewNetwork(t, single+noCool), NewNetNS(t)
 	n.Add(t, "old", ns) // no process, link or address: only the mount keeps it alive
+	n.DowngradeRecords(t)
 	for name, blind := range map[string]func() error{
 		"another /run":    func() error { return unix.Mount("tmpfs", "/run/netns", "tmpfs", 0, "") },
 		"mount not shown": func() error { return unix.Unmount(ns.Path, unix.MNT_DETACH) },
@@ -177,6 +193,8 @@ func TestMountsThatNoProcessShows(t *testing.T) {
 	defer mounts.Close()
 	Contains(t, added, "10.0.0.2/30")
 	ns.Unmount()
+	notReclaimed(t, n)
+	n.DowngradeRecords(t)
 	notReclaimed(t, n)
 }
 
@@ -257,14 +275,20 @@ func TestReclaimLooksOutsideTheLock(t *testing.T) {
 		return steps
 	}
 	Equal(t, "scans with no candidate", scans(), 0)
+	namespaces[1].Destroy()
+	Equal(t, "scans with a candidate that its ID settles", scans(), 0)
+	n.Del(t, "new")
+	n.Add(t, "filler", NewNetNS(t))
+	n.DowngradeRecords(t)
 	namespaces[0].Destroy()
-	Equal(t, "scanned with a candidate", scans() > 0, true)
+	Equal(t, "scanned with a candidate of format 1", scans() > 0, true)
 	Equal(t, "owner", n.Files(t)["10.0.0.2"], Owned("new"))
 }
 
 func TestIncompleteScanReclaimsNothing(t *testing.T) {
 	n, ns := NewNetwork(t, single+noCool), NewNetNS(t)
 	n.Add(t, "old", ns)
+	n.DowngradeRecords(t)
 	ns.Destroy()
 	broken := func(s Step) Fault {
 		if s.Path == "/1/task" {
@@ -274,6 +298,6 @@ func TestIncompleteScanReclaimsNothing(t *testing.T) {
 	}
 	Contains(t, Trace(t, n.Call(Add, "new", nil).Command(), "/proc", broken).Stdout, "no IP addresses available", "scan is incomplete")
 	Contains(t, Trace(t, n.Call(GC, "", nil).Command(), "/proc", broken).Stdout, "scan is incomplete")
-	Contains(t, Trace(t, n.Collector("--no-runtime", "--grace=0s"), "/proc", broken).String(), "exit 1", "scan is incomplete", "freed nothing")
+	Contains(t, Trace(t, n.Collector("--no-runtime", "--grace=0s"), "/proc", broken).String(), "exit 1", "scan is incomplete", "1 unverified")
 	Equal(t, "owner", n.Files(t)["10.0.0.2"], Owned("old"))
 }

@@ -71,6 +71,9 @@ func TestStoreV1(t *testing.T) {
 
 	t.Run("ipam-gc", func(t *testing.T) {
 		n := unpack(t, sample)
+		for _, addr := range []string{"10.0.0.2", "10.0.0.9", "fd00::2"} { // host-local's, as if from this boot
+			n.Write(t, addr, n.Files(t)[addr])
+		}
 		Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "cooldown 1h0m0s (bestEffort), ranges from the last ADD", "10.0.0.1-10.0.0.254", " 126 ", "fd00::1-")
 		Equal(t, "from an earlier boot", RunReport(t, n.Collector("--no-runtime")).Of("fd00::4"), "leaked/released")
 		Equal(t, "kept", n.Reserved(t), "10.0.0.2 10.0.0.9 fd00::2")

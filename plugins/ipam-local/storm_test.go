@@ -2,14 +2,19 @@ package main_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"os/exec"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
@@ -18,7 +23,7 @@ import (
 type storm struct {
 	t       *testing.T
 	network Network
-	// users maps an address to the pod that was told it has it.
+	// users maps an address to the pod that has it on an interface.
 	users                        sync.Map
 	calls, killed, granted, lost atomic.Int64
 }
@@ -53,31 +58,59 @@ func (s *storm) call(rng *rand.Rand, c Call) (reply Reply, killed bool) {
 	return reply, false
 }
 
-func (s *storm) pod(rng *rand.Rand, name string) {
-	ns := NewNetNS(s.t)
+// pod lives one life. It may be on a veth or a macvlan, and may end with no DEL, or
+// linger for a while with nothing but a socket to keep its netns.
+func (s *storm) pod(rng *rand.Rand, name string) error {
+	ns, err := TryNetNS(s.t)
+	if err != nil {
+		return err
+	}
 	defer ns.Destroy()
-	ns.Plug() // as bridge does, before it asks for an address
+	if err := ns.TryPlug(rng.IntN(2) == 0); err != nil { // as the main plugins do, before they ask for an address
+		return err
+	}
 	reply, killed := s.call(rng, s.network.Call(Add, name, ns))
 	if !killed && reply.Code == 0 {
 		s.granted.Add(1)
-		addrs := strings.Fields(reply.Addrs)
-		for _, a := range addrs {
-			if other, shared := s.users.LoadOrStore(a, name); shared {
-				s.t.Errorf("%s and %s both have %s", name, other, a)
-			}
-		}
-		s.call(rng, s.network.Call(Check, name, ns))
-		for _, a := range addrs {
-			s.users.Delete(a)
-		}
-		if rng.IntN(4) == 0 {
-			s.lost.Add(1)
-			return
+		if lostDEL, err := s.use(rng, name, ns, strings.Fields(reply.Addrs)); lostDEL || err != nil {
+			return err
 		}
 	}
 	for again := true; again; {
 		_, again = s.call(rng, s.network.Call(Del, name, nil))
 	}
+	return nil
+}
+
+// use has the addresses on the pod's interface for exactly as long as s.users says so.
+func (s *storm) use(rng *rand.Rand, name string, ns *NetNS, addrs []string) (lostDEL bool, err error) {
+	var inside *netlink.Handle // its socket keeps the netns alive
+	if err := ns.TryDo(func() (err error) { inside, err = netlink.NewHandle(unix.NETLINK_ROUTE); return err }); err != nil {
+		return false, err
+	}
+	defer inside.Close()
+	for _, a := range addrs {
+		if other, shared := s.users.LoadOrStore(a, name); shared {
+			return false, fmt.Errorf("%s and %s both have %s on an interface", name, other, a)
+		}
+		defer s.users.Delete(a)
+	}
+	if err := ns.TryAssign(addrs...); err != nil {
+		return false, err
+	}
+	s.call(rng, s.network.Call(Check, name, ns))
+	if lostDEL = rng.IntN(4) == 0; lostDEL {
+		s.lost.Add(1)
+		if err := errors.Join(unix.Unmount(ns.Path, unix.MNT_DETACH), os.Remove(ns.Path)); err != nil {
+			return true, err
+		}
+		time.Sleep(time.Duration(rng.IntN(800)) * time.Millisecond)
+	}
+	eth0, err := inside.LinkByName("eth0")
+	if err != nil {
+		return lostDEL, err
+	}
+	return lostDEL, inside.LinkDel(eth0)
 }
 
 func TestKillStorm(t *testing.T) {
@@ -85,12 +118,15 @@ func TestKillStorm(t *testing.T) {
 	s := &storm{t: t, network: NewNetwork(t, `"ranges":[[{"subnet":"10.0.0.0/27"}],[{"subnet":"fd00::/123"}]],"cooldown":"20ms"`)}
 	collect := func() *exec.Cmd { return s.network.Collector("--no-runtime", "--grace=0s") }
 	target := int64(Scale(4000))
+	MacvlanParent()
 	var all sync.WaitGroup
 	for w := range uint64(workers) {
 		all.Go(func() {
 			rng := rand.New(rand.NewPCG(w, 3))
 			for i := 0; s.calls.Load() < target && !t.Failed(); i++ {
-				s.pod(rng, fmt.Sprint("p", w, "-", i))
+				if err := s.pod(rng, fmt.Sprint("p", w, "-", i)); err != nil {
+					t.Error(err)
+				}
 			}
 		})
 	}
@@ -106,6 +142,7 @@ func TestKillStorm(t *testing.T) {
 	Equal(t, "the storm did its work", min(s.killed.Load(), s.granted.Load(), s.lost.Load()) > 50, true)
 
 	s.network.CheckWhole(t)
+	time.Sleep(time.Second) // for the kernel to let go of the last namespaces
 	last := Run(t, collect())
 	Equal(t, last.String(), s.network.Reserved(t), "")
 }

@@ -135,8 +135,9 @@ func TestJunkInPlaceOfOurFiles(t *testing.T) {
 		"huge":      func(path string) error { return errors.Join(os.WriteFile(path, nil, 0o600), os.Truncate(path, 64<<30)) },
 	} {
 		for _, name := range []string{"net/lock", "net/last_reserved_ip.0", ".ipam-local", ".ipam-local/net", ".ipam-local/net/index",
-			".ipam-local/net/cooling", ".ipam-local/net/settings", ".ipam-local/net/records", ".ipam-local/net/staged"} {
-			n := NewNetwork(t, small)
+			".ipam-local/net/cooling", ".ipam-local/net/settings", ".ipam-local/net/records", ".ipam-local/net/staged", ".ipam-local/net/history",
+			".ipam-local/net/counters", ".ipam-local/net/sticky", ".ipam-local/net/occupied", ".ipam-local/net/restoring", ".ipam-local/net/collecting"} {
+			n := NewNetwork(t, small+`,"sticky":"1h"`)
 			path := filepath.Join(n.DataDir, name)
 			Must(t, errors.Join(os.WriteFile(outside, []byte("1"), 0o600), os.MkdirAll(filepath.Dir(path), 0o755), plant(path)))
 			what := kind + " as " + name

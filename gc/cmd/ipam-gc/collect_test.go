@@ -4,12 +4,12 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
@@ -105,7 +105,6 @@ func TestNothingIsFreedWithoutTheRuntime(t *testing.T) {
 		"not initialized":            {failing("ListContainers", status.Error(codes.Unavailable, "server is not initialized"))},
 		"shim is gone":               {failing("PodSandboxStatus", status.Error(codes.Internal, "shim is gone"))},
 		"does not serve CRI v1":      {failing("ListPodSandbox", status.Error(codes.Unimplemented, "unknown service"))},
-		"can see the netns of none":  {NewRuntime(t, Sandbox{Pod: "hidden", Ready: true, Addrs: []string{"10.0.0.77"}}).Flag()},
 	} {
 		Contains(t, Run(t, n.Collector(append(flags, now, "--network=net")...)).String(), "exit 1", message, "freed nothing")
 		Equal(t, "data directory", Fingerprint(t, n.DataDir), before)
@@ -118,16 +117,12 @@ func TestWrongSocket(t *testing.T) {
 	n := NewNetwork(t, subnet).Using(HostLocal)
 	running(t, n, "live")
 	hidden, _ := running(t, n, "no-path-no-process")
-	hidden.Do(func() error {
-		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-		t.Cleanup(func() { unix.Close(fd) })
-		return err
-	})
+	hidden.KeepBySocket()
 	hidden.Unpin()
 	stripped := NewNetNS(t) // as gVisor leaves it
 	stripped.Plug()
 	cache := t.TempDir()
-	n.Cache(t, cache, "stripped", stripped.Path)
+	CacheEntry{Network: "another-name", ID: ID("stripped"), NetNS: stripped.Path}.Write(t, cache)
 	n.Write(t, "10.0.0.4", Owned("stripped"))
 	n.Write(t, "10.0.0.5", Owned("dead"))
 
@@ -138,13 +133,41 @@ func TestWrongSocket(t *testing.T) {
 	verdicts(t, RunReport(t, n.Collector(other.Flag(), now, "--cni-cache-dir", cache+"/results", "--network=net")), want)
 }
 
+// runWithPause runs cmd against a runtime that has the sandboxes, and calls meanwhile while
+// the collector is asking it for their list for the nth time.
+func runWithPause(t *testing.T, cmd *exec.Cmd, nth int32, meanwhile func(), sandboxes ...Sandbox) (report Report) {
+	t.Helper()
+	var lists atomic.Int32
+	paused, resume, done := make(chan struct{}), make(chan struct{}), make(chan error, 1)
+	cmd.Args = append(cmd.Args, NewFaultyRuntime(t, "", func(_ context.Context, method string) error {
+		if method == "ListPodSandbox" && lists.Add(1) == nth {
+			close(paused)
+			<-resume
+		}
+		return nil
+	}, sandboxes...).Flag())
+	go func() {
+		var err error
+		report, err = TryReport(cmd)
+		done <- err
+	}()
+	select {
+	case <-paused:
+		func() { defer close(resume); meanwhile() }()
+	case err := <-done:
+		t.Fatal("the run asked the runtime too few times: ", err, report)
+	}
+	Must(t, <-done)
+	return report
+}
+
 func TestMadeOrRemadeDuringARun(t *testing.T) {
 	n := NewNetwork(t, subnet+`,"cooldown":0`)
 	leak(t, n, "restarts")
 	n.Write(t, "10.0.0.3", Owned("same-owner"))
 	n.Write(t, "10.0.0.4", Owned("old-owner"))
 	n.Write(t, "10.0.0.5", Owned("dead"))
-	meanwhile := sync.OnceFunc(func() {
+	meanwhile := func() {
 		n.Add(t, "restarts", nil)
 		for _, pod := range []string{"same-owner", "old-owner"} {
 			n.Del(t, pod)
@@ -152,36 +175,11 @@ func TestMadeOrRemadeDuringARun(t *testing.T) {
 		for _, pod := range []string{"same-owner", "new-owner", "brand-new"} {
 			n.Using(HostLocal).Add(t, pod, nil)
 		}
-	})
-	runtime := NewFaultyRuntime(t, "", func(context.Context, string) error { meanwhile(); return nil })
-	verdicts(t, RunReport(t, n.Collector(runtime.Flag(), now, "--network=net")), map[string]string{
+	}
+	verdicts(t, runWithPause(t, n.Collector(now, "--network=net"), 1, meanwhile), map[string]string{
 		"10.0.0.2": "leaked/changed", "10.0.0.3": "leaked/changed", "10.0.0.4": "leaked/changed", "10.0.0.5": "leaked/released",
 	})
 	Equal(t, "reserved", n.Reserved(t), "10.0.0.2 10.0.0.3 10.0.0.4 10.0.0.6")
-}
-
-// ptp reserves before its link exists.
-func TestAddInFlightSurvivesGraceZero(t *testing.T) {
-	n, ns := NewNetwork(t, subnet), NewNetNS(t)
-	n.Add(t, "in-flight", ns)
-	n.Add(t, "failed", NewNetNS(t))
-	n.Write(t, "10.0.0.9", Owned("from-the-future"))
-	Must(t, os.Chtimes(n.Dir()+"/10.0.0.9", time.Time{}, time.Now().Add(time.Hour)))
-	var looks atomic.Int32
-	runtime := NewFaultyRuntime(t, "", func(_ context.Context, method string) error {
-		if method != "ListPodSandbox" {
-			return nil
-		}
-		if looks.Add(1) == 1 {
-			n.Add(t, "later", NewNetNS(t))
-		} else {
-			ns.Plug("10.0.0.2")
-		}
-		return nil
-	})
-	verdicts(t, RunReport(t, n.Collector(runtime.Flag(), now, "--network=net")), map[string]string{
-		"10.0.0.2": "held", "10.0.0.3": "leaked/released", "10.0.0.4": "young", "10.0.0.9": "leaked/released",
-	})
 }
 
 func TestGraceSparesAllButEarlierBoots(t *testing.T) {

@@ -2,7 +2,6 @@ package main_test
 
 import (
 	"context"
-	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -14,11 +13,6 @@ import (
 
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
-
-func write(t *testing.T, path, text string) {
-	t.Helper()
-	Must(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644)))
-}
 
 func read(t *testing.T, path string) string {
 	t.Helper()
@@ -48,6 +42,8 @@ func TestFindsTheRuntimeAsCrictlDoes(t *testing.T) {
 	t.Setenv("CRI_CONFIG_FILE", config)
 
 	NewFaultyRuntime(t, "/run/containerd/containerd.sock", func(context.Context, string) error { return status.Error(codes.Unimplemented, "") })
+	Contains(t, Run(t, n.Collector("list")).String(), "exit 0", "this host has no CRI runtime")
+	n.Add(t, "a-kubernetes-pod", nil)
 	Contains(t, live(), "containerd.sock: it does not serve CRI")
 	serve("/run/crio/crio.sock", "crio")
 	serve("/run/k3s/containerd/containerd.sock", "k3s")
@@ -60,11 +56,11 @@ func TestFindsTheRuntimeAsCrictlDoes(t *testing.T) {
 		"---\nruntime-endpoint: '/run/my.sock'",
 		`{"runtime-endpoint": "unix:/run/my.sock"}`,
 	} {
-		write(t, config, text)
+		WriteFile(t, config, text)
 		Equal(t, text, live(), "configured")
 	}
 	for _, text := range []string{"runtime-endpoint: [", "runtime-endpoint: tcp://127.0.0.1:1", "runtime-endpoint=unix:///run/my.sock"} {
-		write(t, config, text)
+		WriteFile(t, config, text)
 		Contains(t, live(), config)
 	}
 
@@ -83,10 +79,10 @@ func TestFindsTheDataDirsInTheConfigs(t *testing.T) {
 	alias := filepath.Join(t.TempDir(), "alias")
 	Must(t, os.Symlink(custom.DataDir, alias))
 
-	write(t, confDir+"/05-broken.conflist", `{"name": "x", "plugins": [`)
-	write(t, confDir+"/10-good.conflist", "\ufeff"+`{"name":"net","plugins":[`+"\r\n"+custom.Config()+`,{"type":"portmap"}]}`)
-	write(t, confDir+"/20-alias.conf", `{"name":"net","ipam":{"type":"host-local","dataDir":"`+alias+`"}}`)
-	write(t, confDir+"/README", "not a config")
+	WriteFile(t, confDir+"/05-broken.conflist", `{"name": "x", "plugins": [`)
+	WriteFile(t, confDir+"/10-good.conflist", "\ufeff"+`{"name":"net","plugins":[`+"\r\n"+custom.Config()+`,{"type":"portmap"}]}`)
+	WriteFile(t, confDir+"/20-alias.conf", `{"name":"net","ipam":{"type":"host-local","dataDir":"`+alias+`"}}`)
+	WriteFile(t, confDir+"/README", "not a config")
 	gc := func(args ...string) *exec.Cmd {
 		return exec.Command(Collector.Path(), append(args, "--no-runtime", "--cni-conf-dir", confDir)...)
 	}

@@ -122,7 +122,9 @@ func TestTooFewPrivileges(t *testing.T) {
 		runtime.LockOSThread() // for good: the thread cannot have its capabilities back
 		for c := uintptr(0); unix.Prctl(unix.PR_CAPBSET_DROP, c, 0, 0, 0) == nil; c++ {
 		}
-		done <- Run(t, n.Collector("--no-runtime", now))
+		out, err := TryRun(n.Collector("--no-runtime", now))
+		out.Stderr += fmt.Sprint(err)
+		done <- out
 	}()
 	Contains(t, (<-done).String(), "exit 1", "too few privileges", "10.0.0.9: permission denied", "scan is incomplete")
 	Equal(t, "reserved", n.Reserved(t), "10.0.0.2 10.0.0.3 10.0.0.9")

@@ -44,7 +44,7 @@ func TestTeardownOrphans(t *testing.T) {
 	report := run()
 	verdicts(t, report, want)
 	Contains(t, report.Findings[0].Reason, "--teardown-orphans removes it")
-	Contains(t, report.Findings[4].Reason, "by hand")
+	Contains(t, report.Findings[4].Reason, "ipam-gc release --teardown 10.0.0.6")
 	Equal(t, "orphan", report.Findings[0].Orphan, true)
 
 	report = run("--teardown-orphans")

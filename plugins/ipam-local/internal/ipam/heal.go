@@ -9,6 +9,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -131,7 +132,8 @@ func (q *request) recoverFiles(ctx context.Context, h gc.Healer, why *needsRecov
 	})
 }
 
-// countReservedElsewhere counts the other networks' files for each occupant's address.
+// countReservedElsewhere counts, for each address, the files of the other networks that
+// may be isolated from ours.
 func (q *request) countReservedElsewhere(clock store.Clock) {
 	q.reservedElsewhere = map[netip.Addr]int{}
 	if len(q.occupants) == 0 {
@@ -139,11 +141,16 @@ func (q *request) countReservedElsewhere(clock store.Clock) {
 	}
 	networks, _ := store.Networks(q.conf.DataDir)
 	for _, name := range networks {
-		if other, err := store.Open(q.conf.DataDir, name, clock); err == nil && name != q.conf.Network {
-			addrs, _ := other.Addresses()
-			for _, a := range addrs {
-				q.reservedElsewhere[a]++
-			}
+		other, err := store.Open(q.conf.DataDir, name, clock)
+		if err != nil || name == q.conf.Network {
+			continue
+		}
+		if theirs, _ := netconf.DecodeSettings(other.Settings()); theirs.Segment != "" && theirs.Segment == q.conf.Segment {
+			continue // it shares our wire, and is probably this network under an earlier name
+		}
+		addrs, _ := other.Addresses()
+		for _, a := range addrs {
+			q.reservedElsewhere[a]++
 		}
 	}
 }

@@ -58,6 +58,8 @@ type machine struct {
 	files   map[netip.Addr]file
 	stamps  map[netip.Addr]stamp
 	steps   *int
+	// lastReclaim is the uptime of the last in this boot, or 0.
+	lastReclaim time.Duration
 }
 
 type rapidT struct{ *rapid.T }
@@ -138,7 +140,7 @@ func (m *machine) predict(pod string, mayReclaim bool) (addrs []netip.Addr, code
 	for set := range m.layout {
 		a, code := m.pick(set, pod)
 		if code != 0 && mayReclaim {
-			m.free(m.where(func(f file) bool { return f.pod != pod && m.provablyDead(f) }))
+			m.reclaim(pod)
 			return m.predict(pod, false)
 		} else if code != 0 {
 			return nil, code
@@ -146,6 +148,21 @@ func (m *machine) predict(pod string, mayReclaim bool) (addrs []netip.Addr, code
 		addrs = append(addrs, a)
 	}
 	return addrs, 0
+}
+
+func (m *machine) reclaim(pod string) {
+	m.free(m.where(func(f file) bool { return f.pod != pod && m.provablyDead(f) }))
+	m.lastReclaim = m.now.Uptime
+}
+
+// reclaimEarly follows a grant. With four addresses to a set, under a quarter is none.
+func (m *machine) reclaimEarly(pod string) {
+	exhausted := func(subnet string) bool {
+		return !slices.ContainsFunc(usable(subnet), func(a netip.Addr) bool { _, taken := m.files[a]; return !taken && !m.cooling(a) })
+	}
+	if slices.ContainsFunc(m.layout, exhausted) && m.now.Uptime-m.lastReclaim >= cooldown/3 {
+		m.reclaim(pod)
+	}
 }
 
 func (m *machine) add(*rapid.T) {
@@ -182,6 +199,7 @@ func (m *machine) add(*rapid.T) {
 		m.files[a] = file{pod, m.running[pod].cookie, m.now.Boot}
 	}
 	m.running[pod].addrs = want
+	m.reclaimEarly(pod)
 }
 
 func (m *machine) hostLocalAdd(*rapid.T) {
@@ -221,6 +239,11 @@ func (m *machine) collect(*rapid.T) {
 		// A forgotten sandbox keeps what the kernel shows, or a record ties to its netns.
 		return s != nil && (!s.forgotten || slices.Contains(s.addrs, a) || f.cookie == s.cookie)
 	}))
+	for pod, s := range m.running { // adoption
+		for _, a := range s.addrs {
+			m.files[a] = file{pod, s.cookie, m.now.Boot}
+		}
+	}
 }
 
 // removeByHand may take a running pod's file, if the collector then runs in time.
@@ -246,6 +269,9 @@ func (m *machine) loseSideState(t *rapid.T) {
 	Must(m.tb(), os.RemoveAll(filepath.Join(m.network.SideDir(), name)))
 	if name == "" || name == "cooling" {
 		clear(m.stamps)
+	}
+	if name == "" {
+		m.lastReclaim = 0
 	}
 	if name == "" || name == "records" {
 		for a, f := range m.files {
@@ -292,6 +318,7 @@ func (m *machine) actions() map[string]func(*rapid.T) {
 		},
 		"reboot": func(*rapid.T) {
 			m.now.Boot, m.now.Uptime = store.BootID(fmt.Sprint("boot", *m.steps)), time.Minute
+			m.lastReclaim = 0
 			clear(m.running)
 			clear(m.stamps)
 		},
@@ -310,13 +337,18 @@ func (m *machine) actions() map[string]func(*rapid.T) {
 	}
 }
 
-func TestAgainstModel(t *testing.T) {
+func seedRapid(t *testing.T) {
+	t.Helper()
 	for name, value := range map[string]int{"rapid.seed": 2026, "rapid.checks": Scale(100), "rapid.steps": 60} {
 		if f := flag.Lookup(name); f.Value.String() == f.DefValue {
 			Must(t, f.Value.Set(fmt.Sprint(value)))
 		}
 	}
 	Must(t, flag.Set("rapid.nofailfile", "true"))
+}
+
+func TestAgainstModel(t *testing.T) {
+	seedRapid(t)
 	root, steps := t.TempDir(), 0
 	rapid.Check(t, func(t *rapid.T) {
 		m := &machine{world: newWorld(), t: t, files: map[netip.Addr]file{}, stamps: map[netip.Addr]stamp{}, steps: &steps}
@@ -324,6 +356,7 @@ func TestAgainstModel(t *testing.T) {
 		Must(m.tb(), err)
 		m.network = Network{Name: "net", Version: "1.0.0", DataDir: dir}
 		m.configure(layouts[1])
+		m.bootStamp = time.Unix(1, 0) // no file is older than the boot, whatever the clock does
 		t.Repeat(m.actions())
 		Must(m.tb(), CheckStore(m.store()))
 	})

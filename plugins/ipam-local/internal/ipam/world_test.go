@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -20,21 +22,34 @@ import (
 
 func TestMain(m *testing.M) { Main(m.Run) }
 
-// world is a clock, a kernel and a runtime that a test can steer.
+// world is a clock, a kernel and a runtime that a test can steer. Its kernel reuses
+// inodes and netns IDs at once, as Linux does.
 type world struct {
 	now     store.Instant
-	running map[string]*sandbox // by pod, which is also the netns path
-	cookies uint64
+	running map[string]*sandbox // by pod
+	serial  int32
+
+	bootStamp time.Time
+	// noCookies is a kernel before 5.14.
+	noCookies bool
+	// failsFrom, if set, is the depth from which looks fail and see nothing.
+	failsFrom gc.Depth
+	// elsewhere is whether this process is in namespaces of its own.
+	elsewhere bool
 }
 
 type sandbox struct {
-	cookie    uint64
-	addrs     []netip.Addr
-	forgotten bool
+	path   string
+	inode  uint64
+	cookie uint64
+	nsid   int32 // or -1
+	// hostLink is 0 for a macvlan, which the host's links do not show.
+	hostLink                   int32
+	addrs                      []netip.Addr
+	forgotten, pinned, process bool
 }
 
-// Every netns gets the same inode, which is the worst that reuse can do.
-const inode = 7
+var hostNetNS = gc.NamespaceID{Inode: 1}
 
 func newWorld() *world {
 	return &world{now: store.Instant{Boot: "boot", Uptime: time.Minute, Wall: time.Now()}, running: map[string]*sandbox{}}
@@ -51,28 +66,110 @@ func (w *world) sleep(_ context.Context, d time.Duration) error {
 	return nil
 }
 
-func (w *world) start(pod string) {
-	w.cookies++
-	w.running[pod] = &sandbox{cookie: w.cookies}
+func (w *world) lowestFree(from int32, used func(*sandbox) int32) int32 {
+	for slices.ContainsFunc(slices.Collect(maps.Values(w.running)), func(s *sandbox) bool { return used(s) == from }) {
+		from++
+	}
+	return from
 }
 
-func (w *world) Identify(path string) store.NetNS {
-	return store.NetNS{Path: path, Inode: inode, Cookie: w.running[path].cookie}
+// start makes a sandbox with a veth, as bridge does before it asks for an address.
+func (w *world) start(pod string) *sandbox {
+	w.serial++
+	s := &sandbox{
+		path: fmt.Sprint("/run/netns/", w.serial), cookie: uint64(w.serial), hostLink: w.serial, pinned: true, process: true,
+		inode: uint64(w.lowestFree(2, func(s *sandbox) int32 { return int32(s.inode) })), nsid: w.lowestFree(0, func(s *sandbox) int32 { return s.nsid }),
+	}
+	w.running[pod] = s
+	return s
+}
+
+func (w *world) id(s *sandbox) gc.NamespaceID {
+	if w.noCookies {
+		return gc.NamespaceID{Inode: s.inode}
+	}
+	return gc.NamespaceID{Inode: s.inode, Cookie: s.cookie}
+}
+
+func (w *world) pinnedAt(path string) *sandbox {
+	for _, s := range w.running {
+		if s.pinned && s.path == path && !w.elsewhere {
+			return s
+		}
+	}
+	return nil
+}
+
+func (w *world) Identify(path string, _ store.IfName) store.NetNS {
+	s := w.pinnedAt(path)
+	if s.nsid < 0 {
+		s.nsid = gc.MinUniqueNSID + int32(s.cookie)
+	}
+	id := w.id(s)
+	return store.NetNS{Path: path, Inode: id.Inode, Cookie: id.Cookie, NSID: s.nsid, HasNSID: true, HostLink: s.hostLink, SeenFrom: store.Vantage{Net: hostNetNS.Inode}}
+}
+
+func (w *world) Describe(ns gc.Namespace) (store.NetNS, bool) {
+	if ns.Path != "" {
+		return w.Identify(ns.Path, ""), true
+	} else if len(ns.HostLinks) == 0 {
+		return store.NetNS{}, false
+	}
+	return store.NetNS{NSID: ns.NSID, HasNSID: true, HostLink: ns.HostLinks[0].Index, SeenFrom: store.Vantage{Net: hostNetNS.Inode}}, true
 }
 
 func (w *world) Locate(was store.NetNS) gc.Sighting {
-	if s := w.running[was.Path]; s != nil && s.cookie == was.Cookie {
-		return gc.Sighting{Presence: gc.Alive, ID: gc.NamespaceID{Inode: inode, Cookie: s.cookie}}
+	if s := w.pinnedAt(was.Path); s != nil {
+		return gc.Sighting{Presence: gc.Alive, ID: w.id(s)}
+	} else if w.elsewhere || was.Inode == 0 {
+		return gc.Sighting{Why: "out of sight", NoNetNS: true}
 	}
 	return gc.Sighting{Presence: gc.Gone}
 }
 
-func (w *world) Scan(context.Context) (all []gc.Namespace, _ error) {
-	for pod, s := range w.running {
-		all = append(all, gc.Namespace{ID: gc.NamespaceID{Inode: inode, Cookie: s.cookie}, Where: pod, PID: 1, Link: "eth0", Addrs: s.addrs})
-	}
-	return all, nil
+func (w *world) Scan(ctx context.Context) ([]gc.Namespace, error) {
+	view, err := w.Look(ctx, gc.Query{Depth: gc.Everything})
+	return view.Namespaces, err
 }
+
+// Look shows of each sandbox only what the query would really reach.
+func (w *world) Look(_ context.Context, q gc.Query) (gc.View, error) {
+	view := gc.View{Here: hostNetNS, BootStamp: w.bootStamp}
+	if w.failsFrom != 0 && q.Depth >= w.failsFrom {
+		return view, errors.New("no answer")
+	} else if w.elsewhere {
+		return gc.View{Here: gc.NamespaceID{Inode: 99}}, nil
+	}
+	for _, pod := range slices.Sorted(maps.Keys(w.running)) {
+		s := w.running[pod]
+		ns := gc.Namespace{Where: pod, Link: "eth0", Addrs: s.addrs, NSID: s.nsid, HasNSID: s.nsid >= 0}
+		if s.hostLink != 0 {
+			ns.HostLinks = []gc.HostLink{{Index: s.hostLink, Bridge: 1}}
+		}
+		if s.pinned && (q.Depth >= gc.Pins || slices.Contains(q.Paths, s.path)) {
+			ns.ID, ns.Path, ns.Pins = w.id(s), s.path, []string{s.path}
+		}
+		if s.process && q.Depth >= gc.Tasks {
+			ns.ID, ns.PID = w.id(s), 1
+		}
+		if s.hostLink != 0 || ns.ID.Inode != 0 || slices.Contains(q.NSIDs, s.nsid) {
+			view.Namespaces = append(view.Namespaces, ns)
+		}
+	}
+	return view, nil
+}
+
+func (w *world) CheckPlace([]int) error {
+	if w.elsewhere {
+		return errors.New("not in the runtime's namespaces")
+	}
+	return nil
+}
+
+func (*world) Unplug(gc.Namespace, netip.Addr) error { return errors.ErrUnsupported }
+func (*world) PIDs() []int                           { return []int{1} }
+
+var _ gc.Inspector = (*world)(nil)
 
 func (w *world) Sandboxes(context.Context) (all []gc.Sandbox, _ error) {
 	for pod, s := range w.running {
@@ -83,18 +180,32 @@ func (w *world) Sandboxes(context.Context) (all []gc.Sandbox, _ error) {
 	return all, nil
 }
 
-// call runs an ADD or a DEL in this process.
+// call runs a verb in this process, for a pod whose ID never changes.
 func (w *world) call(t T, n Network, verb Verb, pod string) Reply {
 	t.Helper()
-	plugin := ipam.Plugin{Clock: w.clock, Kernel: w}
-	args := &skel.CmdArgs{ContainerID: ID(pod), IfName: "eth0", Netns: pod, Args: PodArgs(pod), StdinData: []byte(n.Config())}
+	return w.callAs(t, n, verb, pod, PodArgs(pod))
+}
+
+func (w *world) callAs(t T, n Network, verb Verb, pod, cniArgs string) Reply {
+	t.Helper()
+	plugin := ipam.Plugin{
+		Clock: w.clock, Kernel: w, ReadCache: func() ([]gc.CacheEntry, error) { return nil, nil },
+		Sleep: func(d time.Duration) { _ = w.sleep(context.Background(), d) },
+	}
+	args := &skel.CmdArgs{ContainerID: ID(pod), IfName: "eth0", Args: cniArgs, StdinData: []byte(n.Config())}
+	if s := w.running[pod]; s != nil {
+		args.Netns = s.path
+	}
 	var (
 		out bytes.Buffer
 		err error
 	)
-	if verb == Add {
+	switch verb {
+	case Add:
 		err = plugin.Add(context.Background(), args, &out)
-	} else {
+	case GC:
+		err = plugin.GC(context.Background(), args)
+	default:
 		err = plugin.Del(context.Background(), args)
 	}
 	if e, failed := errors.AsType[*types.Error](ipam.CNIError(err)); failed {
@@ -123,7 +234,7 @@ func TestCooldownRunsOnTheBootClock(t *testing.T) {
 
 func TestSideStateStaysBounded(t *testing.T) {
 	w := newWorld()
-	n := Network{Name: "net", Version: "1.0.0", DataDir: Tmpfs(t, "size=1m,nr_inodes=32"), IPAM: `"subnet":"fd00::/64"`}
+	n := Network{Name: "net", Version: "1.0.0", DataDir: Tmpfs(t, "size=1280k,nr_inodes=40"), IPAM: `"subnet":"fd00::/64","history":"256KiB"`}
 	for i := range 100_000 {
 		pod := fmt.Sprint("p", i)
 		w.start(pod)
@@ -136,4 +247,51 @@ func TestSideStateStaysBounded(t *testing.T) {
 	Must(t, err)
 	Equal(t, "cooling", len(s.Cooling(30*time.Second).Stamps()), 2999)
 	Must(t, CheckStore(s))
+	logged := 0
+	for chunk := range s.History() {
+		logged += len(chunk)
+	}
+	Equal(t, "the history is nearly full, and within its size", logged > 220<<10 && logged <= 256<<10, true)
+}
+
+// One DEL in four is lost, for a simulated day, on a /26 that 30 pods run in.
+func TestSlowLeakRefusesNoAdd(t *testing.T) {
+	w, n := newWorld(), Network{Name: "net", Version: "1.0.0", DataDir: Tmpfs(t, ""), IPAM: `"subnet":"10.0.0.0/26"`}
+	for i := range 8640 {
+		pod, oldest := fmt.Sprint("p", i), fmt.Sprint("p", i-30)
+		s := w.start(pod)
+		reply := w.call(t, n, Add, pod)
+		Equal(t, pod+": "+reply.Details, reply.Code, 0)
+		s.addrs = []netip.Addr{netip.MustParseAddr(reply.Addrs)}
+		if delete(w.running, oldest); i%4 != 0 {
+			w.call(t, n, Del, oldest)
+		}
+		_ = w.sleep(t.Context(), 10*time.Second)
+	}
+}
+
+func TestCallersThatNeverRetryAreMadeToWait(t *testing.T) {
+	const podman = "IgnoreUnknown=1;K8S_POD_NAME="
+	for _, c := range []struct {
+		policy, args string
+		code         uint
+		waited       time.Duration
+	}{
+		{``, podman + "b", 0, 20 * time.Second},
+		{``, "IgnoreUnknown=1;NERDCTL_CNI_DHCP_HOSTNAME=b", 0, 20 * time.Second},
+		{``, "IgnoreUnknown=1;NOMAD_JOB_ID=b", 0, 20 * time.Second},
+		{``, PodArgs("b"), 11, 0},
+		{``, "", 11, 0},
+		{`,"cooldownPolicy":"strict"`, podman + "b", 11, 0},
+		{`,"cooldownPolicy":"wait"`, PodArgs("b"), 0, 20 * time.Second},
+	} {
+		w, n := newWorld(), NewNetwork(t, `"subnet":"10.0.0.0/30"`+c.policy)
+		w.start("a")
+		w.start("b")
+		w.call(t, n, Add, "a")
+		w.call(t, n, Del, "a")
+		w.now.Uptime += 10 * time.Second
+		before := w.now.Uptime
+		Equal(t, c.args+c.policy, fmt.Sprint(w.callAs(t, n, Add, "b", c.args).Code, w.now.Uptime-before), fmt.Sprint(c.code, c.waited))
+	}
 }

@@ -1,0 +1,146 @@
+package main_test
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	. "github.com/ipamlocal/ipam-local/internal/testbed"
+)
+
+// story returns each holding as "pod:endedBy", with a ~ if its end is approximate.
+func story(t *testing.T, n Network, args ...string) string {
+	t.Helper()
+	var doc struct {
+		Holdings []struct {
+			Pod         struct{ Name string }
+			Owner       string
+			EndedBy     string
+			Approximate bool
+		}
+	}
+	out := Run(t, n.Collector(append([]string{"history", "-o", "json", "--runtime-endpoint=/run/none.sock"}, args...)...))
+	Equal(t, out.String(), out.Status, 0)
+	Must(t, json.Unmarshal([]byte(out.Stdout), &doc))
+	var words []string
+	for _, h := range doc.Holdings {
+		words = append(words, cmp.Or(h.Pod.Name, h.Owner[:4])+":"+h.EndedBy+map[bool]string{true: "~"}[h.Approximate])
+	}
+	return strings.Join(words, " ")
+}
+
+// moment returns a time that lies well between what came before and what comes next.
+func moment() string {
+	time.Sleep(15 * time.Millisecond)
+	defer time.Sleep(15 * time.Millisecond)
+	return "--at=" + time.Now().Format(time.RFC3339Nano)
+}
+
+func TestHistoryOfAnAddress(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/30","cooldown":0`)
+	tooEarly := moment()
+	n.Add(t, "deleted", nil)
+	first := moment()
+	n.Del(t, "deleted")
+	between := moment()
+	leak(t, n, "reclaimed")
+	leak(t, n, "collected")
+	Run(t, n.Collector("--no-runtime", now))
+	leak(t, n, "disowned")
+	n.Call(GC, "", nil).Must(t)
+	NewBootID(t)
+	leak(t, n, "released")
+	Run(t, n.Collector("release", "10.0.0.2", "--no-runtime"))
+	n.Add(t, "removed", nil)
+	Must(t, os.Remove(n.Dir()+"/10.0.0.2"))
+	running(t, n, "running")
+	n.Call(Add, "refused", nil).Run(t)
+
+	before := Fingerprint(t, n.DataDir)
+	Equal(t, "all", story(t, n, "10.0.0.2"), "deleted:del reclaimed:reclaim collected:collector disowned:gc-verb released:admin removed:observed~ running:")
+	Equal(t, "by pod", story(t, n, "default/re"), "reclaimed:reclaim released:admin removed:observed~")
+	Equal(t, "by ID", story(t, n, ID("collected")[:8]), "collected:collector")
+	Equal(t, "by another subnet", story(t, n, "10.1.0.0/16"), "")
+	Equal(t, "at a time", story(t, n, "10.0.0.0/24", first), "deleted:del")
+	Equal(t, "now", story(t, n, "--at=0s"), "running:")
+	Equal(t, "since", strings.Fields(story(t, n, "--since="+strings.TrimPrefix(between, "--at=")))[0], "reclaimed:reclaim")
+	history := func(args ...string) string { return Run(t, n.Collector(append(args, "--zone=Asia/Tokyo")...)).Stdout }
+	Contains(t, history("history", "10.0.0.2", between), "nobody had 10.0.0.2 at 20", " JST", "default/deleted", "default/reclaimed", "reclaim in ADD", "its netns is gone")
+	early := history("history", "10.0.0.2", tooEarly)
+	Contains(t, early, "reaches back only to", "cannot tell")
+	Equal(t, "says nobody", strings.Contains(early, "nobody"), false)
+	Contains(t, history("history", "refused"), "refused ADDs:", "default/refused", "full")
+	Equal(t, "the data directory", Fingerprint(t, n.DataDir), before)
+
+	metrics := t.TempDir() + "/gc.prom"
+	Run(t, n.Collector("--no-runtime", "--metrics-file", metrics))
+	labels := regexp.MustCompile(`data_dir="[^"]*",network="net"`).ReplaceAllString(read(t, metrics), "")
+	Contains(t, labels, "ipam_gc_plugin_reclaims_total{} 1\n", "ipam_gc_lost_dels_total{} 3\n", `ipam_gc_refused_adds_total{cause="full",} 1`, `{cause="cooling",} 0`)
+	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "healed: 3 lost DELs so far, 1 of them reclaimed by the plugin", "refused ADDs so far: 1 full")
+}
+
+func TestTornLogLosesOnlyThatEvent(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/30","cooldown":0`)
+	for _, pod := range []string{"a", "b", "c"} {
+		n.Add(t, pod, nil)
+		if log := n.SideDir() + "/history"; pod == "b" {
+			Must(t, os.Truncate(log, int64(len(read(t, log))-20)))
+		}
+		n.Del(t, pod)
+	}
+	Equal(t, "holdings", story(t, n), "a:del b:del c:del")
+}
+
+func TestHistoryWhereHostLocalServes(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/30"`).Using(HostLocal)
+	collect := func(pods ...Sandbox) {
+		Equal(t, "status", Run(t, n.Collector(NewRuntime(t, pods...).Flag(), now)).Status, 0)
+	}
+	ns, a := running(t, n, "a")
+	duringA := moment()
+	collect(a)
+	collect(a)
+	ns.Destroy()
+	n.Del(t, "a")
+	moment()
+	ns, b := running(t, n, "b")
+	duringB := moment()
+	collect(b)
+	ns.Destroy()
+	collect()
+	collect()
+	Equal(t, "all", story(t, n), "a:observed~ b:collector")
+	Equal(t, "at two times", story(t, n, duringA)+" "+story(t, n, duringB), "a:observed~ b:collector")
+	Contains(t, Run(t, n.Collector("history", "10.0.0.2", "--at=0s")).Stdout, "between two runs of the collector", "cannot tell")
+}
+
+func TestHostileTextInTheHistory(t *testing.T) {
+	n := NewNetwork(t, subnet)
+	add := n.Call(Add, "a", nil)
+	add.Args = "K8S_POD_NAMESPACE=n\ts;K8S_POD_NAME=a\nfake\x1b[2J\"line"
+	add.Must(t)
+	n.Del(t, "a")
+	Equal(t, "the name", story(t, n, "a\nfake"), "a\nfake\x1b[2J\"line:del")
+	table := Run(t, n.Collector("history")).Stdout
+	Contains(t, table, `n\ts/a\nfake\x1b[2J"line`)
+	Equal(t, "lines", strings.Count(table, "\n"), 2)
+}
+
+func TestStatusSaysHowToEndTheCooldownsRefusals(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/28","cooldown":"1h"`)
+	for i := range 9 {
+		n.Add(t, fmt.Sprint("web", i), nil)
+	}
+	for i := range 8 { // the last four are refused
+		n.Call(Add, fmt.Sprint("job", i), nil).Run(t)
+		n.Del(t, fmt.Sprint("job", i))
+	}
+	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "refused ADDs so far: 4 cooling",
+		`4 ADDs were lately refused because of the cooldown; set "cooldownPolicy": "bestEffort", or "cooldown": "30m0s"`, "at least 17 addresses, as a /27 has")
+	Contains(t, Run(t, n.Collector("check", "--no-runtime")).String(), "exit 1", "13 addresses for 9 pods, and up to 8 more end within one cooldown")
+}

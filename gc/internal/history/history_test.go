@@ -1,0 +1,82 @@
+package history
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+func TestParseTime(t *testing.T) {
+	paris, err := ParseZone("Europe/Paris")
+	if err != nil {
+		t.Fatal(err)
+	}
+	now := time.Date(2026, 12, 25, 12, 0, 0, 0, paris)
+	for text, want := range map[string]string{
+		"2026-12-24T14:05:00Z": "24 14:05:00", "2026-12-24T14:05:00.5+02:00": "24 12:05:00", "2026-12-24 14:05": "24 13:05:00", "2026-12-24": "23 23:00:00",
+		"2026-12-24 14:05:09 CET": "24 13:05:09", "2026-12-24 14:05:09 UTC": "24 14:05:09", " 11:30 ": "25 10:30:00", "14:05": "24 13:05:00",
+		"3h": "25 08:00:00", "1.5d ago": "23 23:00:00",
+		"": "", "3": "", "-3h": "", "25:00": "", "12/24/2026": "", "2026-12-24 14:05:09 PST": "", "NaNd": "",
+	} {
+		got := ""
+		if at, err := ParseTime(text, now); err == nil {
+			got = at.UTC().Format("02 15:04:05")
+		}
+		if got != want {
+			t.Errorf("%q gives %q, want %q", text, got, want)
+		}
+	}
+}
+
+// A node with no hardware clock boots in 1970, and learns the time later.
+func TestClockStepsChangeNoAnswer(t *testing.T) {
+	noon := time.Date(2026, 12, 24, 12, 0, 0, 0, time.UTC)
+	now := store.Instant{Boot: "first", Uptime: time.Minute, Wall: time.Unix(60, 0)}
+	clock := func() store.Instant { return now }
+	s, _ := store.Open(t.TempDir(), "net", clock)
+	s = s.With(store.Options{HistorySize: eventlog.DefaultSize})
+	addr := netip.MustParseAddr("10.0.0.2")
+	log := func(kind eventlog.Kind, id store.ContainerID) {
+		if err := s.Update(t.Context(), time.Minute, func(tx *store.Tx) error {
+			tx.Log(eventlog.Event{Kind: kind, Addr: addr, Owner: store.Owner{ID: id}})
+			return nil
+		}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	log(eventlog.Granted, "a")
+	now.Uptime, now.Wall = time.Hour, noon
+	log(eventlog.Released, "a")
+	now = store.Instant{Boot: "second", Uptime: time.Minute, Wall: noon.AddDate(5, 0, 0)}
+	log(eventlog.Granted, "b")
+	now.Uptime, now.Wall = time.Hour, noon.AddDate(5, 0, 1)
+	log(eventlog.Released, "b")
+	now.Uptime, now.Wall = 2*time.Hour, noon.Add(4*time.Hour)
+
+	for offset, want := range map[time.Duration]store.ContainerID{-30 * time.Minute: "a", time.Hour: "", 150 * time.Minute: "b", 200 * time.Minute: ""} {
+		answer, err := Ask(t.Context(), s, clock, Query{At: noon.Add(offset)})
+		var got store.ContainerID
+		for _, h := range answer.Holdings {
+			got += h.Owner.ID
+		}
+		if got != want || err != nil {
+			t.Errorf("at noon + %s: %q (%v), want %q", offset, got, err, want)
+		}
+	}
+}
+
+func FuzzTime(f *testing.F) {
+	for _, seed := range []string{"2026-12-24T14:05:00Z", "14:05", "3h", "1e9d"} {
+		f.Add(seed)
+	}
+	now := time.Date(2026, 12, 25, 12, 0, 0, 0, time.UTC)
+	f.Fuzz(func(t *testing.T, text string) {
+		if ago, ok := parseAgo(text); ok && ago < 0 {
+			t.Fatalf("%q is %s ago", text, ago)
+		}
+		_, _ = ParseTime(text, now)
+	})
+}

@@ -1,0 +1,93 @@
+package main_test
+
+import (
+	"fmt"
+	"os"
+	"testing"
+
+	. "github.com/ipamlocal/ipam-local/internal/testbed"
+)
+
+// start gives a pod a veth with its addresses.
+func start(t *testing.T, n Network, pod string) (*NetNS, string) {
+	t.Helper()
+	ns := NewNetNS(t)
+	addr := n.Add(t, pod, ns)
+	ns.Plug(addr)
+	return ns, addr
+}
+
+func TestAddRestoresWhatWasRemoved(t *testing.T) {
+	UseDefaultPaths(t)
+	n := NewNetwork(t, small+noCool)
+	start(t, n, "recorded")
+	ns, addr := start(t, n.Using(HostLocal), "cached")
+	n.Cache(t, "/var/lib/cni", "cached", ns.Path, addr)
+	before := fmt.Sprint(n.Reservations(t))
+	Must(t, os.RemoveAll(n.Dir()))
+	n.Del(t, "nobody") // this rebuilds the index, and must not hide the change
+	Equal(t, "address", n.Add(t, "new", nil), "10.0.0.4")
+	n.Del(t, "new")
+	Equal(t, "files", fmt.Sprint(n.Reservations(t)), before)
+
+	Must(t, os.Remove(n.Dir()+"/10.0.0.2"))
+	refused(t, asking(n.Call(Add, "new", nil), "10.0.0.2"), 999, "it is reserved for", ID("recorded"))
+}
+
+func TestRequestedAddressThatIsInUseWithNoFile(t *testing.T) {
+	n := NewNetwork(t, small+noCool)
+	n.Add(t, "first", nil)
+	squatter := NewNetNS(t)
+	squatter.Plug("10.0.0.5")
+	refused(t, asking(n.Call(Add, "new", nil), "10.0.0.5"), 999, "another sandbox has it on an interface")
+	squatter.Destroy()
+	Equal(t, "address", asking(n.Call(Add, "new", nil), "10.0.0.5").Must(t).Addrs, "10.0.0.5")
+}
+
+func TestAllStateRemovedUnderRunningPods(t *testing.T) {
+	n := NewNetwork(t, small+noCool)
+	onVeth, _ := start(t, n, "veth")
+	pinned, inProcess := NewNetNS(t), NewNetNS(t)
+	pinned.PlugMacvlan(n.Add(t, "pinned", pinned))
+	inProcess.PlugMacvlan(n.Add(t, "process", inProcess))
+	inProcess.Start()
+	inProcess.Unpin()
+	Must(t, os.RemoveAll(n.DataDir))
+
+	Equal(t, "addresses", n.Add(t, "a", nil)+" "+n.Add(t, "b", nil), "10.0.0.5 10.0.0.6")
+	refused(t, n.Call(Add, "c", nil), 999, "2 used, 0 cooling, 3 on a sandbox's interface with no file")
+	onVeth.Destroy()
+	Equal(t, "once one has ended", n.Add(t, "c", nil), "10.0.0.2")
+	refused(t, n.Call(Add, "d", nil), 999, "2 on a sandbox's interface")
+}
+
+func TestRenamedNetwork(t *testing.T) {
+	const two = small + `,"rangeEnd":"10.0.0.3"`
+	for name, c := range map[string]struct {
+		main Binary
+		top  string
+		old  Binary
+	}{
+		"bridge":                  {Bridge, `"type":"bridge","bridge":"renamed0"`, Plugin},
+		"bridge after host-local": {Bridge, `"type":"bridge","bridge":"renamed1"`, HostLocal},
+		"ptp":                     {PTP, `"type":"ptp"`, Plugin},
+		"macvlan":                 {Macvlan, `"type":"macvlan","master":"` + MacvlanParent() + `"`, Plugin},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := NewNetwork(t, two).WithTop(c.top)
+			add := n.Using(c.old).Call(Add, "old", NewNetNS(t))
+			add.Binary = c.main
+			Equal(t, "address", add.Must(t).Addrs, "10.0.0.2")
+			n.Name, n.Binary = "renamed", c.main
+			Equal(t, "address", n.Add(t, "new", NewNetNS(t)), "10.0.0.3")
+			refused(t, n.Call(Add, "one-too-many", NewNetNS(t)), 999, "no IP addresses available")
+		})
+	}
+}
+
+func TestIsolatedNetworksMayShareASubnet(t *testing.T) {
+	red := NewNetwork(t, single).WithTop(`"type":"bridge","bridge":"red0"`).Using(Bridge)
+	blue := red.WithTop(`"type":"bridge","bridge":"blue0"`)
+	blue.Name = "blue"
+	Equal(t, "addresses", red.Add(t, "a", NewNetNS(t))+" "+blue.Add(t, "b", NewNetNS(t)), "10.0.0.2 10.0.0.2")
+}
