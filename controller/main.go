@@ -10,6 +10,7 @@ import (
 	"os"
 
 	"github.com/go-logr/logr"
+	_ "golang.org/x/crypto/x509roots/fallback" // for EC2's endpoint, since the image has no certificates
 	typedv1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
@@ -113,6 +114,7 @@ func run(ctx context.Context, c config.Config) error {
 	if err := errors.Join(
 		m.AddHealthzCheck("ping", healthz.Ping),
 		m.AddReadyzCheck("ping", healthz.Ping),
+		m.Add(manager.RunnableFunc(lock.Watch)),
 		m.Add(manager.RunnableFunc(func(ctx context.Context) error {
 			metrics.Registry.MustRegister(a.Metrics(c.Pools)...) // a standby has counted nothing
 			return a.Run(ctx, m.GetCache())

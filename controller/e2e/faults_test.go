@@ -149,6 +149,24 @@ func TestFaults(t *testing.T) {
 		c.await(used("10.0.0.0/18", 64), p.metrics)
 	})
 
+	shared.run(t, "a frozen leader wakes to an empty Lease", func(c *cluster) {
+		old := c.start(pools)
+		c.await("assignments_total 0", old.metrics)
+		must(c.t, old.Process.Signal(syscall.SIGSTOP))
+		successor := c.start(pools)
+		c.add("a")
+		c.await("a[10.0.0.0/24 fd00::/64]", c.cidrs)
+		successor.end(syscall.SIGTERM)
+		c.add("b")
+		must(c.t, old.Process.Signal(syscall.SIGCONT))
+		c.await("ipam-controller: ", old.log)
+		if _ = old.Wait(); old.ProcessState.ExitCode() != 1 || strings.Contains(old.log(), "msg=assigned") {
+			c.t.Fatal("the old leader must exit, and assign nothing: ", old.ProcessState)
+		}
+		c.start(pools)
+		c.await("(2 with, 0 without)", c.cidrs)
+	})
+
 	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL, syscall.SIGSTOP} {
 		shared.run(t, "failover when "+signal.String(), func(c *cluster) {
 			leader := c.start(pools + " --kube-api-qps 10 --kube-api-burst 2")

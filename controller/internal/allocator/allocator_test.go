@@ -9,11 +9,15 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/go-logr/logr"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/lease"
 	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
 	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 )
@@ -82,20 +86,45 @@ func (h *hostile) Fence(_ context.Context, node nodes.Node) (nodes.Node, error) 
 
 func (h *hostile) Tell(nodes.Node, nodes.Reason, string) {}
 
-type term struct{ over bool }
+// sharedLease is one process's access to a Lease in memory.
+type sharedLease struct {
+	resourcelock.Interface
+	identity string
+	record   *resourcelock.LeaderElectionRecord
+}
 
-func (*term) Inherited() bool { return true }
-func (t *term) Current() bool { return !t.over }
+func (l sharedLease) Identity() string { return l.identity }
 
-func TestNoOverlapAndNoLeak(t *testing.T) {
+func (l sharedLease) Get(context.Context) (*resourcelock.LeaderElectionRecord, []byte, error) {
+	return l.record, nil, nil
+}
+
+func (l sharedLease) Update(_ context.Context, record resourcelock.LeaderElectionRecord) error {
+	*l.record = record
+	return nil
+}
+
+// take does what the elector does with a Lease that is empty or has expired.
+func take(ctx context.Context, lock *lease.Lock) bool {
+	_, _, _ = lock.Get(ctx)
+	return lock.Update(ctx, resourcelock.LeaderElectionRecord{HolderIdentity: lock.Identity()}) == nil
+}
+
+func TestNoOverlapAndNoLeak(t *testing.T) { synctest.Test(t, runModel) }
+
+func runModel(t *testing.T) {
 	ctx := log.IntoContext(t.Context(), logr.New(log.NullLogSink{}))
 	// The second family runs out first.
 	v4, v6 := pool.Pool{CIDR: netip.MustParsePrefix("10.0.0.0/21"), Bits: 24}, pool.Pool{CIDR: netip.MustParsePrefix("fd00::/62"), Bits: 64}
 	names := []string{"a", "b", "c", "d", "e", "f"}
 	for seed := range uint64(500) {
 		h := &hostile{Rand: rand.New(rand.NewPCG(seed, 0)), live: map[string]nodes.Node{}, cached: map[string]nodes.Node{}}
+		record, elections := new(resourcelock.LeaderElectionRecord), 0
 		elect := func() *Allocator {
-			a := New(h, &term{}, []Source{FromPool(v4), FromPool(v6)}, nil)
+			elections++
+			lock := &lease.Lock{Interface: sharedLease{identity: fmt.Sprint(elections), record: record}}
+			take(ctx, lock)
+			a := New(h, lock, []Source{FromPool(v4), FromPool(v6)}, nil)
 			a.enqueue = func(string) {}
 			if err := a.count(ctx); err != nil {
 				t.Fatal(err)
@@ -127,8 +156,17 @@ func TestNoOverlapAndNoLeak(t *testing.T) {
 			case action < 4:
 				h.store(node) // a heartbeat
 			case action == 6:
-				leader.term.(*term).over = true
+				time.Sleep(lease.Duration) // the leader is frozen
 				deposed, leader = leader, elect()
+				h.cached, standbyCache = standbyCache, h.cached
+			case action == 7 && deposed != leader:
+				// The leader exits cleanly, and the one before it wakes to an empty Lease.
+				_ = leader.term.(*lease.Lock).Update(ctx, resourcelock.LeaderElectionRecord{})
+				if take(ctx, deposed.term.(*lease.Lock)) {
+					leader = deposed
+				} else {
+					leader = elect()
+				}
 				h.cached, standbyCache = standbyCache, h.cached
 			case action < 10 && len(h.late) > 0:
 				h.late[h.IntN(len(h.late))]()

@@ -33,6 +33,24 @@ type Lock struct {
 	renewed atomic.Pointer[time.Time]
 	// rivalSeen is when the Lease was last seen to be another's.
 	rivalSeen atomic.Pointer[time.Time]
+	// deposed is set, for good, once a leader learns that another may have led.
+	deposed atomic.Bool
+}
+
+// ErrDeposed means that this process must exit. Another leader may have assigned CIDRs
+// that this one has not counted, and only a fresh start counts them.
+var ErrDeposed = errors.New("another process has held the Lease since this one did")
+
+// Watch returns [ErrDeposed] as soon as that is so, or nil when ctx ends.
+func (l *Lock) Watch(ctx context.Context) error {
+	for l == nil || !l.deposed.Load() {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
+	return ErrDeposed
 }
 
 // New returns the Lock in a namespace.
@@ -52,7 +70,10 @@ func New(config *rest.Config, namespace string) (*Lock, error) {
 func (l *Lock) Get(ctx context.Context) (*resourcelock.LeaderElectionRecord, []byte, error) {
 	record, raw, err := l.Interface.Get(ctx)
 	if err == nil && record.HolderIdentity != l.Identity() {
-		l.renewed.Store(nil)
+		// An empty Lease counts too: whoever led meanwhile has given it up.
+		if l.renewed.Swap(nil) != nil {
+			l.deposed.Store(true)
+		}
 		l.rivalSeen.Store(new(time.Now()))
 	}
 	return record, raw, err
@@ -62,6 +83,12 @@ func (l *Lock) Get(ctx context.Context) (*resourcelock.LeaderElectionRecord, []b
 // That does not stop its holder, so a standby waits as it would for an expiry.
 func (l *Lock) Create(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
 	start, rivalSeen := time.Now(), l.rivalSeen.Load()
+	if renewed := l.renewed.Load(); renewed != nil && start.Sub(*renewed) >= Duration {
+		l.deposed.Store(true) // the deleted Lease cannot show that nobody led meanwhile
+	}
+	if l.deposed.Load() {
+		return ErrDeposed
+	}
 	if rivalSeen != nil && start.Sub(*rivalSeen) < Duration {
 		return errors.New("the Lease was deleted, and its holder may still be at work")
 	}
@@ -76,6 +103,9 @@ func (l *Lock) Create(ctx context.Context, record resourcelock.LeaderElectionRec
 // Update takes the Lease, renews it or gives it up.
 func (l *Lock) Update(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
 	start := time.Now()
+	if l.deposed.Load() {
+		return ErrDeposed
+	}
 	if record.HolderIdentity != l.Identity() {
 		l.renewed.Store(nil)
 		return l.Interface.Update(ctx, record)
@@ -96,5 +126,5 @@ func (l *Lock) Current() bool {
 		return true
 	}
 	renewed := l.renewed.Load()
-	return renewed != nil && time.Since(*renewed) < RenewDeadline
+	return !l.deposed.Load() && renewed != nil && time.Since(*renewed) < RenewDeadline
 }

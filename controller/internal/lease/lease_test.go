@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"errors"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -47,6 +48,22 @@ func TestDeletedLeaseMakesNoSecondLeader(t *testing.T) {
 		lease.HolderIdentity = "a newcomer"
 		if _, _, _ = standby.Get(t.Context()); standby.Current() {
 			t.Fatal("a leader must stop once it has seen another")
+		}
+	})
+}
+
+func TestFrozenLeaderCannotRecreateADeletedLease(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		leader := &Lock{Interface: view{identity: "a", lease: new(resourcelock.LeaderElectionRecord)}}
+		create := func() error {
+			return leader.Create(t.Context(), resourcelock.LeaderElectionRecord{HolderIdentity: "a"})
+		}
+		if err := errors.Join(create(), create()); err != nil {
+			t.Fatal("a leader that is awake makes its Lease again: ", err)
+		}
+		time.Sleep(Duration)
+		if err := create(); !errors.Is(err, ErrDeposed) || leader.Current() || !errors.Is(leader.Watch(t.Context()), ErrDeposed) {
+			t.Fatal(err)
 		}
 	})
 }

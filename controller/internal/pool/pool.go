@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+
+	"go4.org/netipx"
 )
 
 // ErrExhausted means that every block of a pool is held.
@@ -27,13 +29,7 @@ func (p Pool) covering(prefix netip.Prefix) netip.Prefix {
 // after returns the first block beyond prefix, which is invalid at the end of the
 // address space.
 func (p Pool) after(prefix netip.Prefix) netip.Prefix {
-	prefix = p.covering(prefix)
-	last := prefix.Addr().AsSlice()
-	for bit := prefix.Bits(); bit < 8*len(last); bit++ {
-		last[bit/8] |= 0x80 >> (bit % 8)
-	}
-	addr, _ := netip.AddrFromSlice(last)
-	return netip.PrefixFrom(addr.Next(), p.Bits)
+	return netip.PrefixFrom(netipx.PrefixLastIP(p.covering(prefix)).Next(), p.Bits)
 }
 
 // Take reserves a free block for owner. The search goes on from the newest node's
