@@ -3,6 +3,11 @@ CNI_BIN_DIR ?= /opt/cni/bin
 # A tag such as v1.2.3, else 1.0.0 and the commit. Nomad refuses a plugin below 0.4.0.
 VERSION     ?= $(shell git describe --tags --match 'v[1-9]*' 2>/dev/null || echo 1.0.0+g$$(git rev-parse --short HEAD 2>/dev/null || echo 0))
 
+# An image's tag cannot have a plus sign.
+IMAGE_TAG   ?= $(subst +,_,$(VERSION:v%=%))
+ARCHES      ?= amd64 arm64
+MODULES     := . controller scripts/image
+
 export CGO_ENABLED = 0
 export GOFLAGS := $(GOFLAGS) -trimpath -buildvcs=false
 
@@ -10,12 +15,14 @@ TOOLS    := $(CURDIR)/.tools
 SHARE    := .tools/share
 NFPM     := $(TOOLS)/nfpm
 LINTER   := $(TOOLS)/golangci-lint
+APIDIFF  := $(TOOLS)/apidiff
 TEST     := "$(CURDIR)/scripts/no-skips.sh"
 GO_BUILD  = go build -ldflags '-s -w -X github.com/ipamlocal/ipam-local/internal/release.Version=$(VERSION)'
+GO_BUILD_CONTROLLER = go build -C controller -ldflags '-s -w -X main.version=$(VERSION)'
 INSTALL   = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' CNI_BIN_DIR='$(CNI_BIN_DIR)' BIN=bin
 
 .DEFAULT_GOAL := build
-.PHONY: help build controller demo test race e2e lint bench bench-controller soak fuzz mutants install uninstall dist clean
+.PHONY: help build controller demo test race e2e lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag manifests compat clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
@@ -23,11 +30,22 @@ help: ## List the targets
 build: ## Build bin/ipam-local and bin/ipam-gc, with man pages and completions
 	$(GO_BUILD) -o bin/ ./plugins/ipam-local ./gc/cmd/ipam-gc
 	@mkdir -p $(SHARE)
-	@cp packaging/ipam-* packaging/alerts.yaml $(SHARE)/
+	@cp packaging/ipam-* deploy/chart/alerts.yaml $(SHARE)/
 	@GOARCH= go run ./gc/internal/manpages $(SHARE)
 
-controller: ## Build bin/ipam-controller
-	go build -C controller -ldflags '-s -w -X main.version=$(VERSION)' -o ../bin/ipam-controller .
+controller: ## Build bin/ipam-controller and bin/kubectl-ipam
+	$(GO_BUILD_CONTROLLER) -o ../bin/ipam-controller .
+	$(GO_BUILD_CONTROLLER) -o ../bin/kubectl-ipam ./kubectl-ipam
+
+image: ## Build the agent's and the controller's images into dist/; PUSH=REPOSITORY also pushes them
+	IMAGE_TAG='$(IMAGE_TAG)' ARCHES='$(ARCHES)' PUSH='$(PUSH)' OUT='$(or $(OUT),dist)' IMAGES='$(or $(IMAGES),agent controller)' \
+		GO_BUILD="$(GO_BUILD)" GO_BUILD_CONTROLLER="$(GO_BUILD_CONTROLLER)" scripts/images.sh
+
+image-tag: ## Print the images' tag
+	@echo $(IMAGE_TAG)
+
+manifests: ## Render the chart into the plain manifests in deploy/ (needs helm)
+	PATH="$$PATH:$(TOOLS)/kube/bin" scripts/manifests.sh deploy
 
 demo: ## Leak addresses and collect them, in private namespaces
 	@go run ./scripts/demo
@@ -35,6 +53,7 @@ demo: ## Leak addresses and collect them, in private namespaces
 test: ## Run the tests that need only Go and namespaces
 	$(TEST) -timeout 30m ./...
 	cd controller && $(TEST) ./...
+	cd scripts/image && $(TEST) ./...
 
 race: ## Run the concurrent code under the race detector (needs a C compiler)
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
@@ -44,23 +63,32 @@ race: ## Run the concurrent code under the race detector (needs a C compiler)
 e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	scripts/e2e-setup.sh
 	$(MAKE) dist controller
-	$(TEST) -tags e2e -timeout 45m ./e2e
+	$(MAKE) image
+	$(TEST) -tags e2e -timeout 60m ./e2e
 	cd controller && $(TEST) -tags e2e -timeout 20m ./e2e
 
-lint: ## Run gofmt, go vet and golangci-lint on both modules
+lint: ## Run gofmt, go vet and golangci-lint on every module
 	@unformatted=$$(gofmt -l $$(ls -d */ | grep -v '^bin/\|^dist/')); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	[ -x "$(LINTER)" ] || GOBIN="$(TOOLS)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
-	for module in . controller; do (cd $$module && go vet -tags e2e ./... && "$(LINTER)" run ./...) || exit 1; done
+	for module in $(MODULES); do (cd $$module && go vet -tags e2e ./... && "$(LINTER)" run ./...) || exit 1; done
+
+compat: ## Check the exported Go names against those of the release
+	[ -x "$(APIDIFF)" ] || GOBIN="$(TOOLS)" go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5
+	@for package in store gc; do \
+		broken=$$("$(APIDIFF)" -incompatible testdata/released/$$package.api github.com/ipamlocal/ipam-local/$$package 2>&1) && [ -z "$$broken" ] \
+			|| { echo "package $$package breaks the release's interface:"; echo "$$broken"; exit 1; }; \
+	done
 
 bench: ## Measure against a plugin that stores nothing, and host-local
 	go run ./scripts/bench $(BENCH)
+	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./kubectl-ipam)
 
 bench-controller: controller ## Measure the controller against kube-controller-manager (needs root)
 	scripts/e2e-setup.sh
 	go test -C controller -tags e2e -timeout 60m -run '^$$' -bench . -benchtime 1x ./e2e
 
 soak: ## Run the randomised tests 25 times as long
-	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged' ./plugins/...
+	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress' ./plugins/...
 
 # Instrumenting the AWS SDK would take the compiler many minutes and gigabytes.
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)

@@ -87,9 +87,8 @@ func TestStatesThatACollectorMeets(t *testing.T) {
 			n.unmount(unmounted)
 			n.ping(nil, orphan)
 			n.ping(nil, pathless)
-			if ipam == HostLocal { // no record, and nothing yet shows whose network it is
-				expect(t, n.gc(now), map[*pod]string{unmounted: "unverified"})
-			}
+			// No sandbox is listed, but the runtime's config names the network.
+			expect(t, n.gc(now, "--dry-run"), map[*pod]string{unmounted: "leaked/would-release"})
 			fresh := n.pod("fresh")
 			report := n.gc(now)
 			expect(t, report, map[*pod]string{orphan: "held", pathless: "held", unmounted: "leaked/released", fresh: "live"})
@@ -138,7 +137,9 @@ func TestNothingIsFreedWhileTheRuntimeIsUnwell(t *testing.T) {
 	n.sh(status + "mv /run/status $status")
 	n.startRuntime()
 
-	fails("unshare --net --pid --fork --mount-proc sh -c 'umount -l /run/netns/*; exec \"$@\"' sh ipam-gc", "can see the netns of none")
+	inPod := Run(t, n.command("unshare", "--net", "--pid", "--fork", "--mount-proc", "sh", "-c", "umount -l /run/netns/*; ipam-gc --grace=0s"))
+	Contains(t, inPod.String(), "exit 1", "not in the runtime's PID namespace", "2 unverified")
+	n.ownOnly(live, leaked)
 
 	// Another runtime's socket: it lists nothing, and the kernel still protects.
 	n.daemon("other", "containerd --address /run/other.sock --root /var/lib/other --state /run/other")
@@ -158,12 +159,16 @@ func TestDeletedDataDirIsMended(t *testing.T) {
 		Must(t, n.remove(a))
 		n.ownOnly(b, c)
 
-		// With no collector in time, a new pod gets a live address, and the next run says so.
-		n.sh("rm -rf /var/lib/cni/networks")
+		// With no collector in time, host-local gives a new pod a live address, and the next run says so.
+		n.sh("rm -rf /var/lib/cni")
 		n.write(confFile, conflist(bridge, ipam, `"subnet":"10.88.0.0/24","rangeStart":"`+b.addrs[0]+`"`))
 		n.restartRuntime()
-		n.pod("twin")
-		Equal(t, "verdict", n.gc().Of(b.addrs[0]), "live conflict")
+		if next := n.pod("next"); ipam == HostLocal {
+			Equal(t, "verdict", n.gc().Of(b.addrs[0]), "live conflict")
+		} else {
+			Equal(t, "the address after those in use", next.addrs[0], "10.88.0.5")
+			Equal(t, "verdict", n.gc().Of(b.addrs[0]), "missing/restored")
+		}
 	}
 }
 

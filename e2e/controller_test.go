@@ -19,7 +19,7 @@ func TestControllerToPod(t *testing.T) {
 	n.write("/etc/containerd/cni.template", CodeBlocks(t, page, "gotemplate")[0])
 	n.startRuntime()
 	n.startKubernetes()
-	n.sh(`kubectl apply -f "$TESTBED_ROOT"/controller/deploy/ipam-controller.yaml
+	n.sh(`kubectl apply -f "$TESTBED_ROOT"/deploy/ipam-controller.yaml
 		cp $KUBECONFIG $NODE/account
 		kubectl --kubeconfig $NODE/account config set-credentials e2e --token $(kubectl -n kube-system create token ipam-controller)`)
 	n.daemon("controller", `"$TESTBED_ROOT"/bin/ipam-controller --kubeconfig $NODE/account --cluster-cidrs 10.244.0.0/16,fd00:244::/48 --service-cidrs 10.244.0.0/22`)

@@ -88,3 +88,27 @@ func TestNodeHealsItself(t *testing.T) {
 func TestHostLocalRunsDry(t *testing.T) {
 	Equal(t, "pods started", fmt.Sprint(laps(t, HostLocal)), "[100 100 53 0 0 0 0]")
 }
+
+// 100 pods run on a /25 while pods are replaced, and every other DEL is lost.
+func TestSlowLeakRefusesNoAdd(t *testing.T) {
+	n := newNode(t, conflist(bridge, Plugin, `"subnet":"10.88.0.0/25","cooldown":"3s"`))
+	n.rig(Plugin)
+	pods, retries := n.startPods(0)
+	Equal(t, "pods and retries", fmt.Sprint(len(pods), retries), "100 0")
+	// At this pace at most 16 addresses cool or wait to be reclaimed, of the 25 to spare.
+	pace := time.NewTicker(250 * time.Millisecond)
+	defer pace.Stop()
+	for i := range pods {
+		<-pace.C
+		if i%2 == 0 {
+			n.loseDEL(pods[i])
+		} else {
+			Must(t, n.remove(pods[i]))
+		}
+		pods[i] = n.pod(fmt.Sprint("next-", i))
+	}
+	Equal(t, "distinct addresses in use", len(n.addressesInUse()), 100)
+	status := n.sh("ipam-gc status")
+	Contains(t, status, "reclaimed by the plugin")
+	Equal(t, status, strings.Contains(status, "refused ADDs"), false)
+}

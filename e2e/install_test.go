@@ -4,7 +4,9 @@ package e2e
 
 import (
 	"os/exec"
+	"path/filepath"
 	"regexp"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -59,17 +61,51 @@ func TestEachWayToInstall(t *testing.T) {
 				Contains(t, n.sh("MANWIDTH=200 man ipam-gc ipam-gc-release ipam-local"), "--teardown-orphans", "--force", "cooldownPolicy")
 			}
 
-			// With the config as it is, the packages warn and the script refuses.
-			n.sh("cp --remove-destination /opt/cni/bin/ipam-local /opt/cni/bin/host-local")
+			// Removal refuses while a config, or one that flannel has saved for a pod, needs the binary.
+			n.sh("ipam-gc plugin enable")
 			Contains(t, n.sh(way.remove+" 2>&1 || true"), confFile+" still names ipam-local")
-			if name == "make" || name == "tarball" {
-				n.sh("test -x /opt/cni/bin/ipam-local; sed -i s/ipam-local/host-local/ " + confFile)
-				Contains(t, n.sh(way.remove), "host-local is still a copy of ipam-local")
+			n.sh("mkdir /var/lib/cni/flannel; cp " + confFile + " /var/lib/cni/flannel/" + live.id + "; sed -i s/ipam-local/host-local/ " + confFile)
+			Contains(t, n.sh(way.remove+" 2>&1 || true"), "pod default/live could not stop")
+			n.sh("test -x /opt/cni/bin/ipam-local; rm -r /var/lib/cni/flannel")
+			if removed := n.sh(way.remove); name == "make" || name == "tarball" {
+				Contains(t, removed, "host-local is still a copy of ipam-local")
 			}
 			Equal(t, "files left", n.sh(`find $NODE/disk/{usr,etc,own} -type f \( -name '*ipam-*' -o -name alerts.yaml \)`), "")
 			n.ownOnly(live, orphan)
 		})
 	}
+}
+
+func TestPackageWhereTheRuntimeLooksElsewhere(t *testing.T) {
+	for name, dir := range map[string]string{"Debian": "/usr/lib/cni", "k3s": "/var/lib/rancher/k3s/data/cni"} {
+		t.Run(name, func(t *testing.T) {
+			n := bareNode(t, conflist(bridge, Plugin, dualStack))
+			n.write("/etc/containerd/config.toml", containerdConfig+"[plugins.\"io.containerd.grpc.v1.cri\".cni]\n  bin_dir = \""+dir+"\"\n")
+			n.sh("mkdir -p /var/lib/dpkg " + dir + "; mv /opt/cni/bin/* " + dir)
+			n.startRuntime()
+			_, remedy, _ := strings.Cut(n.sh(`dpkg -i "$TESTBED_ROOT"/dist/*_`+runtime.GOARCH+`.deb`), "to use this type, run: ")
+			Equal(t, "the install has something to say", remedy != "", name == "k3s")
+			remedy, _, _ = strings.Cut(remedy, "\n")
+			n.sh(remedy)
+			n.ownOnly(n.pod("a"))
+		})
+	}
+}
+
+func TestArm64Binaries(t *testing.T) {
+	n, ns, dir := NewNetwork(t, `"subnet":"10.0.0.0/24"`), NewNetNS(t), t.TempDir()
+	Must(t, exec.Command("sh", "-c", `tar -C "$0" --strip-components 1 -xf "$TESTBED_ROOT"/dist/*-arm64.tar.gz`, dir).Run())
+	emulated := func(cmd *exec.Cmd) string {
+		under := exec.Command("qemu-aarch64", append([]string{dir + "/bin/" + filepath.Base(cmd.Path)}, cmd.Args[1:]...)...)
+		under.Env, under.Stdin = cmd.Env, cmd.Stdin
+		return Run(t, under).String()
+	}
+	Contains(t, emulated(n.Call(Add, "a", ns).Command()), "exit 0", "10.0.0.2/24")
+	Contains(t, emulated(n.Call(Add, "b", nil).Command()), "exit 0", "10.0.0.3/24")
+	Contains(t, emulated(n.Call(Del, "a", ns).Command()), "exit 0")
+	// qemu-user passes on only the netlink messages that it knows, so the kernel's evidence may be lacking.
+	Equal(t, "status shows 1 used and 1 cooling", regexp.MustCompile(`253 +1 +1 +251`).MatchString(emulated(n.Collector("status", "--no-runtime"))), true)
+	Equal(t, "reserved", n.Reserved(t), "10.0.0.3")
 }
 
 func TestDistIsComplete(t *testing.T) {
@@ -102,9 +138,9 @@ func TestTimerAndHardenedService(t *testing.T) {
 	Equal(t, "what is left of the orphan", n.sh("(iptables-save; cat /proc/mounts) | grep -c -e "+orphan.id+" -e "+strings.TrimPrefix(orphan.netns, "/var")+" || true"), "0")
 	n.ping(nil, live)
 
-	// The rules must be about metrics that are really written.
+	// The rules must be about metrics that are really written. The fleet's test has the agent's own.
 	metrics := n.sh("cat /var/lib/ipam-gc.prom")
-	for _, name := range regexp.MustCompile(`ipam_gc_\w+`).FindAllString(n.sh("cat /usr/local/share/ipam-local/alerts.yaml"), -1) {
+	for _, name := range regexp.MustCompile(`ipam_gc_\w+`).FindAllString(n.sh("grep -v plugin_ /usr/local/share/ipam-local/alerts.yaml"), -1) {
 		Contains(t, metrics, "# TYPE "+name+" ")
 	}
 }

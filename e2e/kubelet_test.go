@@ -4,7 +4,9 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -17,7 +19,10 @@ import (
 
 func (n *node) startKubernetes() {
 	n.t.Helper()
-	n.sh(`"$TESTBED_ROOT"/e2e/kube.sh`)
+	// kubelet refuses a loopback address for its node.
+	n.sh(`ip link add node0 type bridge; ip addr add 10.77.0.1/32 dev node0; ip link set node0 up
+		"$TESTBED_ROOT"/e2e/kube.sh api-server 127.0.0.1 --disable-admission-plugins ServiceAccount,TaintNodesByCondition
+		"$TESTBED_ROOT"/e2e/kube.sh kubelet node 10.77.0.1`)
 	n.await("kubectl get node node")
 }
 
@@ -61,14 +66,19 @@ func (n *node) collectInALoop() (stop func() (runs, released int)) {
 	)
 	loop.Go(func() {
 		for ; ctx.Err() == nil; runs++ {
-			report := RunReport(n.t, n.command("ipam-gc", now)) // it fails while containerd is down
-			inUse, files := n.addressesInUse(), n.files().Reservations(n.t)
+			report, err := TryReport(n.command("ipam-gc", now)) // it exits with 1 while containerd is down
+			inUse, listErr := n.tryAddressesInUse()
+			if err := errors.Join(err, listErr); err != nil {
+				n.t.Error(err)
+				return
+			}
 			for _, f := range report.Findings {
 				if f.Action == "released" {
 					released++
 				}
 				// The pod's next sandbox may have taken its address back already.
-				if (f.Action == "released" && slices.Contains(inUse, f.Address) && files[f.Address] == "") || f.Verdict == "missing" || f.Verdict == "conflict" {
+				_, noFile := os.Stat(n.files().Dir() + "/" + f.Address)
+				if (f.Action == "released" && slices.Contains(inUse, f.Address) && noFile != nil) || f.Verdict == "missing" || f.Verdict == "conflict" {
 					n.t.Errorf("%+v", f)
 				}
 			}

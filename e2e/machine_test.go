@@ -21,7 +21,12 @@ import (
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
-func TestMain(m *testing.M) { Main(m.Run) }
+func TestMain(m *testing.M) {
+	if guestPhase() != "" { // the whole virtual machine is the test's own
+		os.Exit(m.Run())
+	}
+	Main(m.Run)
+}
 
 // machine is a set of namespaces with a disk that outlives them.
 type machine struct {
@@ -38,6 +43,10 @@ func newMachine(t *testing.T) *machine {
 	dir, err := os.MkdirTemp("", "node")
 	Must(t, err)
 	m := &machine{t: t, dir: dir}
+	if guestPhase() != "" {
+		m.anchorPID = 1
+		return m
+	}
 	t.Cleanup(func() {
 		m.halt()
 		if t.Failed() {
@@ -95,7 +104,7 @@ func (m *machine) inCgroups(args ...string) *exec.Cmd {
 	cmd := exec.Command("sh", append([]string{"-c", join, "sh"}, args...)...)
 	cmd.Env = append(os.Environ(), "GROUPS_TO_JOIN="+strings.Join(m.cgroups, " "), "NODE="+m.dir, "TESTBED_ROLE=",
 		"KUBECONFIG="+m.dir+"/kubeconfig", "KUBECACHEDIR="+m.dir+"/kubecache",
-		"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:"+Root()+"/.tools:"+Root()+"/.tools/kube/bin:"+os.Getenv("PATH"))
+		"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:"+Root()+"/.tools:"+Root()+"/bin:"+Root()+"/.tools/kube/bin:"+os.Getenv("PATH"))
 	return cmd
 }
 
@@ -148,14 +157,17 @@ func (m *machine) halt() {
 
 // command returns a command that runs on the machine.
 func (m *machine) command(args ...string) *exec.Cmd {
+	if guestPhase() != "" {
+		return m.inCgroups(args...)
+	}
 	return m.inCgroups(append([]string{"nsenter", "--target", fmt.Sprint(m.anchorPID), "--mount", "--net", "--pid", "--uts", "--ipc", "--cgroup"}, args...)...)
 }
 
-// try runs a script on the machine.
+// try runs a script on the machine. It may be called from any goroutine.
 func (m *machine) try(script string) (string, error) {
-	out := Run(m.t, m.command("bash", "-euo", "pipefail", "-c", script))
-	if out.Status != 0 {
-		return out.Stdout, fmt.Errorf("%s: %v", script, out)
+	out, err := TryRun(m.command("bash", "-euo", "pipefail", "-c", script))
+	if err != nil || out.Status != 0 {
+		return out.Stdout, errors.Join(err, fmt.Errorf("%s: %v", script, out))
 	}
 	return strings.TrimSpace(out.Stdout), nil
 }

@@ -6,8 +6,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -34,7 +34,7 @@ const (
 	// makeImage packs a static busybox the way `docker save` would.
 	makeImage = `mkdir -p $NODE/image/bin; cd $NODE/image; cp "$(command -v busybox)" bin/; ln -s busybox bin/sleep; tar -cf layer.tar bin
 sum=$(sha256sum layer.tar | cut -c-64)
-echo '{"architecture":"'$(go env GOARCH)'","os":"linux","config":{"Entrypoint":["/bin/sleep","999999"]},"rootfs":{"type":"layers","diff_ids":["sha256:'$sum'"]}}' >config.json
+echo '{"architecture":"` + runtime.GOARCH + `","os":"linux","config":{"Entrypoint":["/bin/sleep","999999"]},"rootfs":{"type":"layers","diff_ids":["sha256:'$sum'"]}}' >config.json
 echo '[{"Config":"config.json","RepoTags":["` + image + `"],"Layers":["layer.tar"]}]' >manifest.json
 tar -cf ../image.tar manifest.json config.json layer.tar`
 )
@@ -247,13 +247,19 @@ func (n *node) ownOnly(pods ...*pod) {
 // addressesInUse asks ip, not our code, and fails if two namespaces share one.
 func (n *node) addressesInUse() []string {
 	n.t.Helper()
-	seen := map[string]bool{}
-	for addr := range strings.FieldsSeq(n.sh(`for ns in $(awk '$3 == "nsfs" {print $2}' /proc/mounts | sort -u); do
-		nsenter --net=$ns ip -o addr show scope global 2>/dev/null || true; done | awk '{sub("/.*", "", $4); print $4}'`)) {
-		Equal(n.t, addr+" is in two namespaces", seen[addr], false)
-		seen[addr] = true
+	addrs, err := n.tryAddressesInUse()
+	Must(n.t, err)
+	return addrs
+}
+
+func (n *node) tryAddressesInUse() ([]string, error) {
+	listed, err := n.try(`for ns in $(awk '$3 == "nsfs" {print $2}' /proc/mounts | sort -u); do
+		nsenter --net=$ns ip -o addr show scope global 2>/dev/null || true; done | awk '{sub("/.*", "", $4); print $4}'`)
+	addrs := slices.Sorted(strings.FieldsSeq(listed))
+	if len(slices.Compact(slices.Clone(addrs))) != len(addrs) {
+		return nil, fmt.Errorf("an address is in two namespaces: %s", addrs)
 	}
-	return slices.Collect(maps.Keys(seen))
+	return addrs, err
 }
 
 // expect checks the verdict on every address of each pod.

@@ -1,5 +1,5 @@
 # For `promtool test rules`. In each case node a is unwell and node b is not.
-rule_files: [alerts.yaml]
+rule_files: [../deploy/chart/alerts.yaml]
 tests:
   - interval: 1m
     input_series:
@@ -37,4 +37,39 @@ tests:
         eval_time: 22m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: ipam-gc has not succeeded for 15 minutes on a. See journalctl -u ipam-gc there.}
+            exp_annotations: {summary: "ipam-gc has not succeeded for 15 minutes on a. See journalctl -u ipam-gc there, or the agent's log."}
+  - interval: 1m
+    input_series:
+      - {series: 'ipam_gc_refused_adds_total{instance="a",network="n",cause="cooling"}', values: 0+0x20 3+0x220}
+      - {series: 'ipam_gc_refused_adds_total{instance="b",network="n",cause="repeated"}', values: 0+1x240}
+      - {series: 'ipam_gc_lost_dels_total{instance="a",network="n"}', values: 0+0x30 1+0x59 2+0x59 3+0x89}
+      - {series: 'ipam_gc_lost_dels_total{instance="b",network="n"}', values: 0+0x90 100+0x149}
+      - {series: 'ipam_gc_plugin_drift{instance="a"}', values: 0+0x240}
+      - {series: 'ipam_gc_plugin_drift{instance="b"}', values: 0+0x240}
+      - {series: 'ipam_gc_plugin_drift{instance="c"}', values: 0+0x100 1+0x139}
+      - {series: 'ipam_gc_plugin_last_drift_timestamp_seconds{instance="a"}', values: 0+0x9 600+0x230}
+      - {series: 'ipam_gc_plugin_last_drift_timestamp_seconds{instance="b"}', values: 0+0x240}
+    alert_rule_test:
+      - {alertname: IPAMAddsRefused, eval_time: 20m, exp_alerts: []}
+      - alertname: IPAMAddsRefused
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, network: n}
+            exp_annotations: {summary: Pods were refused an address of n on a. Run ipam-gc status there.}
+      - {alertname: IPAMAddsRefused, eval_time: 40m, exp_alerts: []}
+      - {alertname: IPAMKeepsLosingDELs, eval_time: 120m, exp_alerts: []}
+      - alertname: IPAMKeepsLosingDELs
+        eval_time: 180m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, network: n}
+            exp_annotations: {summary: DELs of n keep being lost on a. Run ipam-gc history --since 3h there.}
+      - alertname: IPAMPluginDrift
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: Something put stock host-local back on a. Run ipam-gc plugin status there.}
+      - alertname: IPAMPluginDrift
+        eval_time: 110m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: c}
+            exp_annotations: {summary: Something put stock host-local back on c. Run ipam-gc plugin status there.}

@@ -30,13 +30,11 @@ place() {
 	echo "installed $target"
 }
 
-if [ "$action" = uninstall ] && [ -z "${FORCE:-}" ] && [ -e "$DESTDIR$CNI_BIN_DIR/ipam-local" ]; then
-	for config in "$DESTDIR"/etc/cni/net.d/*.conf "$DESTDIR"/etc/cni/net.d/*.conflist "$DESTDIR"/etc/cni/net.d/*.json; do
-		if grep -qs '"ipam-local"' "$config"; then
-			echo "$config still names ipam-local, so no pod could start. Change it to host-local first, or pass FORCE=1." >&2
-			exit 1
-		fi
-	done
+collector=$PREFIX/bin/ipam-gc
+if [ "$action" = uninstall ] && [ -z "${FORCE:-}$DESTDIR" ] && [ -e "$CNI_BIN_DIR/ipam-local" ] && [ -x "$collector" ] &&
+	! "$collector" plugin dependents >/dev/null; then
+	echo "ipam-local is still needed, so it stays. To remove it all the same, pass FORCE=1." >&2
+	exit 1
 fi
 if [ "$action" = uninstall ] && [ -z "$DESTDIR" ] && [ -d /run/systemd/system ] && [ -e "$PREFIX/lib/systemd/system/ipam-gc.timer" ]; then
 	systemctl disable --now ipam-gc.timer
@@ -47,7 +45,7 @@ place 755 "$BIN/ipam-gc" "$PREFIX/bin/ipam-gc"
 for unit in ipam-gc.service ipam-gc.timer; do
 	place 644 "$SHARE/$unit" "$PREFIX/lib/systemd/system/$unit"
 done
-for page in ipam-local ipam-gc ipam-gc-status ipam-gc-list ipam-gc-release; do
+for page in ipam-local ipam-gc ipam-gc-status ipam-gc-list ipam-gc-release ipam-gc-history ipam-gc-check ipam-gc-plugin ipam-gc-agent; do
 	place 644 "$SHARE/$page.8" "$PREFIX/share/man/man8/$page.8"
 done
 place 644 "$SHARE/completion.bash" "$PREFIX/share/bash-completion/completions/ipam-gc"
@@ -67,7 +65,14 @@ fi
 copy=$DESTDIR$CNI_BIN_DIR/host-local
 if grep -qs /ipam-local/plugins/ipam-local "$copy" && ! cmp -s "$copy" "$DESTDIR$CNI_BIN_DIR/ipam-local"; then
 	case $action in
-	install) echo "note: $copy is a copy of another ipam-local; to upgrade it: cp ${copy%/*}/ipam-local $copy.new && mv $copy.new $copy" ;;
+	install) echo "note: $copy is a copy of another ipam-local; to upgrade it, run: $collector plugin enable" ;;
 	uninstall) echo "note: $copy is still a copy of ipam-local; to go back: mv $copy.stock $copy" ;;
 	esac
+fi
+# This says what to do if the runtime looks for plugins in another directory.
+if [ "$action" = install ] && [ -z "$DESTDIR" ]; then
+	IPAM_LOCAL_BINARY=$CNI_BIN_DIR/ipam-local "$collector" plugin status --timeout 3s || true
+	if grep -qs '^Defaults.*secure_path' /etc/sudoers && ! grep -s '^Defaults.*secure_path' /etc/sudoers | grep -qF "$PREFIX/bin"; then
+		echo "note: sudo does not search $PREFIX/bin; so that sudo ipam-gc works, run: ln -s $collector /usr/bin/ipam-gc"
+	fi
 fi

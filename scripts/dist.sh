@@ -5,8 +5,8 @@ set -eu
 root=$PWD
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-rm -rf dist
-mkdir dist
+mkdir -p dist
+rm -f dist/ipam-local* dist/SHA256SUMS
 export PACKAGE_VERSION="${VERSION#v}"
 
 for GOARCH in amd64 arm64; do
@@ -22,9 +22,9 @@ for GOARCH in amd64 arm64; do
 	env -u BIN -u SHARE DESTDIR="$tree" PREFIX=/usr CNI_BIN_DIR=/opt/cni/bin "$work/$name/install.sh" >/dev/null
 	mkdir -p "$tree/usr/share/doc/ipam-local"
 	cp -r LICENSE README.md docs "$tree/usr/share/doc/ipam-local/"
-	cp packaging/preremove.sh "$tree/"
+	cp packaging/preremove.sh packaging/postinstall.sh "$tree/"
 	for format in deb rpm; do
 		(cd "$tree" && "$NFPM" package --config "$root/packaging/nfpm.yaml" --packager $format --target "$root/dist/")
 	done
 done
-(cd dist && sha256sum -- * >"$work/sums" && mv "$work/sums" SHA256SUMS)
+(cd dist && sha256sum -- ipam-local* >"$work/sums" && mv "$work/sums" SHA256SUMS)

@@ -9,7 +9,8 @@ PATH=$PATH:/usr/sbin:/sbin
 
 missing=
 for need in containerd:containerd runc:runc iptables:iptables ip:iproute2 nsenter:util-linux systemd-analyze:systemd \
-	man:man-db rpm:rpm git:git openssl:openssl; do
+	man:man-db rpm:rpm git:git openssl:openssl \
+	qemu-system-x86_64:qemu-system-x86 qemu-aarch64:qemu-user cpio:cpio depmod:kmod mkfs.ext4:e2fsprogs; do
 	command -v "${need%:*}" >/dev/null || missing="$missing ${need#*:}"
 done
 if ! command -v busybox >/dev/null || ldd "$(command -v busybox)" >/dev/null 2>&1; then
@@ -25,21 +26,34 @@ if [ -n "$missing" ]; then
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
 fi
 
-# Unpacked, since installing Debian's package would start a Prometheus server.
-if [ ! -x "$tools/promtool" ]; then
+# unpack NAME PACKAGE... extracts Debian packages into .tools/NAME. Installing them would
+# start a Prometheus server, write to /etc/cni, or change the machine's boot loader.
+unpack() {
+	target=$tools/$1
+	shift
+	[ ! -d "$target" ] || return 0
 	work=$(mktemp -d)
-	trap 'rm -rf "$work"' EXIT
 	chmod 777 "$work"
-	(
-		cd "$work"
-		fetch() { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; }
-		fetch || { [ "${1:-}" = --install ] && apt-get update -qq && fetch; }
-		dpkg-deb -x ./*.deb .
-		cp usr/bin/promtool "$tools/"
-	)
-fi
+	(cd "$work" && apt-get download -qq "$@") || { rm -rf "$work"; return 1; }
+	rm -rf "$target.new"
+	for package in "$work"/*.deb; do dpkg-deb -x "$package" "$target.new"; done
+	rm -rf "$work"
+	mv "$target.new" "$target"
+}
+[ "${1:-}" != --install ] || [ -d "$tools/kernel" ] || apt-get update -qq
+unpack prometheus promtool 2>/dev/null || unpack prometheus prometheus
+ln -sf prometheus/usr/bin/promtool "$tools/promtool"
+unpack podman podman conmon golang-github-containers-common golang-github-containers-image libgpgme11 libsubid4 libassuan0 libgpg-error0 libdevmapper1.02.1 libglib2.0-0
+unpack kernel "$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')"
+for modules in "$tools"/kernel/lib/modules/*; do
+	[ -e "$modules/modules.dep" ] || depmod -b "$tools/kernel" "${modules##*/}"
+done
 
-if [ ! -x "$tools/kube/bin/kubelet" ]; then
-	command -v micromamba >/dev/null || { echo "the Kubernetes tests need micromamba, to fetch kubelet and etcd from conda-forge" >&2; exit 1; }
-	micromamba create -y -q -p "$tools/kube" -c conda-forge kubernetes-server kubernetes-node kubernetes-client etcd
+[ -x "$tools/containerd2/containerd" ] || CGO_ENABLED=0 GOBIN=$tools/containerd2 go install \
+	github.com/containerd/containerd/v2/cmd/containerd@v2.4.2 github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2@v2.4.2
+
+if [ ! -x "$tools/kube/bin/helm" ]; then
+	command -v micromamba >/dev/null || { echo "the Kubernetes tests need micromamba, to fetch kubelet, etcd and helm from conda-forge" >&2; exit 1; }
+	rm -rf "$tools/kube"
+	micromamba create -y -q -p "$tools/kube" -c conda-forge kubernetes-server kubernetes-node kubernetes-client kubernetes-helm etcd
 fi

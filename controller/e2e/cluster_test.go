@@ -75,7 +75,7 @@ func newCluster(t testing.TB) *cluster {
 	must(t, err)
 	t.Cleanup(func() { must(t, c.env.Stop()) })
 	c.admin = kubernetes.NewForConfigOrDie(config)
-	c.kubectl("apply", "--validate=strict", "-f", "../deploy/ipam-controller.yaml")
+	c.kubectl("apply", "--validate=strict", "-f", "../../deploy/ipam-controller.yaml")
 	c.account, err = c.env.AddUser(envtest.User{Name: "system:serviceaccount:kube-system:ipam-controller"}, nil)
 	must(t, err)
 	return c

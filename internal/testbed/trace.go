@@ -32,6 +32,8 @@ type Fault struct {
 	Errno unix.Errno
 	// Crash kills the process before the call.
 	Crash bool
+	// Hang leaves the call waiting until the process ends.
+	Hang bool
 }
 
 // fileCalls are the traced calls. Each takes a descriptor first, and most of them
@@ -107,6 +109,9 @@ func Trace(t T, cmd *exec.Cmd, dir string, decide func(Step) Fault) Outcome {
 			steps++
 			if fault.Crash {
 				Must(t, unix.Kill(int(n.pid), unix.SIGKILL))
+				continue
+			}
+			if fault.Hang {
 				continue
 			}
 			if fault.Errno != 0 {

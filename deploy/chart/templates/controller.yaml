@@ -1,7 +1,7 @@
-# Set the image and the CIDRs at the end of this file before you apply it.
+{{- if .Values.controller.enabled -}}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: ipam-controller, namespace: kube-system}
+metadata: {name: ipam-controller, namespace: {{ .Release.Namespace }} }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -13,11 +13,11 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: ipam-controller}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: ipam-controller}
-subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: kube-system}]
+subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: {{ .Release.Namespace }} }]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: ipam-controller, namespace: kube-system}
+metadata: {name: ipam-controller, namespace: {{ .Release.Namespace }} }
 rules:
   # RBAC cannot limit a create to one name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
@@ -25,28 +25,28 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: ipam-controller, namespace: kube-system}
+metadata: {name: ipam-controller, namespace: {{ .Release.Namespace }} }
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: ipam-controller}
-subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: kube-system}]
+subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: {{ .Release.Namespace }} }]
 ---
 # Events about Nodes live in the default namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: ipam-controller, namespace: default}
+metadata: {name: ipam-controller-events, namespace: default}
 rules:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: ipam-controller, namespace: default}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: ipam-controller}
-subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: kube-system}]
+metadata: {name: ipam-controller-events, namespace: default}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: ipam-controller-events}
+subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: {{ .Release.Namespace }} }]
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: ipam-controller, namespace: kube-system}
+metadata: {name: ipam-controller, namespace: {{ .Release.Namespace }} }
 spec:
-  replicas: 2
+  replicas: {{ .Values.controller.replicas }}
   # The host ports keep the replicas on separate nodes, so on a small cluster a rolling
   # update would never end. Running nodes do not need the controller meanwhile.
   strategy: {type: Recreate}
@@ -66,6 +66,9 @@ spec:
         - {key: node.kubernetes.io/network-unavailable, operator: Exists}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
         - {key: CriticalAddonsOnly, operator: Exists}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets: {{ toJson . }}
+      {{- end }}
       containers:
         - name: ipam-controller
           ports:
@@ -73,8 +76,7 @@ spec:
             - {name: probes, containerPort: 10381}
           livenessProbe: {httpGet: {path: /healthz, port: probes}}
           readinessProbe: {httpGet: {path: /readyz, port: probes}}
-          resources:
-            requests: {cpu: 10m, memory: 150Mi}
+          resources: {{ toJson .Values.controller.resources }}
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
@@ -82,9 +84,32 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
-          image: ipam-controller:local
+          {{- include "ipam.image" (list . "ipam-controller") | nindent 10 }}
+          {{- with .Values.controller }}
+          {{- if or .apiServer.host .env }}
+          env:
+            {{- if .apiServer.host }}
+            - {name: KUBERNETES_SERVICE_HOST, value: {{ trimAll "[]" .apiServer.host | quote }}}
+            - {name: KUBERNETES_SERVICE_PORT, value: {{ quote .apiServer.port }}}
+            {{- end }}
+            {{- range $name, $value := .env }}
+            - {name: {{ quote $name }}, value: {{ quote $value }}}
+            {{- end }}
+          {{- end }}
           args:
             - --metrics-bind-address=:10380
             - --health-probe-bind-address=:10381
-            - --cluster-cidrs=10.244.0.0/16,fd00:244::/48
-            - --service-cidrs=10.96.0.0/12
+            - --leader-elect-namespace={{ $.Release.Namespace }}
+            {{- if .clusterCIDRs }}
+            - --cluster-cidrs={{ join "," .clusterCIDRs }}
+            {{- else if not (has "--ipv6-source=ec2-prefix" .extraArgs) }}
+            {{- fail "set controller.clusterCIDRs, as in --set 'controller.clusterCIDRs={10.244.0.0/16}'" }}
+            {{- end }}
+            {{- with .serviceCIDRs }}
+            - --service-cidrs={{ join "," . }}
+            {{- end }}
+            {{- range .extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          {{- end }}
+{{- end }}

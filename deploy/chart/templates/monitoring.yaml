@@ -1,0 +1,28 @@
+{{- if .Values.podMonitor.enabled -}}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: ipam-local
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.podMonitor.labels }}
+spec:
+  selector:
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [ipam-agent, ipam-controller]}
+  podMetricsEndpoints:
+    - port: metrics
+      relabelings:
+        # The alerts name the node by this label.
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
+{{- end }}
+{{- if .Values.alerts.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: ipam-local
+  namespace: {{ .Release.Namespace }}
+  labels: {{ toJson .Values.alerts.labels }}
+spec:
+  {{- .Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}
