@@ -91,3 +91,39 @@ func TestStoreV1(t *testing.T) {
 		})
 	}
 }
+
+// The sample has a pod on a veth (.2), one of host-local's that a collector has adopted
+// (.3), one that has ended and is set aside (.4), an address that is in use with no file
+// (.9), and a refused ADD. It must never be made again.
+func TestStoreV2(t *testing.T) {
+	const sample = "store-v2.tar.gz"
+	n := unpack(t, sample)
+	s, err := store.Open(n.DataDir, "net", store.SystemClock())
+	Must(t, err)
+	snap, err := s.Snapshot(t.Context())
+	Must(t, err)
+	var got string
+	for _, r := range snap.Reservations {
+		got += fmt.Sprintln(r.Addr, r.Record.Pod.Name, r.Record.Adopted, r.Record.NetNS.HasNSID, r.Record.NetNS.NSID, r.Record.NetNS.HostLink)
+	}
+	Equal(t, "records", got, "10.0.0.2 veth false true 1 3\n10.0.0.3 stock true true 3 4\n")
+
+	record := snap.Reservations[0].Record
+	then := store.Instant{Boot: record.Boot, Uptime: record.Uptime + time.Minute, Wall: time.Now()}
+	s, err = store.Open(n.DataDir, "net", func() store.Instant { return then })
+	Must(t, err)
+	s = s.With(store.Options{Sticky: time.Hour})
+	Equal(t, "cooling", fmt.Sprint(s.Cooling(time.Hour).LastHeldUnderName(store.Pod{Namespace: "default", Name: "ended"})), "[10.0.0.4]")
+	Equal(t, "set aside", s.StickyAddresses()[1].Pod, "default/ended")
+	Must(t, s.Update(t.Context(), time.Minute, func(tx *store.Tx) error {
+		Equal(t, "occupied", fmt.Sprint(tx.Occupied()), "[10.0.0.9]")
+		return nil
+	}))
+
+	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "cooldown 1h0m0s (wait), sticky 2h0m0s", "refused ADDs so far: 1 repeated", "2 leaked")
+	Contains(t, Run(t, n.Collector("history")).Stdout, "default/veth", "default/stock", "default/ended", "DEL", "repeated")
+	stock := n.Using(HostLocal)
+	stock.Del(t, "veth")
+	stock.Del(t, "stock")
+	Equal(t, "after host-local's DELs", n.Reserved(t), "")
+}

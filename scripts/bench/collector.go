@@ -34,7 +34,7 @@ func (b *bench) collector() {
 
 				n := leaks(binary, size.count)
 				start = time.Now()
-				peak = max(peak, b.peakMiB(collect(n)))
+				peak = max(peak, b.peakMiB(collect(n), 0))
 				runs = append(runs, time.Since(start))
 				testbed.Equal(b, "reservations left", len(n.Reservations(b)), 0)
 			}

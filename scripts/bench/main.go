@@ -9,6 +9,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -21,6 +22,8 @@ type bench struct {
 	netns  *testbed.NetNS
 	rounds int
 	missed bool
+	// ballast ends the processes that make the node busy.
+	ballast []func()
 }
 
 func (*bench) Helper()        {}
@@ -42,14 +45,22 @@ func (b *bench) target(met bool) string {
 }
 
 func main() {
+	if threads, err := strconv.Atoi(os.Getenv(ballastVar)); err == nil {
+		beBallast(threads)
+		return
+	}
 	testbed.Main(func() int {
 		b := &bench{Logger: log.New(os.Stderr, "bench: ", 0)}
 		flag.IntVar(&b.rounds, "rounds", 400, "ADD and DEL pairs for each figure")
-		only := flag.String("only", "sizes,cliffs,concurrent,collector", "the parts to run")
+		only := flag.String("only", "sizes,cliffs,concurrent,history,scaling,agent,busy,collector", "the parts to run")
 		flag.Parse()
 		b.netns = testbed.NewNetNS(b)
+		b.netns.Plug() // as under bridge, where ADD also looks up the veth
 		fmt.Printf("%d cores, %s\n", runtime.NumCPU(), runtime.Version())
-		parts := map[string]func(){"sizes": b.sizes, "cliffs": b.cliffs, "concurrent": b.concurrent, "collector": b.collector}
+		parts := map[string]func(){
+			"sizes": b.sizes, "cliffs": b.cliffs, "concurrent": b.concurrent, "history": b.history,
+			"scaling": b.scaling, "agent": b.agent, "busy": b.busy, "collector": b.collector,
+		}
 		for name := range strings.SplitSeq(*only, ",") {
 			if parts[name] == nil {
 				b.Fatal("there is no part called ", name)

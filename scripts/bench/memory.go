@@ -15,7 +15,7 @@ import (
 
 // peakMiB runs cmd and reads its peak resident size as it exits. The figure in
 // rusage will not do: it starts from that of the parent.
-func (b *bench) peakMiB(cmd *exec.Cmd) (mib float64) {
+func (b *bench) peakMiB(cmd *exec.Cmd, wantStatus int) float64 {
 	runtime.LockOSThread() // ptrace is per thread
 	defer runtime.UnlockOSThread()
 	cmd.SysProcAttr = &syscall.SysProcAttr{Ptrace: true}
@@ -31,15 +31,22 @@ func (b *bench) peakMiB(cmd *exec.Cmd) (mib float64) {
 			testbed.Must(b, unix.PtraceSetOptions(pid, unix.PTRACE_O_TRACEEXIT))
 			signal = 0
 		case !status.Stopped() || status.TrapCause() == unix.PTRACE_EVENT_EXIT:
-			text, err := os.ReadFile(fmt.Sprint("/proc/", pid, "/status"))
-			testbed.Must(b, err)
-			_, peak, _ := strings.Cut(string(text), "VmHWM:")
-			_, err = fmt.Sscan(peak, &mib)
-			testbed.Must(b, err)
+			peak := b.statusMiB(pid, "VmHWM:")
 			testbed.Must(b, unix.PtraceDetach(pid))
-			testbed.Must(b, cmd.Wait())
-			return mib / 1024
+			_ = cmd.Wait() // the status tells
+			testbed.Equal(b, "exit status", cmd.ProcessState.ExitCode(), wantStatus)
+			return peak
 		}
 		_ = unix.PtraceCont(pid, int(signal)) // fails if it is already on its way out
 	}
+}
+
+// statusMiB reads one size from /proc/PID/status.
+func (b *bench) statusMiB(pid int, key string) (kib float64) {
+	text, err := os.ReadFile(fmt.Sprint("/proc/", pid, "/status"))
+	testbed.Must(b, err)
+	_, value, _ := strings.Cut(string(text), key)
+	_, err = fmt.Sscan(value, &kib)
+	testbed.Must(b, err)
+	return kib / 1024
 }

@@ -56,7 +56,7 @@ func (b *bench) sizes() {
 func (b *bench) pairMemory(n testbed.Network) (mib float64) {
 	const samples = 5
 	for range samples {
-		mib += max(b.peakMiB(n.Call(testbed.Add, "memory", b.netns).Command()), b.peakMiB(n.Call(testbed.Del, "memory", b.netns).Command())) / samples
+		mib += max(b.peakMiB(n.Call(testbed.Add, "memory", b.netns).Command(), 0), b.peakMiB(n.Call(testbed.Del, "memory", b.netns).Command(), 0)) / samples
 	}
 	return mib
 }

@@ -61,7 +61,7 @@ func (b *bench) network(binary testbed.Binary, c contents) testbed.Network {
 		return nil
 	}))
 	if binary != testbed.HostLocal {
-		n.Del(b, "nobody") // builds the index
+		b.pair(n) // the first ADD builds the index, and looks for addresses that have no file
 	}
 	b.settle(n)
 	return n

@@ -344,7 +344,7 @@ func seedRapid(t *testing.T) {
 			Must(t, f.Value.Set(fmt.Sprint(value)))
 		}
 	}
-	Must(t, flag.Set("rapid.nofailfile", "true"))
+	Must(t, errors.Join(flag.Set("rapid.nofailfile", "true"), flag.Set("rapid.shrinktime", "3s")))
 }
 
 func TestAgainstModel(t *testing.T) {

@@ -1,0 +1,63 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+func (b *bench) history() {
+	n := b.network(testbed.Plugin, contents{subnet: "10.0.0.0/16", held: podCount})
+	s, err := store.Open(n.DataDir, store.Network(n.Name), store.SystemClock())
+	testbed.Must(b, err)
+	// The pods go round one /24, so each address has hundreds of holdings.
+	const batches, each = 600, 100
+	for batch := range batches {
+		testbed.Must(b, s.With(store.Options{HistorySize: eventlog.DefaultSize}).Update(context.Background(), time.Minute, func(tx *store.Tx) error {
+			for i := batch * each; i < (batch+1)*each; i++ {
+				pod := store.Pod{Namespace: "production", Name: fmt.Sprintf("checkout-5d8f7c9b6d-%05d", i)}
+				e := eventlog.Event{Kind: eventlog.Granted, By: eventlog.ByAdd, Addr: netip.AddrFrom4([4]byte{10, 0, 9, byte(i)}), Pod: pod}
+				e.Owner = store.Owner{ID: store.ContainerID(testbed.ID(pod.Name)), IfName: "eth0"}
+				tx.Log(e)
+				e.Kind, e.By = eventlog.Released, eventlog.ByDel
+				tx.Log(e)
+			}
+			return nil
+		}))
+	}
+	b.settle(n)
+	files, _ := filepath.Glob(n.SideDir() + "/history*")
+	var size int64
+	for _, file := range files {
+		info, err := os.Stat(file)
+		testbed.Must(b, err)
+		size += info.Size()
+	}
+	floor, ours := b.againstFloor(n, func() {})
+	fmt.Printf("With a full log of %.1f MiB%s, ADD plus DEL is %.2f times the floor (target 1.3)%s\n\n",
+		float64(size)/(1<<20), b.target(size <= eventlog.DefaultSize), ratio(ours, floor), b.target(ratio(ours, floor) <= 1.3))
+
+	fmt.Println("| Query | `cat` ms | `history` ms | Ratio (target 10) | Peak MiB (target 64) |\n|---|---|---|---|---|")
+	took := func(cmd *exec.Cmd) time.Duration {
+		start := time.Now()
+		testbed.Must(b, cmd.Run())
+		return time.Since(start)
+	}
+	for _, query := range [][]string{{"10.0.9.17"}, {"10.0.9.17", "--at", "0s"}, {"production/checkout-5d8f7c9b6d-50000"}, {"--at", "0s"}} {
+		command := func() *exec.Cmd { return n.Collector(append([]string{"history"}, query...)...) }
+		var cats, queries []time.Duration
+		for range 21 {
+			cats, queries = append(cats, took(exec.Command("cat", files...))), append(queries, took(command()))
+		}
+		r, peak := ratio(median(queries), median(cats)), b.peakMiB(command(), 0)
+		fmt.Printf("| %v | %.1f | %.1f | %.1f%s | %.0f%s |\n", query, ms(median(cats)), ms(median(queries)), r, b.target(r <= 10), peak, b.target(peak < 64))
+	}
+}
