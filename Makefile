@@ -74,10 +74,7 @@ lint: ## Run gofmt, go vet and golangci-lint on every module
 
 compat: ## Check the exported Go names against those of the release
 	[ -x "$(APIDIFF)" ] || GOBIN="$(TOOLS)" go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5
-	@for package in store gc; do \
-		broken=$$("$(APIDIFF)" -incompatible testdata/released/$$package.api github.com/ipamlocal/ipam-local/$$package 2>&1) && [ -z "$$broken" ] \
-			|| { echo "package $$package breaks the release's interface:"; echo "$$broken"; exit 1; }; \
-	done
+	scripts/compat.sh "$(APIDIFF)"
 
 bench: ## Measure against a plugin that stores nothing, and host-local
 	go run ./scripts/bench $(BENCH)

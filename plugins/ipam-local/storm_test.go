@@ -82,7 +82,7 @@ func (s *storm) pod(rng *rand.Rand, name string) error {
 	return nil
 }
 
-// use has the addresses on the pod's interface for exactly as long as s.users says so.
+// use has the addresses on the pod's interface for all the time that s.users says so.
 func (s *storm) use(rng *rand.Rand, name string, ns *NetNS, addrs []string) (lostDEL bool, err error) {
 	var inside *netlink.Handle // its socket keeps the netns alive
 	if err := ns.TryDo(func() (err error) { inside, err = netlink.NewHandle(unix.NETLINK_ROUTE); return err }); err != nil {
@@ -93,7 +93,6 @@ func (s *storm) use(rng *rand.Rand, name string, ns *NetNS, addrs []string) (los
 		if other, shared := s.users.LoadOrStore(a, name); shared {
 			return false, fmt.Errorf("%s and %s both have %s on an interface", name, other, a)
 		}
-		defer s.users.Delete(a)
 	}
 	if err := ns.TryAssign(addrs...); err != nil {
 		return false, err
@@ -109,6 +108,10 @@ func (s *storm) use(rng *rand.Rand, name string, ns *NetNS, addrs []string) (los
 	eth0, err := inside.LinkByName("eth0")
 	if err != nil {
 		return lostDEL, err
+	}
+	// LinkDel returns long after the link has gone, when the address may rightly be another's.
+	for _, a := range addrs {
+		s.users.Delete(a)
 	}
 	return lostDEL, inside.LinkDel(eth0)
 }
