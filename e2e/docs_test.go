@@ -58,7 +58,13 @@ func TestRunbook(t *testing.T) {
 	Contains(t, fmt.Sprint(err), strings.TrimSpace(CodeBlocks(t, "docs/runbook.md", "text")[0]))
 
 	for _, block := range shellBlocks(t, "docs/runbook.md") {
-		t.Log(block, n.sh(block))
+		out := n.sh(block)
+		t.Log(block, out)
+		if strings.Contains(block, "history 10.88.0.7") {
+			Contains(t, out, "10.88.0.7", "lost-5")
+		} else if strings.Contains(block, "history") {
+			Contains(t, out, "collector", "no netns holds the address", "admin")
+		}
 	}
 	n.ownOnly(a, b)
 	n.ping(a, b)
