@@ -69,7 +69,7 @@ func TestMainJobOnContainerd2(t *testing.T) {
 	}
 	Equal(t, "STATUS of an empty range", networkReady(), true)
 	pods := n.mainJob()
-	Contains(t, n.sh("ipam-gc check || true"), "the runtime containerd 2.", "/opt/cni/bin/ipam-local")
+	Contains(t, n.sh("ipam-gc check || true"), "the runtime containerd 2.")
 	Equal(t, "STATUS of a full range", networkReady(), false)
 	n.loseDEL(pods[0])
 	n.await("ipam-gc list --grace 0s | grep leaked")

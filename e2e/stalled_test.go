@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"regexp"
+	"strconv"
 	"syscall"
 	"testing"
 
@@ -62,7 +64,8 @@ func TestSIGTERMEndsALookThatHangs(t *testing.T) {
 		// The walk's first step into a process stays unanswered, while all else goes on.
 		out := Trace(t, n.Collector(NewRuntime(t).Flag(), "--network=net", "--timeout", timeout), "/proc/1/fd", func(s Step) Fault {
 			if timeout == "1h" {
-				Must(t, unix.Kill(s.PID, syscall.SIGTERM))
+				process, err := strconv.Atoi(regexp.MustCompile(`Tgid:\s*(\d+)`).FindStringSubmatch(readFile(t, fmt.Sprint("/proc/", s.PID, "/status")))[1])
+				Must(t, errors.Join(err, unix.Kill(process, syscall.SIGTERM)))
 			}
 			return Fault{Hang: true}
 		})

@@ -76,9 +76,9 @@ func (o *observations) appendClaims(claims []claim, n *NetworkReport, c claim, a
 		}
 		own := netns()
 		if own.undecided {
-			o.need(min(o.depth+1, Tasks))
+			o.askForDepth(min(o.depth+1, Tasks))
 		} else if own.presence == Unknown && listedLive && len(o.holders[c.addr]) == 0 {
-			o.need(Pins)
+			o.askForDepth(Pins)
 		}
 		// A stale record or entry must not claim an address that another sandbox has now.
 		mayBeOwn := func(ns *Namespace) bool {

@@ -114,6 +114,18 @@ func (c *Collector) release(ctx context.Context, report *Report, n *NetworkRepor
 
 func (c *Collector) restore(ctx context.Context, report *Report, n *NetworkReport, by eventlog.Actor) {
 	missing := func(f *Finding) bool { return f.Verdict == Missing && f.Action == "" }
+	// A file that is restored from the cache gets a record. If host-local's DEL was
+	// under way after all, that record proves the sandbox's death a moment later.
+	homes := map[*Finding]store.NetNS{}
+	if inspector, ok := c.Kernel.(Inspector); ok {
+		for i := range n.Findings {
+			if f := &n.Findings[i]; missing(f) && !f.fromRecord && f.home != nil && !c.DryRun {
+				if netns, ok := inspector.Describe(*f.home); ok {
+					homes[f] = netns
+				}
+			}
+		}
+	}
 	c.act(ctx, report, n, step{missing, WouldRestore, func(tx *store.Tx, f *Finding) (Action, error) {
 		// A DEL may have run since the survey, and must not be undone.
 		if (f.fromRecord && !tx.HasRecord(f.Owner)) || (!f.fromRecord && n.Store.ReleasedWithin(recentRelease, f.Addr, f.Owner.ID)) {
@@ -124,6 +136,10 @@ func (c *Collector) restore(ctx context.Context, report *Report, n *NetworkRepor
 			return Changed, nil
 		case err != nil:
 			return Failed, err
+		}
+		if netns, ok := homes[f]; ok {
+			restored, _, _ := tx.Get(f.Addr)
+			tx.Adopt(restored, netns, f.Pod)
 		}
 		return Restored, nil
 	}})

@@ -58,7 +58,7 @@ func (o *observations) judgeClaims(n *NetworkReport, claims []claim) (found []Fi
 		case !c.recorded && n.Store.ReleasedWithin(recentRelease, c.addr, c.owner.ID):
 			continue // its DEL is in progress: ptp and macvlan free the address before the link
 		default:
-			restorable[c.addr] = c
+			restorable[c.addr], finding.home = c, c.home
 			finding.Verdict, finding.Reason, finding.fromRecord = Missing, "its sandbox is live and has the address, but the file is gone", c.recorded
 		}
 		inConflict[c.addr] = finding.Verdict == Conflict

@@ -91,8 +91,12 @@ func (o *observations) recordedNetNS(record *store.Record) netnsEvidence {
 		return netnsEvidence{dummy: true, why: "its CNI_NETNS could not be identified as a netns at ADD"}
 	case record.Boot == "" || o.now.Boot == "":
 		return netnsEvidence{why: "the boot ID could not be read"}
-	case record.Boot != o.now.Boot:
+	case record.Boot != o.now.Boot && (was.Cookie == 0 || isProcessPath(was.Path) || o.kernel.Locate(was).Presence != Alive):
 		return netnsEvidence{presence: Gone, path: was.Path}
+	case record.Boot != o.now.Boot:
+		// No netns outlives a boot, so the two boot IDs are of one kernel. A pod sees the
+		// machine's, while a node that is itself a container has its own.
+		return netnsEvidence{presence: Alive, path: was.Path}
 	case was.HasNSID && sameHost && here.Inode != 0 && o.depth >= HostLinks:
 		return o.netnsByID(record)
 	}

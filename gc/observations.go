@@ -31,7 +31,9 @@ type observations struct {
 
 	// placeErr says why this process might not see the node's sandboxes.
 	placeErr error
-	view     View
+	// mayBeElsewhere is whether it runs in a container, and nothing shows that to be the node.
+	mayBeElsewhere bool
+	view           View
 	// depth is that of the deepest look that met no error. lookErr is the error of
 	// the last look.
 	depth   Depth
@@ -137,9 +139,13 @@ func (o *observations) lookDeeper(ctx context.Context) bool {
 	return true
 }
 
-// need asks for a deeper look, and reports whether the last was deep enough.
-func (o *observations) need(depth Depth) bool {
-	o.next.Depth = max(o.next.Depth, depth)
+// askForDepth reports whether the last look was deep enough, and if not asks for a deeper
+// one. The shallowest that is asked for comes next, so that a walk of /proc that fails
+// does not hold back the reservations that needed less.
+func (o *observations) askForDepth(depth Depth) bool {
+	if depth > o.query.Depth && (o.next.Depth == o.query.Depth || depth < o.next.Depth) {
+		o.next.Depth = depth
+	}
 	return o.depth >= depth
 }
 
@@ -190,7 +196,7 @@ func (o *observations) checkPlace(runtime Runtime, networks []NetworkReport) {
 	} else if local, ok := runtime.(LocalRuntime); ok && o.runtimeAsked {
 		o.placeErr = inspector.CheckPlace(local.PIDs())
 	} else if o.placeErr = inspector.CheckPlace(nil); o.placeErr == nil && o.view.InContainer {
-		o.placeErr = o.checkNotASandbox(networks)
+		o.placeErr, o.mayBeElsewhere = o.checkNotASandbox(networks), !o.addsRanHere(networks)
 	}
 	if o.placeErr != nil {
 		o.placeErr = fmt.Errorf("%w; run it on the host, or in a pod with hostNetwork and hostPID", o.placeErr)
@@ -208,6 +214,18 @@ func (o *observations) checkNotASandbox(networks []NetworkReport) error {
 		}
 	}
 	return nil
+}
+
+// addsRanHere reports whether some reservation was made in this process's netns: its
+// record says so, or one of our links leads to its sandbox.
+func (o *observations) addsRanHere(networks []NetworkReport) bool {
+	return slices.ContainsFunc(networks, func(n NetworkReport) bool {
+		return slices.ContainsFunc(n.records, func(r *store.Record) bool { return r.Boot == o.now.Boot && idOf(r.NetNS).host == o.view.Here }) ||
+			slices.ContainsFunc(n.Findings, func(f Finding) bool {
+				// The link of a container leads to the host, which may have a gateway's placeholder.
+				return fromRuntime(f.Owner.ID) && slices.ContainsFunc(o.holders[f.Addr], func(ns *Namespace) bool { return len(ns.HostLinks) > 0 })
+			})
+	})
 }
 
 // checkSight is all that can be checked of a Kernel that is no Inspector: that it

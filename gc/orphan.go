@@ -17,7 +17,7 @@ func (o *observations) markOrphan(f *Finding, e evidence, entry *CacheEntry) {
 	if !o.runtimeAsked || o.placeErr != nil || e.sandbox != nil || !madeByCRI || f.home == nil || f.home.Host {
 		return
 	}
-	if f.Orphan = o.need(Tasks) && f.home.PID == 0 && f.home.reachable(); f.Orphan {
+	if f.Orphan = o.askForDepth(Tasks) && f.home.PID == 0 && f.home.reachable(); f.Orphan {
 		// DEL frees the address even if it cannot reach the interface.
 		f.Removable = entry != nil && entry.NetNS != "" && o.followEntry(entry).found == f.home && o.onlyHolder(f)
 	}

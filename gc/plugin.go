@@ -82,6 +82,8 @@ type Occupant struct {
 	Addr netip.Addr
 	// SameBridge is whether that sandbox and the new one are ports of one bridge.
 	SameBridge bool
+	// Routed is whether the host reaches that sandbox over a veth that is on no bridge.
+	Routed bool
 }
 
 // Recover restores the files of sandboxes that a record or cache entry leads to. It
@@ -118,15 +120,22 @@ func (h Healer) Recover(ctx context.Context, own store.NetNS, walk bool) ([]Occu
 		for _, ns := range holders {
 			if !ns.Host && !ns.Nested && ns != ownNS {
 				sameBridge := slices.ContainsFunc(ns.HostLinks, func(l HostLink) bool { return l.Bridge != 0 && slices.Contains(ownBridges, l.Bridge) })
-				occupants = append(occupants, Occupant{addr, sameBridge})
+				routed := slices.ContainsFunc(ns.HostLinks, func(l HostLink) bool { return l.Bridge == 0 })
+				occupants = append(occupants, Occupant{Addr: addr, SameBridge: sameBridge, Routed: routed})
 			}
 		}
 	}
-	// If the kernel could not be asked, a record with no file is reason enough to stay away.
+	// A record with no file is reason enough to stay away while its sandbox may be alive.
+	// gVisor and Kata take the address off the interface, and an ADD in flight has yet to set it.
 	for _, record := range n.records {
 		for _, addr := range record.Addresses() {
-			if o.lookErr != nil && !n.Store.Has(addr) && o.recordedNetNS(record).presence != Gone {
-				occupants = append(occupants, Occupant{addr, true})
+			if n.Store.Has(addr) {
+				continue
+			}
+			netns := o.recordedNetNS(record)
+			if netns.found != ownNS && (netns.undecided || (netns.presence == Alive && !netns.emptyShell()) || (o.lookErr != nil && netns.presence != Gone)) &&
+				!slices.Contains(o.holders[addr], netns.found) {
+				occupants = append(occupants, Occupant{Addr: addr, SameBridge: true})
 			}
 		}
 	}

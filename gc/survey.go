@@ -55,7 +55,7 @@ func (c *Collector) survey(ctx context.Context, s scope) *Report {
 
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(c.LookTimeout, defaultLookTimeout))
 	defer cancel()
-	o.need(s.depth)
+	o.next.Depth = max(o.next.Depth, s.depth)
 	o.look(ctx)
 	if !s.inPlugin && o.lookErr == nil {
 		o.checkPlace(c.Runtime, report.Networks)
@@ -110,7 +110,7 @@ func (c *Collector) judgeAll(report *Report, s scope) {
 	if o.runtimeErr == nil {
 		report.Unseen = o.placeErr
 	}
-	kubernetesNetworks, stranger := o.kubernetesNetworks(), o.partialStranger(report)
+	kubernetesNetworks, unlistable := o.kubernetesNetworks(), o.unlistableNetNS(report)
 	for i := range report.Networks {
 		n := &report.Networks[i]
 		runtimesNetwork := n.Named || n.Configured || kubernetesNetworks[n.name] ||
@@ -124,7 +124,7 @@ func (c *Collector) judgeAll(report *Report, s scope) {
 			e := o.evidenceAbout(f.Reservation)
 			e.runtimesNetwork, e.named, e.disowned = runtimesNetwork, n.Named, s.disowned
 			if e.incompleteErr == nil {
-				e.incompleteErr = c.whatIsMissing(report, e, s, stranger)
+				e.incompleteErr = c.missingEvidence(report, e, s, unlistable)
 			}
 			c.fillIn(o, n, f, e)
 			if shared, ok := reasons[f.Reason]; ok {
@@ -145,6 +145,7 @@ func (o *observations) evidenceAbout(r store.Reservation) evidence {
 	}
 	if r.Record != nil {
 		e.netns = o.recordedNetNS(r.Record)
+		e.earlierBoot = e.earlierBoot && e.netns.presence != Alive
 	}
 	if e.netns.presence == Unknown && !e.netns.undecided {
 		if cached := o.cachedNetNS(r.Owner.ID, e.olderThanBoot && !e.recorded); cached.presence == Alive || !e.recorded {
@@ -157,9 +158,9 @@ func (o *observations) evidenceAbout(r store.Reservation) evidence {
 // errNotLookedYet keeps a reservation until the deeper look that it needs has been made.
 var errNotLookedYet = errors.New("the kernel has not been asked yet")
 
-// whatIsMissing says why absence proves nothing about a reservation, or returns nil.
+// missingEvidence says why absence proves nothing about a reservation, or returns nil.
 // It asks for a deeper look if the reservation would otherwise be freed.
-func (c *Collector) whatIsMissing(report *Report, e evidence, s scope, stranger *Namespace) error {
+func (c *Collector) missingEvidence(report *Report, e evidence, s scope, unlistable *Namespace) error {
 	o := report.observations
 	verdict, _ := judge(e, 0)
 	if verdict == Live || verdict == Held || e.junk != nil {
@@ -171,6 +172,9 @@ func (c *Collector) whatIsMissing(report *Report, e evidence, s scope, stranger 
 		}
 		return err
 	}
+	if e.netns.presence == Unknown && !e.netns.dummy && (e.recorded || !e.placeholder()) && !s.proofOnly {
+		o.askForDepth(Pins) // a sandbox with no veth may have the address
+	}
 	// A record's own proof holds in the netns of its ADD, wherever the runtime is.
 	provedHere := e.recorded && !e.earlierBoot && e.netns.presence == Gone
 	switch {
@@ -178,7 +182,9 @@ func (c *Collector) whatIsMissing(report *Report, e evidence, s scope, stranger 
 		return o.lookErr
 	case o.placeErr != nil && !provedHere:
 		return o.placeErr
-	case e.netns.undecided && !o.need(min(o.depth+1, Tasks)):
+	case o.mayBeElsewhere && e.netns.pathMissing && !e.provablyDead():
+		return unseen(errors.New("this process is in a container, and nothing shows that the sandboxes were started there; run it on the host"))
+	case e.netns.undecided && !o.askForDepth(min(o.depth+1, Tasks)):
 		return unseen(cmp.Or(o.lookErr, errNotLookedYet))
 	case e.netns.elsewhere && e.netns.presence != Alive && !o.runtimeAsked && !s.inPlugin:
 		return unseen(errors.New("some reservations were made in another network namespace; run ipam-gc in that one"))
@@ -186,18 +192,18 @@ func (c *Collector) whatIsMissing(report *Report, e evidence, s scope, stranger 
 		return errors.New(e.netns.why)
 	case verdict != Leaked && !s.mayFreeAny, e.age < c.Grace && !e.predatesBoot(), s.proofOnly && !e.provablyDead():
 		return nil // it will be kept anyway
-	case !o.need(e.depthToFree()):
+	case !o.askForDepth(e.depthToFree()):
 		return unseen(cmp.Or(o.lookErr, errNotLookedYet))
-	case stranger != nil && e.netns.presence == Unknown && !e.provablyDead():
-		return unseen(fmt.Errorf("the addresses in %s could not be listed, and it may be this sandbox's netns", stranger.Where))
+	case unlistable != nil && e.netns.presence == Unknown && !e.provablyDead():
+		return unseen(fmt.Errorf("the addresses in %s could not be listed, and it may be this sandbox's netns", unlistable.Where))
 	}
 	return nil
 }
 
-// partialStranger returns a netns whose addresses could not all be listed, and that
+// unlistableNetNS returns a netns whose addresses could not all be listed, and that
 // nothing ties to a sandbox. Any reservation whose netns is unknown could be for it.
 // Such trouble in a known sandbox, or on the host, bears on no other reservation.
-func (o *observations) partialStranger(report *Report) *Namespace {
+func (o *observations) unlistableNetNS(report *Report) *Namespace {
 	for i := range o.view.Namespaces {
 		ns := &o.view.Namespaces[i]
 		if !ns.Partial || ns.Host || !ns.attached() {

@@ -2,6 +2,7 @@ package store
 
 import (
 	"net/netip"
+	"strconv"
 	"strings"
 )
 
@@ -17,6 +18,37 @@ func (tx *Tx) OutsideChange() uint64 { return tx.loadIndex().outsideChange }
 func (tx *Tx) MarkChecked(change uint64) {
 	if x := tx.loadIndex(); change != 0 && x.outsideChange == change {
 		x.outsideChange, x.dirty = 0, true
+	}
+}
+
+// servedName is that of a file beside the networks' side state. It names the network
+// whose ADD last checked a wire.
+func servedName(wire string) string { return ".served-" + strconv.FormatUint(digest([]byte(wire)), 16) }
+
+// AnotherServed reports whether another network in the data directory has made ADDs on
+// this wire since ours did, as when a rename is rolled back. Its pods may have addresses
+// that are free in our directory. For this module's commands only.
+func (tx *Tx) AnotherServed(wire string) bool {
+	if wire == "" {
+		return false
+	}
+	root := tx.side.openRoot(false)
+	defer root.close()
+	if root == nil {
+		return false
+	}
+	name, _, err := root.read(servedName(wire), maxSideText)
+	return err == nil && Network(name) != tx.side.store.network
+}
+
+// MarkServed notes that this network now serves the wire. For this module's commands only.
+func (tx *Tx) MarkServed(wire string) {
+	if wire == "" {
+		return
+	}
+	if root := tx.side.openRoot(true); root != nil {
+		defer root.close()
+		_ = root.recreate(servedName(wire), []byte(tx.side.store.network))
 	}
 }
 

@@ -36,13 +36,18 @@ func (s *side) close() {
 // is set. It returns nil if that fails.
 func (s *side) top(create bool) *dir {
 	if s.dir == nil && !s.closed {
-		data, _ := openDir(s.store.dataDir)
-		defer data.close()
-		root := data.sub(sideRoot, create)
+		root := s.openRoot(create)
 		defer root.close()
 		s.dir = root.sub(string(s.store.network), create)
 	}
 	return s.dir
+}
+
+// openRoot opens <dataDir>/.ipam-local, or returns nil. The caller closes it.
+func (s *side) openRoot(create bool) *dir {
+	data, _ := openDir(s.store.dataDir)
+	defer data.close()
+	return data.sub(sideRoot, create)
 }
 
 // digest is FNV-1a. It guards against accidents only, and unlike the crypto

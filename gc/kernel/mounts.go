@@ -17,6 +17,8 @@ type pin struct {
 	path  string
 	// mayStall is whether the path crosses a filesystem that has a server.
 	mayStall bool
+	// onlyRootMayStall is whether that is just the root filesystem, as on a diskless node.
+	onlyRootMayStall bool
 }
 
 // servedFilesystems start the names of those that wait on a process or the network.
@@ -51,7 +53,9 @@ func parsePins(table []byte) []pin {
 		}
 	}
 	for i, p := range pins {
-		pins[i].mayStall = slices.ContainsFunc(served, func(dir string) bool { return strings.HasPrefix(p.path+"/", dir) })
+		crossed := func(dir string) bool { return strings.HasPrefix(p.path+"/", dir) }
+		pins[i].mayStall = slices.ContainsFunc(served, crossed)
+		pins[i].onlyRootMayStall = pins[i].mayStall && !slices.ContainsFunc(served, func(dir string) bool { return dir != "/" && crossed(dir) })
 	}
 	return pins
 }
@@ -72,7 +76,8 @@ func (p pin) open(root int, ownMounts bool) (handle, error) {
 		entry, err = unix.Openat2(root, p.path, cached)
 	}
 	oldKernel := errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM)
-	if !p.mayStall && (oldKernel || (ownMounts && errors.Is(err, unix.EAGAIN))) {
+	// If our own root had stalled, nothing on the node would run.
+	if (!p.mayStall || (ownMounts && p.onlyRootMayStall)) && (oldKernel || (ownMounts && errors.Is(err, unix.EAGAIN))) {
 		if entry, err = unix.Openat2(root, p.path, &unix.OpenHow{Flags: flags, Resolve: resolve}); errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EPERM) {
 			entry, err = unix.Openat(root, "."+p.path, flags|unix.O_NOFOLLOW, 0)
 		}

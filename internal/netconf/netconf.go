@@ -193,11 +193,17 @@ func Parse(data []byte) (*Config, error) {
 	return c, nil
 }
 
+// Routed is the Segment of all networks whose pods the host routes between.
+const Routed = "routed"
+
+// OnParentLink reports whether the pods are attached as macvlan, ipvlan or vlan links.
+func (s Settings) OnParentLink() bool { return strings.HasPrefix(s.Segment, "master=") }
+
 func segmentOf(plugin object) string {
 	var keys []string
 	switch plugin.text("type") {
 	case "ptp", "calico": // the host routes between all their pods
-		return "routed"
+		return Routed
 	case "bridge":
 		keys = []string{"bridge", "vlan"}
 	case "macvlan", "ipvlan", "vlan":

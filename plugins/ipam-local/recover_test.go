@@ -5,6 +5,8 @@ import (
 	"os"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
@@ -68,10 +70,12 @@ func TestRenamedNetwork(t *testing.T) {
 		top  string
 		old  Binary
 	}{
-		"bridge":                  {Bridge, `"type":"bridge","bridge":"renamed0"`, Plugin},
-		"bridge after host-local": {Bridge, `"type":"bridge","bridge":"renamed1"`, HostLocal},
-		"ptp":                     {PTP, `"type":"ptp"`, Plugin},
-		"macvlan":                 {Macvlan, `"type":"macvlan","master":"` + MacvlanParent() + `"`, Plugin},
+		"bridge":                   {Bridge, `"type":"bridge","bridge":"renamed0"`, Plugin},
+		"bridge after host-local":  {Bridge, `"type":"bridge","bridge":"renamed1"`, HostLocal},
+		"ptp":                      {PTP, `"type":"ptp"`, Plugin},
+		"ptp after host-local":     {PTP, `"type":"ptp"`, HostLocal},
+		"macvlan after host-local": {Macvlan, `"type":"macvlan","master":"` + MacvlanParent() + `"`, HostLocal},
+		"macvlan":                  {Macvlan, `"type":"macvlan","master":"` + MacvlanParent() + `"`, Plugin},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := NewNetwork(t, two).WithTop(c.top)
@@ -90,4 +94,53 @@ func TestIsolatedNetworksMayShareASubnet(t *testing.T) {
 	blue := red.WithTop(`"type":"bridge","bridge":"blue0"`)
 	blue.Name = "blue"
 	Equal(t, "addresses", red.Add(t, "a", NewNetNS(t))+" "+blue.Add(t, "b", NewNetNS(t)), "10.0.0.2 10.0.0.2")
+}
+
+func TestRenameThatIsRolledBack(t *testing.T) {
+	first := NewNetwork(t, small).WithTop(`"type":"bridge","bridge":"back0"`).Using(Bridge)
+	second := first
+	second.Name = "renamed"
+	var given []string
+	for i, n := range []Network{first, second, first, second} {
+		given = append(given, n.Add(t, fmt.Sprint("p", i), NewNetNS(t)))
+	}
+	Equal(t, "addresses", fmt.Sprint(given), "[10.0.0.2 10.0.0.3 10.0.0.4 10.0.0.5]")
+}
+
+// gVisor and Kata take the address off the interface.
+func TestLostFileOfASandboxThatHidesItsAddress(t *testing.T) {
+	n := NewNetwork(t, small+noCool)
+	ns, _ := start(t, n, "gvisor")
+	ns.Flush("eth0")
+	Must(t, os.RemoveAll(n.Dir()))
+	Equal(t, "address", n.Add(t, "new", NewNetNS(t)), "10.0.0.3")
+	ns.Destroy()
+	Equal(t, "once it has ended", asking(n.Call(Add, "later", nil), "10.0.0.2").Must(t).Addrs, "10.0.0.2")
+}
+
+// Under ptp, host-local's DEL removes the file before the link.
+func TestRestoreDuringHostLocalsDELLeavesNoLeak(t *testing.T) {
+	UseDefaultPaths(t)
+	n := NewNetwork(t, small+`,"rangeEnd":"10.0.0.3"`+noCool)
+	ns, addr := start(t, n.Using(HostLocal), "ending")
+	n.Cache(t, "/var/lib/cni", "ending", ns.Path, addr)
+	n.Using(HostLocal).Del(t, "ending")
+	Equal(t, "address", n.Add(t, "a", nil), "10.0.0.3")
+	ns.Destroy()
+	Equal(t, "address", n.Add(t, "b", nil), addr)
+}
+
+func TestWalkThatFailedIsMadeAgain(t *testing.T) {
+	n, hidden := NewNetwork(t, small+noCool), NewNetNS(t)
+	hidden.PlugMacvlan("10.0.0.3")
+	hidden.Start()
+	hidden.Unpin()
+	failed := Trace(t, n.Call(Add, "a", nil).Command(), "/proc", func(s Step) Fault {
+		if s.Call == "getdents" && s.Path == "" {
+			return Fault{Errno: unix.EIO}
+		}
+		return Fault{}
+	})
+	Contains(t, failed.String(), "10.0.0.2")
+	Equal(t, "address", n.Add(t, "b", nil), "10.0.0.4")
 }

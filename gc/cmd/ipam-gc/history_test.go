@@ -117,6 +117,12 @@ func TestHistoryWhereHostLocalServes(t *testing.T) {
 	Equal(t, "all", story(t, n), "a:observed~ b:collector")
 	Equal(t, "at two times", story(t, n, duringA)+" "+story(t, n, duringB), "a:observed~ b:collector")
 	Contains(t, Run(t, n.Collector("history", "10.0.0.2", "--at=0s")).Stdout, "between two runs of the collector", "cannot tell")
+
+	// The switch to our plugin makes the past no more certain.
+	gap := moment()
+	n.Using(Plugin).Add(t, "c", nil)
+	Contains(t, Run(t, n.Collector("history", "10.0.0.2", gap)).Stdout, "cannot tell")
+	Contains(t, Run(t, n.Collector("history", "10.0.0.2", duringA)).Stdout, "may have been over by then")
 }
 
 func TestHostileTextInTheHistory(t *testing.T) {

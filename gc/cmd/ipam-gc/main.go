@@ -6,11 +6,16 @@ import (
 	"context"
 	"os"
 	"os/signal"
+	"runtime"
 	"runtime/debug"
 	"syscall"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/cli"
 )
+
+// The kernel offers a signal to the main thread first, even while that is stuck in a stalled
+// filesystem. So the main goroutine keeps that thread, and leaves such calls to others.
+func init() { runtime.LockOSThread() }
 
 func main() {
 	// A run is short and mostly system calls, so a smaller heap costs little.

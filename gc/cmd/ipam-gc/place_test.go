@@ -8,6 +8,8 @@ import (
 	"slices"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
@@ -160,4 +162,44 @@ func TestHostLocalsFilesAfterAReboot(t *testing.T) {
 	n.Backdate(t)
 	Contains(t, Run(t, n.Collector("status")).Stdout, "1 leaked, 1 foreign")
 	verdicts(t, RunReport(t, n.Collector()), map[string]string{"10.0.0.2": "leaked/released", "10.0.0.9": "foreign"})
+}
+
+// The container's own address is in no network that it is asked about, as under Docker.
+func TestContainerThatShowsNoSignOfBeingTheNode(t *testing.T) {
+	n, cache := NewNetwork(t, subnet).Using(HostLocal), t.TempDir()
+	ns, _ := running(t, n, "alive")
+	n.Cache(t, cache, "alive", ns.Path, "10.0.0.2")
+	report := RunReport(t, inPod(n.Collector("--no-runtime", now, "--network=net", "--cni-cache-dir", cache), append(ownPIDs, "--net")...))
+	verdicts(t, report, map[string]string{"10.0.0.2": "unverified"})
+	Contains(t, report.String(), "exit 1", "run it on the host")
+}
+
+func TestAnotherBootIDIsNoProofAgainstALiveNetNS(t *testing.T) {
+	n, ns := NewNetwork(t, subnet), NewNetNS(t)
+	n.Add(t, "starting", ns)
+	ns.Plug()
+	NewBootID(t)
+	verdicts(t, RunReport(t, n.Collector("--no-runtime")), map[string]string{"10.0.0.2": "held"})
+}
+
+func TestFailedWalkKeepsOnlyWhatNeededIt(t *testing.T) {
+	n := NewNetwork(t, subnet)
+	leak(t, n, "recorded")
+	n.Write(t, "10.0.0.9", Owned("of-host-local"))
+	out := Trace(t, n.Collector(NewRuntime(t).Flag(), now, "--network=net"), "/proc", func(s Step) Fault {
+		if s.Call == "getdents" && s.Path == "" {
+			return Fault{Errno: unix.EIO}
+		}
+		return Fault{}
+	})
+	Equal(t, out.String(), fmt.Sprint(out.Status, " ", n.Reserved(t)), "1 10.0.0.9")
+}
+
+func TestMacvlanContainerWithNoCacheEntryIsAdopted(t *testing.T) {
+	n, ns := NewNetwork(t, subnet).Using(HostLocal), NewNetNS(t)
+	ns.PlugMacvlan(n.Add(t, "a", ns))
+	verdicts(t, RunReport(t, n.Collector("--no-runtime", now)), map[string]string{"10.0.0.2": "held"})
+	Contains(t, Run(t, n.Collector("release", "--no-runtime", "--teardown", "10.0.0.0/24")).String(), "exit 2", "only addresses")
+	ns.Destroy()
+	verdicts(t, RunReport(t, n.Collector("--no-runtime", now)), map[string]string{"10.0.0.2": "leaked/released"})
 }

@@ -111,6 +111,8 @@ func describeGap(n node.Network, a history.Answer, q history.Query, zone *time.L
 	switch {
 	case q.Subnet.IsValid() && len(n.Sets) > 0 && !inRanges && !mentioned:
 		return ""
+	case !q.At.IsZero() && slices.ContainsFunc(a.Holdings, func(h history.Holding) bool { return h.Approximate }):
+		return "nothing saw the end of a holding on " + name + ", so it may have been over by then"
 	case !q.At.IsZero() && len(a.Holdings) > 0 && q.Subnet.IsSingleIP():
 		return "" // an address has one holder, and it has been found
 	case n.Source != "" && n.HistorySize == 0:

@@ -37,8 +37,10 @@ needs no CRI runtime.`,
 				return err
 			}
 			selection.Force, selection.Teardown = force, o.teardown
-			if force && len(selection.Subnets)+len(selection.Verdicts) > 0 {
+			if many := len(selection.Subnets)+len(selection.Verdicts) > 0; many && force {
 				return errors.New("--force takes only addresses, so that no running pod loses one unnamed")
+			} else if many && o.teardown {
+				return errors.New("--teardown takes only addresses, because a pod that is starting has no process either")
 			}
 			release := func(c *gc.Collector, ctx context.Context) *gc.Report { return c.ReleaseSelected(ctx, selection) }
 			return o.examine(cmd, release, func(s *session) error {

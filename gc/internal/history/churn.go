@@ -35,7 +35,8 @@ func MeasureChurn(s *store.Store, now store.Instant, cooldown time.Duration) (c 
 		refused := e.Kind == eventlog.Refused && e.Why == string(eventlog.RefusedCooling)
 		if refused {
 			c.Refused++
-		} else if e.Kind != eventlog.Released || e.Held > e.Uptime { // what an earlier boot left does not cool
+		} else if e.Kind != eventlog.Released || e.By != eventlog.ByDel || e.Held > e.Uptime {
+			// Leaks are freed in heaps, long after their pods ended. And what an earlier boot left does not cool.
 			continue
 		}
 		// kubelet tries again with a new ID, so a pod counts by its name.

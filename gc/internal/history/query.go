@@ -64,8 +64,8 @@ type Answer struct {
 	Refusals      []eventlog.Event
 	// LogStart is the time of the oldest event, and zero if there is none.
 	LogStart time.Time
-	// Observed is whether something other than our plugin has served the matching
-	// addresses. A holding between two runs of the collector then leaves no trace.
+	// Observed is whether something other than our plugin served the network at the
+	// time in question. A holding between two runs of the collector then leaves no trace.
 	Observed bool
 }
 
@@ -79,7 +79,7 @@ func Ask(ctx context.Context, s *store.Store, clock store.Clock, q Query) (Answe
 		return r.Junk != nil || !pick(head{addrField: []byte(r.Addr.String())})
 	})
 
-	a := Answer{LogStart: l.start}
+	a := Answer{LogStart: l.start, Observed: l.observed && (l.oursSince.IsZero() || cmp.Or(q.At, q.Since).Before(l.oursSince))}
 	for _, e := range l.events {
 		if e.Kind == eventlog.Refused && q.At.IsZero() && !e.Wall.Before(q.Since) && q.Matches(e.Addr, e.Owner.ID, e.Pod) {
 			a.Refusals = append(a.Refusals, e)

@@ -15,6 +15,7 @@ import (
 const (
 	bootField   = 1
 	uptimeField = 2
+	actorField  = 4
 	addrField   = 5
 )
 
@@ -42,12 +43,16 @@ type log struct {
 	events []eventlog.Event
 	// start is the time of the oldest event of all, or zero if there is none.
 	start time.Time
+	// observed is whether any event, picked or not, is of that kind. oursSince is the
+	// first ADD of our plugin after the last of them, or zero if there has been none.
+	observed  bool
+	oursSince time.Time
 }
 
 // read parses only the lines that pick chooses. It dates each event by its uptime and
 // by the last that is known of its boot's clock, so a step of the clock changes no order.
 func read(s *store.Store, now store.Instant, pick func(head) bool) (l log) {
-	var oldest eventlog.Event
+	var oldest, firstOfOurs eventlog.Event
 	bootTimes := map[string]time.Time{}
 	noteClock := func(line []byte) {
 		if e, whole := eventlog.Parse(line); whole {
@@ -71,6 +76,11 @@ func read(s *store.Store, now store.Instant, pick func(head) bool) (l log) {
 				noteClock(line) // in case the boot's last line is torn
 			}
 			previous, previousBoot = line, h[bootField]
+			if string(h[actorField]) == string(eventlog.Observed) {
+				l.observed, firstOfOurs = true, eventlog.Event{}
+			} else if l.observed && firstOfOurs.Kind == "" && string(h[actorField]) == string(eventlog.ByAdd) {
+				firstOfOurs, _ = eventlog.Parse(line)
+			}
 			if pick(h) {
 				if e, whole := eventlog.Parse(line); whole {
 					l.events = append(l.events, e)
@@ -91,6 +101,9 @@ func read(s *store.Store, now store.Instant, pick func(head) bool) (l log) {
 	}
 	if oldest.Kind != "" {
 		l.start = corrected(oldest)
+	}
+	if firstOfOurs.Kind != "" {
+		l.oursSince = corrected(firstOfOurs)
 	}
 	return l
 }

@@ -89,7 +89,7 @@ func (p Plugin) newRequest(args *skel.CmdArgs) (*request, error) {
 // allocate tries under the lock. When something stands in the way, it deals with that
 // outside the lock and tries again. Each remedy but waiting is used only once.
 func (p Plugin) allocate(ctx context.Context, h gc.Healer, req *request) error {
-	req.mayRestart, req.mayReclaim, req.mayReclaimPredecessor = true, req.conf.Reclaim, req.conf.Reclaim
+	req.mayCheckEarlierSandbox, req.mayReclaim, req.mayReclaimPredecessor = true, req.conf.Reclaim, req.conf.Reclaim
 	if req.conf.Policy == netconf.Wait {
 		req.mayWait = req.conf.Cooldown
 	}
@@ -99,6 +99,9 @@ func (p Plugin) allocate(ctx context.Context, h gc.Healer, req *request) error {
 		if why, ok := errors.AsType[*needsRecovery](err); ok {
 			req.noticedChange = true
 			err = req.recoverFiles(ctx, h, why)
+			if errors.Is(err, context.DeadlineExceeded) { // a look that is cut short has seen nothing
+				return types.NewError(types.ErrTryAgainLater, "could not look for addresses that are in use with no file", err.Error())
+			}
 			req.recovered = req.recovered || err != nil
 		} else if refused, ok := errors.AsType[*refusal](err); !ok {
 			return err
@@ -121,7 +124,7 @@ func (p Plugin) allocate(ctx context.Context, h gc.Healer, req *request) error {
 func (p Plugin) remedy(ctx context.Context, h gc.Healer, req *request, refused *refusal) (err error) {
 	switch {
 	case refused.cause == repeated:
-		req.mayRestart = false
+		req.mayCheckEarlierSandbox = false
 		req.dead, err = h.Dead(ctx, among(refused.obstacles))
 	case refused.cause == predecessor:
 		req.mayReclaimPredecessor = false

@@ -44,8 +44,8 @@ func newChooser(q *request, tx *store.Tx) chooser {
 	return c
 }
 
-func fresh(addr netip.Addr, inTurn bool) grant {
-	return grant{Reservation: store.Reservation{Addr: addr}, inTurn: inTurn}
+func fresh(addr netip.Addr, movesCursor bool) grant {
+	return grant{Reservation: store.Reservation{Addr: addr}, movesCursor: movesCursor}
 }
 
 func notAvailable(addr netip.Addr, set iprange.Set) string {
@@ -193,8 +193,9 @@ func (c chooser) lastResort(set iprange.Set, taken []netip.Addr) (grant, error) 
 // isolated from ours. Such networks may share a subnet.
 func (c chooser) mayShare(addr netip.Addr) bool {
 	users := slices.DeleteFunc(slices.Clone(c.occupants), func(o gc.Occupant) bool { return o.Addr != addr })
-	// On one bridge, the other network is only this one under an earlier name.
-	return !slices.ContainsFunc(users, func(o gc.Occupant) bool { return o.SameBridge }) && c.reservedElsewhere[addr] >= len(users)
+	// On one bridge, or among the host's routes, the other network is only this one under an earlier name.
+	sameWire := func(o gc.Occupant) bool { return o.SameBridge || (o.Routed && c.conf.Segment == netconf.Routed) }
+	return !slices.ContainsFunc(users, sameWire) && c.reservedElsewhere[addr] >= len(users)
 }
 
 func (c chooser) nothingFree(set iprange.Set, used, occupied int, cooling []store.Stamp) *refusal {

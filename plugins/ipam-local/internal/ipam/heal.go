@@ -75,11 +75,21 @@ func isCrowded(set iprange.Set, unavailable int) bool {
 
 // needsRecovery is a try that stopped because an address with no file may be in use.
 type needsRecovery struct {
-	// outsideChange is whether the only cause is someone else's change to the directory.
+	// outsideChange is whether the only cause is someone else's change to the directory,
+	// or another network's ADD on the same wire.
 	outsideChange bool
 }
 
 func (*needsRecovery) Error() string { return "an address with no file may be in use" }
+
+// wire is the same for two networks if one may be the other under a new name. It is
+// empty if the config does not say what its pods are attached to.
+func (q *request) wire() string {
+	if q.conf.Segment == "" {
+		return ""
+	}
+	return q.conf.Segment + " " + q.conf.Sets[0].Ranges[0].Subnet.String()
+}
 
 // recoverFiles restores the files of running sandboxes, and learns which other
 // addresses are in use. Concurrent ADDs that noticed one change share one look.
@@ -87,20 +97,23 @@ func (q *request) recoverFiles(ctx context.Context, h gc.Healer, why *needsRecov
 	return q.store.Exclusively(ctx, store.Restoring, turnTimeout, func() error {
 		var (
 			change     uint64
+			renamed    bool
 			remembered []netip.Addr
 		)
 		if err := q.store.Update(ctx, q.conf.LockTimeout, func(tx *store.Tx) (err error) {
 			_, err = tx.Owned(q.owner)
-			change, remembered = tx.OutsideChange(), tx.Occupied()
+			change, renamed, remembered = tx.OutsideChange(), tx.AnotherServed(q.wire()), tx.Occupied()
 			return err
-		}); err != nil || (why.outsideChange && change == 0) {
+		}); err != nil || (why.outsideChange && change == 0 && !renamed) {
 			return err
 		}
 		q.recovered = true
 
 		// With no state at all, even a sandbox that only a process leads to must be found.
 		// And one that was found that way is not gone just because a cheap look misses it.
-		walk := q.store.Settings() == nil
+		// The walk stays due until one has succeeded in this boot.
+		started := h.Collector.Clock()
+		walk := q.store.Settings() == nil || renamed || !q.store.StartedAfter(store.Restoring, -1)
 		occupants, lookErr := h.Recover(ctx, q.netns, walk)
 		notSeen := func(a netip.Addr) bool {
 			return !q.store.Has(a) && !slices.ContainsFunc(occupants, func(o gc.Occupant) bool { return o.Addr == a })
@@ -115,9 +128,12 @@ func (q *request) recoverFiles(ctx context.Context, h gc.Healer, why *needsRecov
 		}
 		// Unless files may have been lost, a new occupant is some other network's business.
 		q.occupants = slices.DeleteFunc(occupants, func(o gc.Occupant) bool {
-			return change == 0 && !slices.Contains(remembered, o.Addr) && !slices.Contains(q.conf.Requested, o.Addr)
+			return change == 0 && !renamed && !slices.Contains(remembered, o.Addr) && !slices.Contains(q.conf.Requested, o.Addr)
 		})
 		q.countReservedElsewhere(h.Collector.Clock)
+		if lookErr == nil {
+			q.store.NoteStart(store.Restoring, started)
+		}
 
 		return errors.Join(lookErr, q.store.Update(ctx, q.conf.LockTimeout, func(tx *store.Tx) error {
 			addrs := make([]netip.Addr, len(q.occupants))
@@ -126,6 +142,7 @@ func (q *request) recoverFiles(ctx context.Context, h gc.Healer, why *needsRecov
 			}
 			if tx.SaveOccupied(addrs); lookErr == nil {
 				tx.MarkChecked(change)
+				tx.MarkServed(q.wire())
 			}
 			return nil
 		}))
@@ -145,8 +162,10 @@ func (q *request) countReservedElsewhere(clock store.Clock) {
 		if err != nil || name == q.conf.Network {
 			continue
 		}
-		if theirs, _ := netconf.DecodeSettings(other.Settings()); theirs.Segment != "" && theirs.Segment == q.conf.Segment {
-			continue // it shares our wire, and is probably this network under an earlier name
+		// host-local saves no settings, and the kernel does not show a sandbox's parent link from here.
+		theirs, _ := netconf.DecodeSettings(other.Settings())
+		if (theirs.Segment != "" && theirs.Segment == q.conf.Segment) || (theirs.Segment == "" && q.conf.OnParentLink()) {
+			continue // it may share our wire, and be this network under an earlier name
 		}
 		addrs, _ := other.Addresses()
 		for _, a := range addrs {

@@ -24,8 +24,8 @@ type request struct {
 	store *store.Store
 
 	// The remedies that are left.
-	mayRestart, mayReclaim, mayReclaimPredecessor bool
-	mayWait                                       time.Duration
+	mayCheckEarlierSandbox, mayReclaim, mayReclaimPredecessor bool
+	mayWait                                                   time.Duration
 
 	// noticedChange is whether an outside change to the directory has been dealt with.
 	// recovered is whether this very ADD has looked for addresses that have no file.
@@ -47,9 +47,9 @@ type grant struct {
 	store.Reservation
 	// kept is whether the attachment had the address before.
 	kept bool
-	// inTurn is whether the cursor moves to it. It does not go back for an
+	// movesCursor is false, so that the cursor does not go back, for an
 	// address that its pod had before.
-	inTurn bool
+	movesCursor bool
 }
 
 func (q *request) granted() []netip.Addr {
@@ -63,7 +63,7 @@ func (q *request) granted() []netip.Addr {
 func (q *request) hasRemedy(r *refusal) bool {
 	switch r.cause {
 	case repeated:
-		return q.mayRestart
+		return q.mayCheckEarlierSandbox
 	case predecessor:
 		return q.mayReclaimPredecessor
 	case unavailable, full:
@@ -83,14 +83,14 @@ func (q *request) try(tx *store.Tx) error {
 	}
 	if len(q.conf.Requested) > 0 && !q.recovered {
 		return &needsRecovery{}
-	} else if tx.OutsideChange() != 0 && !q.noticedChange {
+	} else if !q.noticedChange && (tx.OutsideChange() != 0 || tx.AnotherServed(q.wire())) {
 		return &needsRecovery{outsideChange: true}
 	}
 	wanted, unplaced := q.placeRequests()
 	if err := q.refuseRepeat(owned, wanted); err != nil {
 		return err
 	}
-	if len(owned) > 0 && q.mayRestart {
+	if len(owned) > 0 && q.mayCheckEarlierSandbox {
 		// The attachment has addresses only in ranges that were since removed. Check whether
 		// its sandbox is dead, because this ADD overwrites the record that could prove it.
 		return &refusal{cause: repeated, obstacles: owned}
@@ -219,7 +219,7 @@ func (q *request) commit(tx *store.Tx, inherited []store.Reservation) (err error
 
 func (q *request) moveCursors(tx *store.Tx) {
 	for i, g := range q.grants {
-		if g.inTurn {
+		if g.movesCursor {
 			tx.SetCursor(i, g.Addr)
 		}
 	}
