@@ -196,7 +196,7 @@ func (o *observations) checkPlace(runtime Runtime, networks []NetworkReport) {
 	} else if local, ok := runtime.(LocalRuntime); ok && o.runtimeAsked {
 		o.placeErr = inspector.CheckPlace(local.PIDs())
 	} else if o.placeErr = inspector.CheckPlace(nil); o.placeErr == nil && o.view.InContainer {
-		o.placeErr, o.mayBeElsewhere = o.checkNotASandbox(networks), !o.addsRanHere(networks)
+		o.placeErr, o.mayBeElsewhere = o.checkNotASandbox(networks), o.mayHaveUplink() && !o.addsRanHere(networks)
 	}
 	if o.placeErr != nil {
 		o.placeErr = fmt.Errorf("%w; run it on the host, or in a pod with hostNetwork and hostPID", o.placeErr)
@@ -214,6 +214,13 @@ func (o *observations) checkNotASandbox(networks []NetworkReport) error {
 		}
 	}
 	return nil
+}
+
+// mayHaveUplink reports whether one of our links could lead out to a host, as a container's does.
+func (o *observations) mayHaveUplink() bool {
+	return slices.ContainsFunc(o.view.Namespaces, func(ns Namespace) bool {
+		return slices.ContainsFunc(ns.HostLinks, func(l HostLink) bool { return l.Bridge == 0 })
+	})
 }
 
 // addsRanHere reports whether some reservation was made in this process's netns: its

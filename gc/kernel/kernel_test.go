@@ -118,7 +118,7 @@ func TestOnlyAVethHasAHostLink(t *testing.T) {
 func FuzzProc(f *testing.F) {
 	const mount = `9 1 0:4 net:[42] /run/a\040b rw - nsfs nsfs rw` + "\n"
 	const stat = "1 (a) b) S 1 1 1 0 -1 4 1 0 0 0 0 0 0 0 20 0 1 0 77 1"
-	if pins := parsePins([]byte("8 1 0:9 / /" + strings.Repeat("x", 1<<17) + " rw - fuse f rw\n7 1 0:8 / /run rw - fuse.sshfs f rw\n" + mount + "9 1 0:4 mnt:[43] /m rw - nsfs nsfs rw\n")); !slices.Equal(pins, []pin{{42, "/run/a b", true}}) {
+	if pins := parsePins([]byte("8 1 0:9 / /" + strings.Repeat("x", 1<<17) + " rw - fuse f rw\n7 1 0:8 / /run rw - fuse.sshfs f rw\n" + mount + "9 1 0:4 mnt:[43] /m rw - nsfs nsfs rw\n")); !slices.Equal(pins, []pin{{inode: 42, path: "/run/a b", mayStall: true}}) {
 		f.Fatal(pins)
 	}
 	if start, err := parseStartTime([]byte(stat)); start != 77 {

@@ -120,7 +120,7 @@ func TestHistoryWhereHostLocalServes(t *testing.T) {
 
 	// The switch to our plugin makes the past no more certain.
 	gap := moment()
-	n.Using(Plugin).Add(t, "c", nil)
+	n.Using(Plugin).With(`"subnet":"10.0.0.0/29"`).Add(t, "c", nil)
 	Contains(t, Run(t, n.Collector("history", "10.0.0.2", gap)).Stdout, "cannot tell")
 	Contains(t, Run(t, n.Collector("history", "10.0.0.2", duringA)).Stdout, "may have been over by then")
 }

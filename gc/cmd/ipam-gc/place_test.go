@@ -16,7 +16,7 @@ import (
 // inPod returns cmd in a container that sees none of the host's pins. The first flags
 // are those of unshare. It is not process 1, as it would not be under a shell.
 func inPod(cmd *exec.Cmd, unshare ...string) *exec.Cmd {
-	script := SameBoot + `mount -t tmpfs tmpfs /run/netns && "$@"; exit $?`
+	script := SameBoot + `umount -l /run/netns/* 2>/dev/null; mount -t tmpfs tmpfs /run/netns && "$@"; exit $?`
 	return exec.Command("unshare", slices.Concat(unshare, []string{"--mount", "sh", "-c", script, "sh"}, cmd.Args)...)
 }
 
@@ -169,7 +169,13 @@ func TestContainerThatShowsNoSignOfBeingTheNode(t *testing.T) {
 	n, cache := NewNetwork(t, subnet).Using(HostLocal), t.TempDir()
 	ns, _ := running(t, n, "alive")
 	n.Cache(t, cache, "alive", ns.Path, "10.0.0.2")
-	report := RunReport(t, inPod(n.Collector("--no-runtime", now, "--network=net", "--cni-cache-dir", cache), append(ownPIDs, "--net")...))
+	container := NewNetNS(t)
+	container.Plug("172.17.0.2")
+	var report Report
+	container.Do(func() (err error) {
+		report, err = TryReport(inPod(n.Collector("--no-runtime", now, "--network=net", "--cni-cache-dir", cache), ownPIDs...))
+		return err
+	})
 	verdicts(t, report, map[string]string{"10.0.0.2": "unverified"})
 	Contains(t, report.String(), "exit 1", "run it on the host")
 }

@@ -164,7 +164,7 @@ func TestReleaseWithTeardownNeedsNoRuntime(t *testing.T) {
 	busy.Plug(n.Add(t, "busy", busy))
 	busy.Start()
 	release := func(args ...string) Report {
-		return RunReport(t, n.Collector(append(args, "release", "--teardown", "10.0.0.0/24", "--no-runtime", "--cni-cache-dir", cache, "--cni-bin-dir", t.TempDir())...))
+		return RunReport(t, n.Collector(append(args, "release", "--teardown", "10.0.0.2", "10.0.0.3", "10.0.0.4", "--no-runtime", "--cni-cache-dir", cache, "--cni-bin-dir", t.TempDir())...))
 	}
 	verdicts(t, release("--dry-run=true"), map[string]string{"10.0.0.2": "held/would-tear-down", "10.0.0.3": "held/would-tear-down", "10.0.0.4": "held/refused"})
 	report := release()

@@ -143,9 +143,10 @@ func (c chooser) formerAddress(set iprange.Set) (netip.Addr, error) {
 	former := c.cooling.LastHeldBy(c.owner.ID, c.pod.UID)
 	var predecessors []store.Reservation
 	for _, s := range slices.Backward(c.sticky) {
-		if s.Pod != ident.FullName(c.pod) || !set.Usable(s.Addr) {
+		if s.Pod != ident.FullName(c.pod) {
 			continue
 		}
+		// Those of the other range sets too, since ADD asks only once whether the earlier pod is dead.
 		former = append(former, s.Addr)
 		if holder, taken, _ := c.tx.Get(s.Addr); taken && !s.Released {
 			predecessors = append(predecessors, holder)
