@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -75,6 +77,11 @@ func (c *Collector) survey(ctx context.Context, s scope) *Report {
 		report.Doubt = errors.Join(report.Doubt, o.lookErr)
 	}
 	return report
+}
+
+// Sandboxes yields those that the runtime listed. For this module's commands only.
+func (r *Report) Sandboxes() iter.Seq[*Sandbox] {
+	return maps.Values(cmp.Or(r.observations, new(observations)).sandboxes)
 }
 
 func (c *Collector) readNetworks(ctx context.Context, s scope) *Report {

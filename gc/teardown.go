@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/store"
@@ -77,6 +78,9 @@ func (c *Collector) tearDown(ctx context.Context, report *Report, attachments []
 		}
 	}
 	for _, a := range attachments {
+		if action == TornDown { // the advice on how to remove it has been taken
+			a.Reason, _, _ = strings.Cut(a.Reason, "; --teardown-orphans")
+		}
 		a.Action, a.Reason = action, a.Reason+note
 		if action == Failed && how.by == eventlog.ByCollector {
 			a.Reason += "; to remove it without its DEL, run: " + c.command("release --teardown", a.Addr.String())

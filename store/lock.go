@@ -156,7 +156,7 @@ func (l fileLock) wait(ctx context.Context, deadline time.Time) error {
 	} else if errors.Is(err, filemutex.AlreadyLocked) {
 		granted := make(chan error, 1)
 		go func() { granted <- restart(l.mutex.Lock) }()
-		abandon := func() { _ = <-granted; l.release() }
+		abandon := func() { <-granted; l.release() } //nolint:errcheck // nobody is left to tell
 		timer := time.NewTimer(time.Until(deadline))
 		defer timer.Stop()
 		select {

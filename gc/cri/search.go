@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	advice = "name the right one with --runtime-endpoint, or pass --no-runtime to use the kernel's evidence alone"
+	advice = "start it, or name the right one with --runtime-endpoint, or pass --no-runtime to use the kernel's evidence alone"
 	// maxCrictlConfig is a thousand times the usual size.
 	maxCrictlConfig = 1 << 20
 )

@@ -99,7 +99,7 @@ func (l *look) addHost(inode uint64, ids []int32) {
 		}
 		ns := l.byNSID[link.peer]
 		if ns == nil {
-			ns = l.addByID(link.peer, gc.Namespace{Where: "the netns behind host link " + link.name, Link: link.name})
+			ns = l.addByID(link.peer, gc.Namespace{Where: "the netns behind host link " + link.name, Link: "to the host's " + link.name})
 		}
 		if ns != nil {
 			ns.HostLinks = append(ns.HostLinks, link.HostLink)

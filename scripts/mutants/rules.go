@@ -69,6 +69,12 @@ var rules = []rule{
 	{"occupied", plugin + "/internal/ipam/choose.go", "return c.occupied[addr], nil", "return false, nil", hostileModel},
 	{"requested-in-use", plugin + "/internal/ipam/choose.go", "c.occupied[addr] && !c.mayShare(addr)", "false", test{plugin, "TestRequestedAddressThatIsInUseWithNoFile"}},
 	{"same-bridge", plugin + "/internal/ipam/choose.go", "return o.SameBridge", "return false", test{plugin, "TestRenamedNetwork"}},
+	{"rename-rolled-back", plugin + "/internal/ipam/request.go", " || tx.AnotherServed(q.wire())", "", test{plugin, "TestRenameThatIsRolledBack"}},
+	{"routed-wire", plugin + "/internal/ipam/choose.go", "o.Routed &&", "false &&", test{plugin, "TestRenamedNetwork"}},
+	{"hidden-address", "gc/plugin.go", "(netns.presence == Alive && !netns.emptyShell())", "false", test{plugin, "TestLostFileOfASandboxThatHidesItsAddress"}},
+	{"walk-still-due", plugin + "/internal/ipam/heal.go", " || !q.store.StartedAfter(store.Restoring, -1)", "", test{plugin, "TestWalkThatFailedIsMadeAgain"}},
+	{"other-boot-id", "gc/netns.go", "was.Cookie == 0 || isProcessPath(was.Path) ||", "true ||", test{"gc/cmd/ipam-gc", "TestAnotherBootIDIsNoProofAgainstALiveNetNS"}},
+	{"unproven-container", "gc/survey.go", "case o.mayBeElsewhere &&", "case false &&", test{"gc/cmd/ipam-gc", "TestContainerThatShowsNoSignOfBeingTheNode"}},
 	{"same-segment", plugin + "/internal/ipam/heal.go", "theirs.Segment == q.conf.Segment", "false", test{plugin, "TestRenamedNetwork"}},
 
 	{"fence", controller + "/run.go", "a.term.Inherited()", "false", nodesNeverOverlap},

@@ -102,7 +102,7 @@ func (s statusResult) plugin(n networkStatus) string {
 	if b.Plugin != "ipam-local" && n.CooldownPolicy != "" && s.Plugin.IPAMLocal.Plugin == "ipam-local" {
 		b = s.Plugin.IPAMLocal
 	}
-	return strings.TrimSpace(b.Plugin + " " + b.Version)
+	return strings.TrimSuffix(strings.TrimSpace(b.Plugin+" "+b.Version), " unknown")
 }
 
 // ListTable has a row for each finding and each withheld address.

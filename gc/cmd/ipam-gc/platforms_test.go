@@ -120,6 +120,7 @@ func TestSavedConfigsThatNeedTheBinary(t *testing.T) {
 	byType := strings.Replace(flannelSaved, "host-local", "ipam-local", 1)
 	WriteFile(t, "/var/lib/cni/flannel/"+ID("long-gone"), byType)
 	Equal(t, "status", gc("plugin", "dependents").Status, 0)
+	Contains(t, gc("plugin", "dependents", NewRuntime(t, Sandbox{Pod: "long-gone"}).Flag()).String(), "exit 1", "long-gone could not stop")
 
 	CacheEntry{Network: "cbr0", ID: ID("pod"), Namespace: "shop", Pod: "web-1", Config: flannelList}.Write(t, "/var/lib/cni")
 	WriteFile(t, "/var/lib/cni/flannel/"+ID("pod"), byType)

@@ -43,8 +43,12 @@ type Result struct {
 // NewResult returns one with nothing in it.
 func NewResult() *Result { return &Result{Problems: []Problem{}, Passed: []string{}} }
 
-func (r *Result) fail(p Problem)   { r.Problems = append(r.Problems, p) }
-func (r *Result) pass(text string) { r.Passed = append(r.Passed, text) }
+func (r *Result) fail(p Problem) { r.Problems = append(r.Problems, p) }
+func (r *Result) pass(text string) {
+	if !slices.Contains(r.Passed, text) { // two files can name one network
+		r.Passed = append(r.Passed, text)
+	}
+}
 
 // source is a CNI config and where it was found.
 type source struct {

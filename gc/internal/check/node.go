@@ -68,7 +68,7 @@ func (r *Result) plugin(f Facts) {
 		case binary.Kind == swap.Stock && len(ignored) > 0:
 			r.fail(Problem{c.File, c.Key + "ipam", "stock host-local serves this config, and does not know " + strings.Join(ignored, ", "), "run: " + f.Flags.Command("plugin enable")})
 		default:
-			r.pass(fmt.Sprintf("network %s is served by %s %s, at %s", c.Network, binary.Kind, binary.Version, binary.Path))
+			r.pass(fmt.Sprintf("network %s is served by %s, version %s, at %s", c.Network, binary.Kind, binary.Version, binary.Path))
 		}
 	}
 }
@@ -121,6 +121,8 @@ func (r *Result) room(f Facts, u node.Usage) {
 			r.fail(Problem{Message: fmt.Sprintf("%s has %.0f addresses, and kubelet may start %d pods", name, capacity, f.MaxPods), Remedy: "lower kubelet's maxPods, or give the node a larger range"})
 		case float64(pods+churn.Peak) > capacity || churn.Refused > 0 && report.IsTightest(u, set):
 			r.fail(Problem{Message: fmt.Sprintf("%s has %.0f addresses for %d pods, and up to %d more end within one cooldown", name, capacity, pods, churn.Peak), Remedy: report.CooldownRemedy(u, set, churn)})
+		case churn.Peak == 0:
+			r.pass(fmt.Sprintf("%s has room for its %d pods", name, pods))
 		default:
 			r.pass(fmt.Sprintf("%s has room for its %d pods, and the %d that ended within one cooldown", name, pods, churn.Peak))
 		}

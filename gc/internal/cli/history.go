@@ -108,6 +108,7 @@ func describeGap(n node.Network, a history.Answer, q history.Query, zone *time.L
 	inRanges := slices.ContainsFunc(n.Sets, func(set iprange.Set) bool {
 		return slices.ContainsFunc(set.Ranges, func(r iprange.Range) bool { return r.Subnet.Overlaps(q.Subnet) })
 	})
+	var gaps []string
 	switch {
 	case q.Subnet.IsValid() && len(n.Sets) > 0 && !inRanges && !mentioned:
 		return ""
@@ -120,9 +121,10 @@ func describeGap(n node.Network, a history.Answer, q history.Query, zone *time.L
 	case a.LogStart.IsZero():
 		return name + " has no log yet; ipam-local or a collector starts one"
 	case !from.IsZero() && from.Before(a.LogStart):
-		return "the log of " + name + " reaches back only to " + a.LogStart.In(zone).Format(history.TimeLayout)
-	case a.Observed || n.Store.LastAddUnrecorded() || n.Store.Settings() == nil:
-		return "host-local has served " + name + ", so a pod that came and went between two runs of the collector is not shown"
+		gaps = append(gaps, "the log of "+name+" reaches back only to "+a.LogStart.In(zone).Format(history.TimeLayout))
 	}
-	return ""
+	if a.Observed || n.Store.LastAddUnrecorded() || n.Store.Settings() == nil {
+		gaps = append(gaps, "host-local has served "+name+", so a pod that came and went between two runs of the collector is not shown")
+	}
+	return strings.Join(gaps, "; ")
 }

@@ -74,14 +74,14 @@ func (o *options) addSharedFlags(root *cobra.Command) {
 }
 
 func (o *options) addGraceFlag(cmd *cobra.Command) {
-	cmd.Flags().DurationVar(&o.grace, "grace", 2*time.Minute, "never call a reservation leaked that is newer than this")
+	cmd.Flags().DurationVar(&o.grace, "grace", node.DefaultGrace, "never call a reservation leaked that is newer than this")
 }
 
 // addRunFlags adds those that a run and the agent share.
 func (o *options) addRunFlags(cmd *cobra.Command) {
 	o.addGraceFlag(cmd)
 	cmd.Flags().BoolVar(&o.teardown, "teardown-orphans", false, "send a CNI DEL to each sandbox that the runtime has forgotten and that has no process")
-	cmd.Flags().DurationVar(&o.orphanGrace, "orphan-grace", 15*time.Minute, "never tear down a sandbox that is newer than this")
+	cmd.Flags().DurationVar(&o.orphanGrace, "orphan-grace", node.DefaultOrphanGrace, "never tear down a sandbox that is newer than this")
 }
 
 func (o *options) completeNetworks(cmd *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {

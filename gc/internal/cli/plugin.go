@@ -97,7 +97,7 @@ func describeBinary(b swap.Binary) string {
 	case swap.Absent:
 		return "there is no " + b.Path
 	case swap.Stock:
-		return fmt.Sprintf("%s is stock host-local %s", b.Path, b.Version)
+		return fmt.Sprintf("%s is stock host-local, version %s", b.Path, b.Version)
 	default:
 		return fmt.Sprintf("%s is ipam-local %s", b.Path, b.Version)
 	}

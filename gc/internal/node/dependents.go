@@ -35,6 +35,10 @@ func (n *Node) Dependents(report *gc.Report) (reasons []string) {
 			}
 		}
 	}
+	// The runtime sends a DEL for each sandbox that it lists, even one whose address has been freed.
+	for s := range report.Sandboxes() {
+		pods[s.ID] = cmp.Or(ident.FullName(s.Pod), string(s.ID))
+	}
 	note := func(id store.ContainerID, file string) {
 		if pod, running := pods[id]; running {
 			reasons = append(reasons, "pod "+pod+" could not stop, as its DEL would use "+file+", which names ipam-local; delete the pod first")

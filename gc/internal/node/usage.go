@@ -13,6 +13,12 @@ import (
 	"github.com/ipamlocal/ipam-local/store"
 )
 
+// The defaults of --grace and --orphan-grace.
+const (
+	DefaultGrace       = 2 * time.Minute
+	DefaultOrphanGrace = 15 * time.Minute
+)
+
 // Usage is how full a network is, after whatever a run did.
 type Usage struct {
 	Network
@@ -23,6 +29,8 @@ type Usage struct {
 	Verdicts map[gc.Verdict]int
 	// Orphans counts reservations. Removable of them can be torn down by the flag.
 	Orphans, Removable int
+	// NewLeaks and NewOrphans count the leaked and the removable that the default graces would keep.
+	NewLeaks, NewOrphans int
 	// Withheld is the free addresses that are cooling, and then those that are set aside.
 	Withheld []Withheld
 	Counters map[eventlog.Counter]uint64
@@ -122,6 +130,11 @@ func measure(network Network, findings []gc.Finding) Usage {
 		}
 		if f.Removable {
 			u.Removable++
+		}
+		if f.Removable && f.Age < DefaultOrphanGrace {
+			u.NewOrphans++
+		} else if f.Verdict == gc.Leaked && f.Age < DefaultGrace {
+			u.NewLeaks++
 		}
 		if !f.Reserved() {
 			continue

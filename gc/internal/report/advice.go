@@ -31,10 +31,15 @@ func Advice(u node.Usage, flags Flags, now store.Instant) []string {
 			advice = append(advice, strconv.Itoa(n)+" "+text)
 		}
 	}
-	add(u.Verdicts[gc.Leaked], "leaked; to free them, run: "+flags.Command())
+	collect := flags.Command()
+	if u.NewLeaks > 0 {
+		collect = flags.Command("--grace 0s")
+	}
+	add(u.Verdicts[gc.Leaked], "leaked; to free them, run: "+collect)
 	add(u.Verdicts[gc.Missing], "missing; to restore them, run: "+flags.Command())
 	add(u.Verdicts[gc.Conflict], "in conflict; delete both pods, which this names: "+flags.Command("list conflict"))
-	add(u.Removable, "held by orphans; to remove them, run: "+flags.Command("--teardown-orphans"))
+	add(u.Removable-u.NewOrphans, "held by orphans; to remove them, run: "+flags.Command("--teardown-orphans"))
+	add(u.NewOrphans, "held by orphans, or by pods that are still starting; if none is starting, run: "+flags.Command("--teardown-orphans --orphan-grace 0s"))
 	add(u.Orphans-u.Removable, "held by orphans that need your help; to see how, run: "+flags.Command("list held"))
 	add(u.Verdicts[gc.Young], "too young to judge; to free those that have leaked, run: "+flags.Command("--grace 0s"))
 	add(u.Verdicts[gc.Foreign], "foreign; to see their owners, run: "+flags.Command("list foreign"))
