@@ -102,7 +102,8 @@ func TestFleet(t *testing.T) {
 	c.createPod("new", "n2")
 	c.addressOf("new")
 	Contains(t, c.sh("kubectl ipam history "+stuck+" --at "+moment), "\nn2  ", "default/stuck-n2")
-	Contains(t, c.sh("kubectl ipam check"), "3 of 3 nodes are in order")
+	// On n2, the new pod may have had to wait for the cooldown, which check would report.
+	Contains(t, c.sh("kubectl ipam check --node n1 --node n3"), "2 of 2 nodes are in order")
 
 	c.nodes["n1"].sh(`cd /opt/cni/bin; cp "$TESTBED_ROOT"/.tools/test/host-local upgraded; mv upgraded host-local`)
 	metrics := c.awaitMetrics("n1", "^ipam_gc_plugin_drifts_total 1")

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -182,6 +183,22 @@ func TestRetriesKeepNoDeadNetNSAlive(t *testing.T) {
 		ns.Plug(n.Add(t, fmt.Sprint("old", i), ns))
 		dying = append(dying, ns)
 	}
+	// An ADD that has many namespaces open keeps them alive, and another's look would find them there.
+	lost := dying[0].KeepBySocket()
+	dying[0].Unpin()
+	dying = dying[1:]
+	mostOpen := 0
+	Trace(t, n.Call(Add, "watched", nil).Command(), "/proc", func(s Step) Fault {
+		descriptors, _ := filepath.Glob(fmt.Sprint("/proc/", s.PID, "/fd/*"))
+		mostOpen = max(mostOpen, len(slices.DeleteFunc(descriptors, func(fd string) bool {
+			var fs unix.Statfs_t
+			return unix.Statfs(fd, &fs) != nil || fs.Type != unix.NSFS_MAGIC
+		})))
+		return Fault{}
+	})
+	Equal(t, fmt.Sprint("it had ", mostOpen, " namespaces open"), mostOpen <= 3, true)
+	lost()
+
 	var (
 		retries sync.WaitGroup
 		// A caller is served within a few tries of the last death. It is counted in
