@@ -119,10 +119,10 @@ func (r *Result) room(f Facts, u node.Usage) {
 			r.fail(Problem{Message: name + " is full", Remedy: "see what holds it with: " + f.Flags.Command("status") + "; or give the node a larger range"})
 		case u.Configured && float64(f.MaxPods) > capacity:
 			r.fail(Problem{Message: fmt.Sprintf("%s has %.0f addresses, and kubelet may start %d pods", name, capacity, f.MaxPods), Remedy: "lower kubelet's maxPods, or give the node a larger range"})
-		case churn.Refused > 0 && report.IsTightest(u, set):
-			r.fail(Problem{Message: fmt.Sprintf("%s lately refused %d ADDs because of the cooldown", name, churn.Refused), Remedy: report.CooldownRemedy(u, set, churn)})
 		case float64(pods+churn.Peak) > capacity:
 			r.fail(Problem{Message: fmt.Sprintf("%s has %.0f addresses for %d pods, and up to %d more end within one cooldown", name, capacity, pods, churn.Peak), Remedy: report.CooldownRemedy(u, set, churn)})
+		case churn.Refused > 0 && report.IsTightest(u, set):
+			r.fail(Problem{Message: fmt.Sprintf("%s lately refused %d ADDs because of the cooldown", name, churn.Refused), Remedy: report.CooldownRemedy(u, set, churn)})
 		case churn.Peak == 0:
 			r.pass(fmt.Sprintf("%s has room for its %d pods", name, pods))
 		default:
