@@ -131,7 +131,8 @@ func TestMainJobOnPodman(t *testing.T) {
 
 	h.sh("rm /var/lib/cni/networks/podnet/" + live.addrs[0])
 	expect(t, h.gc(), map[*pod]string{live: "missing/restored"})
-	expect(t, h.gc("release", "--teardown", "foreign", orphan.addrs[0]), map[*pod]string{orphan: "held/torn-down"})
+	expect(t, h.gc("release", "--teardown", orphan.addrs[0]), map[*pod]string{orphan: "held/torn-down"})
+	h.sh("ipam-gc release foreign")
 	h.ownOnly(live)
 
 	h.sh("ipam-gc plugin enable")
