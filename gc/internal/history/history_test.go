@@ -1,7 +1,10 @@
 package history
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -79,4 +82,47 @@ func FuzzTime(f *testing.F) {
 		}
 		_, _ = ParseTime(text, now)
 	})
+}
+
+// A query for one address reads all its lines, and one for all addresses only some.
+func TestAllAddressesAtOnceAgreeWithEachAlone(t *testing.T) {
+	for _, step := range []time.Duration{0, time.Hour} {
+		rng, start := rand.New(rand.NewPCG(1, 2)), time.Date(2026, 12, 24, 12, 0, 0, 0, time.UTC)
+		now := store.Instant{Boot: "boot", Uptime: time.Minute, Wall: start.Add(-step)}
+		clock := func() store.Instant { return now }
+		s, _ := store.Open(t.TempDir(), "net", clock)
+		s = s.With(store.Options{HistorySize: eventlog.DefaultSize})
+		address := func(i int) netip.Addr { return netip.AddrFrom4([4]byte{10, 0, 0, byte(i)}) }
+		granted := map[netip.Addr]eventlog.Event{}
+		for i := range 400 {
+			now.Uptime, now.Wall = now.Uptime+10*time.Second, now.Wall.Add(10*time.Second)
+			if i == 300 {
+				now.Wall = now.Wall.Add(step)
+			}
+			e := eventlog.Event{Kind: eventlog.Granted, By: eventlog.ByAdd, Addr: address(rng.IntN(4)), Owner: store.Owner{ID: store.ContainerID(fmt.Sprint(i))}, Uptime: now.Uptime}
+			if grant, held := granted[e.Addr]; held {
+				e.Kind, e.By, e.Owner, e.Held = eventlog.Released, eventlog.ByDel, grant.Owner, now.Uptime-grant.Uptime
+				delete(granted, e.Addr)
+			} else {
+				granted[e.Addr] = e
+			}
+			if err := s.Update(t.Context(), time.Minute, func(tx *store.Tx) error { tx.Log(e); return nil }); err != nil {
+				t.Fatal(err)
+			}
+		}
+		holdings := 0
+		for at := start; at.Before(now.Wall); at = at.Add(95 * time.Second) {
+			all, _ := Ask(t.Context(), s, clock, Query{At: at})
+			for i := range 4 {
+				alone, _ := Ask(t.Context(), s, clock, Query{At: at, Filter: ParseFilter(address(i).String())})
+				got := slices.DeleteFunc(slices.Clone(all.Holdings), func(h Holding) bool { return h.Addr != address(i) })
+				if holdings += len(got); !slices.Equal(got, alone.Holdings) {
+					t.Fatalf("with a step of %s, at %s: %v, want %v", step, at, got, alone.Holdings)
+				}
+			}
+		}
+		if holdings < 50 {
+			t.Error("only ", holdings, " holdings were compared")
+		}
+	}
 }

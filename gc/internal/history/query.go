@@ -74,7 +74,11 @@ func Ask(ctx context.Context, s *store.Store, clock store.Clock, q Query) (Answe
 	now := clock()
 	snap, err := s.Snapshot(ctx)
 	pick := q.picker(s, snap.Reservations)
-	l := read(s, now, pick)
+	var near *around
+	if !q.At.IsZero() && q.Text == "" && !q.Subnet.IsSingleIP() {
+		near = newAround(q.At)
+	}
+	l := read(s, now, pick, near)
 	files := slices.DeleteFunc(snap.Reservations, func(r store.Reservation) bool {
 		return r.Junk != nil || !pick(head{addrField: []byte(r.Addr.String())})
 	})

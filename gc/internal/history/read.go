@@ -13,6 +13,7 @@ import (
 
 // The positions of the fields by which a line is picked, before it is parsed.
 const (
+	wallField   = 0
 	bootField   = 1
 	uptimeField = 2
 	actorField  = 4
@@ -51,7 +52,8 @@ type log struct {
 
 // read parses only the lines that pick chooses. It dates each event by its uptime and
 // by the last that is known of its boot's clock, so a step of the clock changes no order.
-func read(s *store.Store, now store.Instant, pick func(head) bool) (l log) {
+// If near is set, it sifts the picked lines further.
+func read(s *store.Store, now store.Instant, pick func(head) bool, near *around) (l log) {
 	var oldest, firstOfOurs eventlog.Event
 	bootTimes := map[string]time.Time{}
 	noteClock := func(line []byte) {
@@ -81,7 +83,9 @@ func read(s *store.Store, now store.Instant, pick func(head) bool) (l log) {
 			} else if l.observed && firstOfOurs.Kind == "" && string(h[actorField]) == string(eventlog.ByAdd) {
 				firstOfOurs, _ = eventlog.Parse(line)
 			}
-			if pick(h) {
+			if picked := pick(h); picked && near != nil {
+				near.offer(h, line)
+			} else if picked {
 				if e, whole := eventlog.Parse(line); whole {
 					l.events = append(l.events, e)
 				}
@@ -90,6 +94,11 @@ func read(s *store.Store, now store.Instant, pick func(head) bool) (l log) {
 		noteClock(previous)
 	}
 	bootTimes[eventlog.ShortBoot(string(now.Boot))] = now.Wall.Add(-now.Uptime)
+	if near != nil && !near.clockWasSteady(bootTimes) {
+		return read(s, now, pick, nil)
+	} else if near != nil {
+		l.events = near.events()
+	}
 	corrected := func(e eventlog.Event) time.Time {
 		if booted, known := bootTimes[e.Boot]; known && e.Boot != "" {
 			return booted.Add(e.Uptime).Round(time.Millisecond)
@@ -133,7 +142,7 @@ func recent(s *store.Store, now store.Instant, period time.Duration) []eventlog.
 	return read(s, now, func(h head) bool {
 		uptime, _ := strconv.ParseInt(string(h[uptimeField]), 10, 64)
 		return string(h[bootField]) == boot && now.Uptime-time.Duration(uptime)*time.Millisecond <= period
-	}).events
+	}, nil).events
 }
 
 // LastReleases returns the latest release of each address in the last period.
