@@ -110,7 +110,21 @@ func TestKubeletPodsSurvive(t *testing.T) {
 	nat := func() string { return n.sh("iptables-save -t nat; ip6tables-save -t nat") }
 	Contains(t, n.sh("ipam-gc"), orphans[0].id, "--teardown-orphans")
 	Contains(t, nat(), orphans[0].id)
-	expect(t, n.gc("--teardown-orphans", "--orphan-grace=0s"), map[*pod]string{orphans[0]: "held/torn-down", orphans[2]: "held/torn-down", pods[0]: "live"})
+	// The loop's check enters each netns for a moment, and one with a process in it is no orphan.
+	tornDown := map[*pod]bool{}
+	eventually(t, "the orphans to be torn down", func() error {
+		report := n.gc("--teardown-orphans", "--orphan-grace=0s")
+		expect(t, report, map[*pod]string{pods[0]: "live"})
+		for _, p := range orphans {
+			if report.Of(p.addrs[0]) == "held/torn-down" {
+				tornDown[p] = true
+			}
+		}
+		if len(tornDown) < len(orphans) {
+			return errors.New(report.String())
+		}
+		return nil
+	})
 	runs, released := stop()
 	t.Log(runs, "runs of ipam-gc")
 	Equal(t, "released by the loop", released >= 2, true)
