@@ -24,7 +24,8 @@ const (
 )
 
 // Exclusively runs work once no other process is doing job. Without side state it
-// runs work at once, as sharing only saves effort. For this module's commands only.
+// runs work at once, so looks are repeated and two runs may both count one teardown.
+// For this module's commands only.
 func (s *Store) Exclusively(ctx context.Context, job Job, timeout time.Duration, work func() error) error {
 	side := s.side()
 	defer side.close()
