@@ -199,35 +199,17 @@ func TestLockTimesOutAndLetsGo(t *testing.T) {
 	f.add(2, "a") // the abandoned waits must not keep the lock
 }
 
-// waitForWaiter returns once a process is blocked on the flock of path.
-func waitForWaiter(t *testing.T, path string) {
-	t.Helper()
-	inode := strings.TrimSpace(Run(t, exec.Command("stat", "-c", ":%i", path)).Stdout) + " "
-	for range 5000 {
-		locks, err := os.ReadFile("/proc/locks")
-		Must(t, err)
-		for line := range strings.Lines(string(locks)) {
-			if strings.Contains(line, "->") && strings.Contains(line, inode) {
-				return
-			}
-		}
-		time.Sleep(time.Millisecond)
-	}
-	t.Fatal("nothing waits for ", path)
-}
-
 func TestLockFileReplacedDuringTheWait(t *testing.T) {
 	f := newFixture(t)
-	path := filepath.Join(f.Dir(), "lock")
 	releaseOld := f.files.HoldLock(t)
 	done := make(chan error, 1)
 	go func() { done <- f.Update(t.Context(), time.Minute, func(*store.Tx) error { return nil }) }()
-	waitForWaiter(t, path)
+	f.files.AwaitLockWaiter(t)
 
 	Must(t, os.RemoveAll(f.Dir()))
 	releaseNew := f.files.HoldLock(t)
 	releaseOld()
-	waitForWaiter(t, path)
+	f.files.AwaitLockWaiter(t)
 	releaseNew()
 	Must(t, <-done)
 }

@@ -194,15 +194,3 @@ func CheckStore(s *store.Store) error {
 		return nil
 	})
 }
-
-// HoldLock takes the network's lock as host-local does, and returns its release.
-func (n Network) HoldLock(t T) (release func()) {
-	t.Helper()
-	Must(t, os.MkdirAll(n.Dir(), 0o755))
-	f, err := os.OpenFile(filepath.Join(n.Dir(), "lock"), os.O_CREATE|os.O_RDONLY, 0o750)
-	Must(t, err)
-	Must(t, unix.Flock(int(f.Fd()), unix.LOCK_EX))
-	release = func() { _ = f.Close() } // twice does no harm
-	t.Cleanup(release)
-	return release
-}

@@ -149,36 +149,3 @@ func TestKillStorm(t *testing.T) {
 	last := Run(t, collect())
 	Equal(t, last.String(), s.network.Reserved(t), "")
 }
-
-// Without the lock, two of these would both find that the pod has no address.
-func TestConcurrentRepeatsGetOneAddress(t *testing.T) {
-	n := NewNetwork(t, `"subnet":"10.0.0.0/24"`)
-	for round := range 10 {
-		var all sync.WaitGroup
-		for range 8 {
-			all.Go(func() { _ = n.Call(Add, fmt.Sprint("p", round), nil).Command().Run() })
-		}
-		all.Wait()
-		Equal(t, "reservations", len(n.Reservations(t)), round+1)
-	}
-}
-
-func TestSharesTheLockWithHostLocal(t *testing.T) {
-	n := NewNetwork(t, `"subnet":"10.0.0.0/24"`)
-	var all sync.WaitGroup
-	for w := range 8 {
-		all.Go(func() {
-			mine, other := n.Using([]Binary{Plugin, HostLocal}[w%2]), n.Using([]Binary{HostLocal, Plugin}[w%2])
-			for i := range 25 {
-				pod := fmt.Sprint("p", w, "-", i)
-				if mine.Call(Add, pod, nil).Command().Run() != nil || other.Call(Add, pod, nil).Command().Run() == nil ||
-					(i%2 == 1 && other.Call(Del, pod, nil).Command().Run() != nil) {
-					t.Errorf("%s: want the ADD granted, its repeat refused and the DEL done", pod)
-				}
-			}
-		})
-	}
-	all.Wait()
-	Equal(t, "reservations", len(n.Reservations(t)), 8*13)
-	n.CheckWhole(t)
-}

@@ -23,7 +23,7 @@ var (
 )
 
 var rules = []rule{
-	{"lock", "store/lock.go", "l.wait(ctx, deadline); err", "error(nil); err", test{plugin, "TestSharesTheLockWithHostLocal"}},
+	{"lock", "store/lock.go", "l.wait(ctx, deadline); err", "error(nil); err", test{plugin, "TestWaitsWhileHostLocalHasTheLock"}},
 	{"same-lock-file", "store/lock.go", "held.Ino != named.Ino", "false", test{"store", "TestLockFileReplacedDuringTheWait"}},
 	{"lock-not-inherited", "store/lock.go", "unix.CloseOnExec(l.fd)", "", test{"store", "TestNoChildKeepsTheLock"}},
 	{"reread", "store/holding.go", "!found || !current.Same(r) {", "!found {", test{collector, "TestMadeOrRemadeDuringARun"}},
