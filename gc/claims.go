@@ -19,8 +19,8 @@ type claim struct {
 	addr  netip.Addr
 	owner store.Owner
 	pod   store.Pod
-	// home is nil if only the runtime says which sandbox has the address.
-	home *Namespace
+	// ownNetNS is nil if only the runtime says which sandbox has the address.
+	ownNetNS *Namespace
 	// recorded is whether it comes from a record, which our own DEL removes.
 	recorded bool
 	// weak is whether the claim rests on a PID that may have been reused.
@@ -43,7 +43,7 @@ func (r *Report) claimsByNetwork() [][]claim {
 	for _, entries := range o.cache {
 		for _, entry := range entries {
 			c := claim{owner: entry.Owner, pod: entry.Pod, weak: isProcessPath(entry.NetNS)}
-			for _, i := range r.homesOf(entry, named[entry.Network]) {
+			for _, i := range r.networksFor(entry, named[entry.Network]) {
 				claims[i] = o.appendClaims(claims[i], &r.Networks[i], c, entry.Addrs, func() netnsEvidence { return o.cachedNetNS(entry.Owner.ID, false) })
 			}
 		}
@@ -85,16 +85,16 @@ func (o *observations) appendClaims(claims []claim, n *NetworkReport, c claim, a
 			return !ns.Host && (own.found == ns || (own.found == nil && own.presence == Unknown && listedLive))
 		}
 		if slices.ContainsFunc(o.holders[c.addr], mayBeOwn) {
-			c.home = own.found
+			c.ownNetNS = own.found
 			claims = append(claims, c)
 		}
 	}
 	return claims
 }
 
-// homesOf returns those of the candidates, which have entry's network name, in whose
+// networksFor returns those of the candidates, which have entry's network name, in whose
 // data directory its files belong.
-func (r *Report) homesOf(entry *CacheEntry, candidates []int) []int {
+func (r *Report) networksFor(entry *CacheEntry, candidates []int) []int {
 	var existing []int
 	for _, i := range candidates {
 		n := &r.Networks[i]

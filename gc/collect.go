@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -97,6 +98,7 @@ func (c *Collector) act(ctx context.Context, report *Report, n *NetworkReport, s
 func (c *Collector) release(ctx context.Context, report *Report, n *NetworkReport, by eventlog.Actor, chosen func(*Finding) bool) {
 	// On a node that runs host-local, no ADD drops old stamps, so the collector does.
 	prune := by == eventlog.ByCollector || by == eventlog.ByAdmin
+	counted := map[store.Owner]bool{}
 	c.act(ctx, report, n, step{chosen, WouldRelease, func(tx *store.Tx, f *Finding) (Action, error) {
 		if prune {
 			tx.PruneCooling(n.Cooldown)
@@ -108,6 +110,11 @@ func (c *Collector) release(ctx context.Context, report *Report, n *NetworkRepor
 		case !released:
 			return Changed, nil
 		}
+		// One DEL would have freed all of an attachment's addresses. An empty file names no attachment.
+		if by != eventlog.ByAdmin && !counted[f.Owner] {
+			tx.CountLostDEL(by)
+			counted[f.Owner] = f.Owner.ID != ""
+		}
 		return Released, nil
 	}})
 }
@@ -116,16 +123,7 @@ func (c *Collector) restore(ctx context.Context, report *Report, n *NetworkRepor
 	missing := func(f *Finding) bool { return f.Verdict == Missing && f.Action == "" }
 	// A file that is restored from the cache gets a record. If host-local's DEL was
 	// under way after all, that record proves the sandbox's death a moment later.
-	homes := map[*Finding]store.NetNS{}
-	if inspector, ok := c.Kernel.(Inspector); ok {
-		for i := range n.Findings {
-			if f := &n.Findings[i]; missing(f) && !f.fromRecord && f.home != nil && !c.DryRun {
-				if netns, ok := inspector.Describe(*f.home); ok {
-					homes[f] = netns
-				}
-			}
-		}
-	}
+	adoptions := c.describeNetNS(n, func(f *Finding) bool { return missing(f) && !f.fromRecord && !c.DryRun })
 	c.act(ctx, report, n, step{missing, WouldRestore, func(tx *store.Tx, f *Finding) (Action, error) {
 		// A DEL may have run since the survey, and must not be undone.
 		if (f.fromRecord && !tx.HasRecord(f.Owner)) || (!f.fromRecord && n.Store.ReleasedWithin(recentRelease, f.Addr, f.Owner.ID)) {
@@ -137,7 +135,7 @@ func (c *Collector) restore(ctx context.Context, report *Report, n *NetworkRepor
 		case err != nil:
 			return Failed, err
 		}
-		if netns, ok := homes[f]; ok {
+		if netns, ok := adoptions[f]; ok {
 			restored, _, _ := tx.Get(f.Addr)
 			tx.Adopt(restored, netns, f.Pod)
 		}
@@ -184,40 +182,44 @@ func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport
 // adopt writes a record for each file that has none and whose address is in exactly
 // one live sandbox. files counts the networks in which each held address is reserved.
 func (c *Collector) adopt(ctx context.Context, report *Report, n *NetworkReport, files map[netip.Addr]int) {
-	o := report.observations
-	inspector, ok := o.kernel.(Inspector)
-	if !ok {
-		return
-	}
-	var (
-		adopted []*Finding
-		homes   []store.NetNS
-	)
-	for i := range n.Findings {
-		f := &n.Findings[i]
-		if f.Record != nil || f.Action != "" || (f.Verdict != Live && f.Verdict != Held) || !o.mayAdopt(f, files[f.Addr]) {
-			continue
-		}
-		if netns, ok := inspector.Describe(*f.home); ok {
-			adopted, homes = append(adopted, f), append(homes, netns)
-		}
-	}
-	report.errs.add(inBatches(ctx, n.Store, c.LockTimeout, len(adopted), func(tx *store.Tx, i int) {
-		tx.Adopt(adopted[i].Reservation, homes[i], adopted[i].Pod)
+	adoptions := c.describeNetNS(n, func(f *Finding) bool {
+		return f.Record == nil && f.Action == "" && (f.Verdict == Live || f.Verdict == Held) && report.observations.mayAdopt(f, files[f.Addr])
+	})
+	todo := slices.Collect(maps.Keys(adoptions))
+	report.errs.add(inBatches(ctx, n.Store, c.LockTimeout, len(todo), func(tx *store.Tx, i int) {
+		tx.Adopt(todo[i].Reservation, adoptions[todo[i]], todo[i].Pod)
 	}, nil))
 }
 
-// mayAdopt reports whether f.home is surely the netns that f was made for. A record of
+// describeNetNS returns what a record would say of each chosen finding's netns. It
+// leaves out those for which the kernel gives no ID. Call it outside the lock.
+func (c *Collector) describeNetNS(n *NetworkReport, chosen func(*Finding) bool) map[*Finding]store.NetNS {
+	inspector, ok := c.Kernel.(Inspector)
+	if !ok {
+		return nil
+	}
+	described := map[*Finding]store.NetNS{}
+	for i := range n.Findings {
+		if f := &n.Findings[i]; f.ownNetNS != nil && chosen(f) {
+			if netns, ok := inspector.Describe(*f.ownNetNS); ok {
+				described[f] = netns
+			}
+		}
+	}
+	return described
+}
+
+// mayAdopt reports whether f.ownNetNS is surely the netns that f was made for. A record of
 // the wrong netns would let ADD free the address when that netns ends.
 func (o *observations) mayAdopt(f *Finding, files int) bool {
-	if f.home == nil || f.home.Host || !slices.Contains(o.holders[f.Addr], f.home) {
+	if f.ownNetNS == nil || f.ownNetNS.Host || !slices.Contains(o.holders[f.Addr], f.ownNetNS) {
 		return false
 	}
-	if o.cachedNetNS(f.Owner.ID, false).found == f.home {
+	if o.cachedNetNS(f.Owner.ID, false).found == f.ownNetNS {
 		return true
 	}
 	reportedByAnother := slices.ContainsFunc(o.reporters[f.Addr], func(s *Sandbox) bool { return s.ID != f.Owner.ID })
-	return fromRuntime(f.Owner.ID) && files == 1 && f.home.attached() && !reportedByAnother
+	return fromRuntime(f.Owner.ID) && files == 1 && f.ownNetNS.attached() && !reportedByAnother
 }
 
 // logChanges tells the history which files are there that our plugin did not make.

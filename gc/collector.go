@@ -134,13 +134,15 @@ type Finding struct {
 	Removable bool
 	Action    Action
 
-	provablyDead bool
+	// reasonWithoutAdvice is an orphan's Reason, less the advice on how to remove it.
+	reasonWithoutAdvice string
+	provablyDead        bool
 	// skipCooldown is whether no sandbox has had the address in this boot.
 	skipCooldown bool
 	// incomplete is whether evidence about this reservation is missing.
 	incomplete bool
-	// home is the netns of a sandbox that is alive, if a look met it.
-	home *Namespace
+	// ownNetNS is the netns of a sandbox that is alive, if a look met it.
+	ownNetNS *Namespace
 	// fromRecord is whether a Missing finding rests on a record.
 	fromRecord bool
 }

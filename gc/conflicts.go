@@ -58,7 +58,7 @@ func (o *observations) judgeClaims(n *NetworkReport, claims []claim) (found []Fi
 		case !c.recorded && n.Store.ReleasedWithin(recentRelease, c.addr, c.owner.ID):
 			continue // its DEL is in progress: ptp and macvlan free the address before the link
 		default:
-			restorable[c.addr], finding.home = c, c.home
+			restorable[c.addr], finding.ownNetNS = c, c.ownNetNS
 			finding.Verdict, finding.Reason, finding.fromRecord = Missing, "its sandbox is live and has the address, but the file is gone", c.recorded
 		}
 		inConflict[c.addr] = finding.Verdict == Conflict
@@ -79,7 +79,7 @@ func (o *observations) conflictOn(files []*Finding) (Finding, bool) {
 	})
 	// A netns that is nested in a pod has no link to the host, and no file of its own.
 	users := slices.DeleteFunc(slices.Clone(o.holders[f.Addr]), func(ns *Namespace) bool {
-		return ns.Host || (len(ns.HostLinks) == 0 && !slices.ContainsFunc(files, func(file *Finding) bool { return file.home == ns }))
+		return ns.Host || (len(ns.HostLinks) == 0 && !slices.ContainsFunc(files, func(file *Finding) bool { return file.ownNetNS == ns }))
 	})
 	switch {
 	case len(reporters) > 1: // Kubernetes has one address space, whatever the networks

@@ -14,18 +14,18 @@ func (o *observations) markOrphan(f *Finding, e evidence, entry *CacheEntry) {
 		f.Reason += "; its sandbox is NOTREADY, and kubelet's removal of that frees it"
 	}
 	madeByCRI := ident.IsCRI(f.Owner.ID) && f.Pod.Namespace != "" && f.Pod.Name != ""
-	if !o.runtimeAsked || o.placeErr != nil || e.sandbox != nil || !madeByCRI || f.home == nil || f.home.Host {
+	if !o.runtimeAsked || o.placeErr != nil || e.sandbox != nil || !madeByCRI || f.ownNetNS == nil || f.ownNetNS.Host {
 		return
 	}
-	if f.Orphan = o.askForDepth(Tasks) && f.home.PID == 0 && f.home.reachable(); f.Orphan {
+	if f.Orphan = o.askForDepth(Tasks) && f.ownNetNS.PID == 0 && f.ownNetNS.reachable(); f.Orphan {
 		// DEL frees the address even if it cannot reach the interface.
-		f.Removable = entry != nil && entry.NetNS != "" && o.followEntry(entry).found == f.home && o.onlyHolder(f)
+		f.Removable = entry != nil && entry.NetNS != "" && o.followEntry(entry).found == f.ownNetNS && o.onlyHolder(f)
 	}
 }
 
 // onlyHolder reports whether no netns but f's own has its address.
 func (o *observations) onlyHolder(f *Finding) bool {
-	return !slices.ContainsFunc(o.holders[f.Addr], func(ns *Namespace) bool { return ns != f.home })
+	return !slices.ContainsFunc(o.holders[f.Addr], func(ns *Namespace) bool { return ns != f.ownNetNS })
 }
 
 // attachment is a finding with its network.
@@ -62,6 +62,7 @@ func (c *Collector) explainOrphans(report *Report) {
 				continue
 			}
 			a.Reason += "; an orphan (not listed, no process)"
+			a.reasonWithoutAdvice = a.Reason
 			switch {
 			case stuck >= 0:
 				a.Removable, a.Reason = false, a.Reason+"; "+c.whyStuck(report.observations, attachments[stuck])
@@ -95,5 +96,5 @@ func (c *Collector) allDue(attachments []attachment) bool {
 func (r *Report) hasIdleSandbox(f *Finding) bool {
 	o := r.observations
 	return f.Verdict == Held && r.Doubt == nil && o.placeErr == nil && o.depth >= Tasks &&
-		f.home != nil && !f.home.Host && f.home.PID == 0 && f.home.reachable() && o.onlyHolder(f)
+		f.ownNetNS != nil && !f.ownNetNS.Host && f.ownNetNS.PID == 0 && f.ownNetNS.reachable() && o.onlyHolder(f)
 }

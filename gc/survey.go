@@ -248,10 +248,10 @@ func (c *Collector) fillIn(o *observations, n *NetworkReport, f *Finding, e evid
 	entry := o.cached(n.name, f.Owner)
 	*f = Finding{
 		Reservation: f.Reservation, Age: e.age, Pod: podOf(e.sandbox, f.Record, cmp.Or(entry, first(o.cache[f.Owner.ID]))),
-		provablyDead: e.provablyDead(), skipCooldown: e.predatesBoot() || e.emptyFile(), incomplete: e.incompleteErr != nil, home: e.netns.found,
+		provablyDead: e.provablyDead(), skipCooldown: e.predatesBoot() || e.emptyFile(), incomplete: e.incompleteErr != nil, ownNetNS: e.netns.found,
 	}
-	if f.home == nil && e.netns.presence == Unknown && len(o.holders[f.Addr]) == 1 {
-		f.home = e.heldIn
+	if f.ownNetNS == nil && e.netns.presence == Unknown && len(o.holders[f.Addr]) == 1 {
+		f.ownNetNS = e.heldIn
 	}
 	f.Verdict, f.Reason = judge(e, c.Grace)
 	switch f.Verdict {

@@ -1,11 +1,11 @@
 package gc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/store"
@@ -79,7 +79,7 @@ func (c *Collector) tearDown(ctx context.Context, report *Report, attachments []
 	}
 	for _, a := range attachments {
 		if action == TornDown { // the advice on how to remove it has been taken
-			a.Reason, _, _ = strings.Cut(a.Reason, "; --teardown-orphans")
+			a.Reason = cmp.Or(a.reasonWithoutAdvice, a.Reason)
 		}
 		a.Action, a.Reason = action, a.Reason+note
 		if action == Failed && how.by == eventlog.ByCollector {
@@ -89,11 +89,14 @@ func (c *Collector) tearDown(ctx context.Context, report *Report, attachments []
 }
 
 func (c *Collector) logTeardown(ctx context.Context, attachments []attachment, by eventlog.Actor) {
-	for _, a := range attachments {
+	for i, a := range attachments {
+		counted := slices.ContainsFunc(attachments[:i], func(earlier attachment) bool { return earlier.network == a.network && earlier.Owner == a.Owner })
 		// If the lock cannot be had, only the history is lost.
 		_ = a.network.Store.Update(context.WithoutCancel(ctx), c.LockTimeout, func(tx *store.Tx) error {
 			tx.Log(eventlog.Event{Kind: eventlog.TornDown, By: by, Addr: a.Addr, Owner: a.Owner, Pod: a.Pod, Held: a.Age, Why: "an orphan: no runtime listed it, and it had no process"})
-			tx.Count(eventlog.LostDELs)
+			if !counted {
+				tx.CountLostDEL(by)
+			}
 			return nil
 		})
 	}
@@ -111,11 +114,11 @@ func (c *Collector) unplugAndRelease(ctx context.Context, o *observations, attac
 	if !ok || c.Teardown == nil {
 		return "", errors.New("this collector cannot tear down a sandbox")
 	}
-	id, home := attachments[0].Owner.ID, attachments[0].home
+	id, netns := attachments[0].Owner.ID, attachments[0].ownNetNS
 	unplug := func(which func(attachment) bool) (err error) {
 		for _, a := range attachments {
 			if which(a) {
-				err = errors.Join(err, inspector.Unplug(*a.home, a.Addr))
+				err = errors.Join(err, inspector.Unplug(*a.ownNetNS, a.Addr))
 			}
 		}
 		return err
@@ -123,7 +126,7 @@ func (c *Collector) unplugAndRelease(ctx context.Context, o *observations, attac
 	// A DEL that cannot reach the netns would free the address and leave the link.
 	outOfReach := func(a attachment) bool {
 		entry := o.cached(a.network.name, a.Owner)
-		return entry == nil || entry.NetNS == "" || o.followEntry(entry).found != a.home
+		return entry == nil || entry.NetNS == "" || o.followEntry(entry).found != a.ownNetNS
 	}
 	if err := unplug(outOfReach); err != nil {
 		return "", err
@@ -134,7 +137,7 @@ func (c *Collector) unplugAndRelease(ctx context.Context, o *observations, attac
 	if err := unplug(func(attachment) bool { return true }); err != nil {
 		return "", err
 	}
-	for _, pin := range home.Pins {
+	for _, pin := range netns.Pins {
 		err = errors.Join(err, c.Teardown(ctx, nil, pin))
 	}
 	for _, a := range attachments {

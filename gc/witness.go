@@ -97,8 +97,8 @@ type Namespace struct {
 	// Partial is whether Addrs may lack some, because they kept changing or
 	// because the netns could not be opened.
 	Partial bool
-	// Nested is whether only a walk of /proc found it, and a user namespace other
-	// than ours owns it. A pod has then made it, and not the runtime.
+	// Nested is whether another user namespace than ours owns it, and it is no sandbox
+	// of the node's: a pod has made it, or it is the machine around a rootless node.
 	Nested bool
 }
 

@@ -121,23 +121,19 @@ func (tx *Tx) ReleaseAs(end Ending, r Reservation) (bool, error) {
 	}
 	tx.noteSticky(r.Addr, pod, true)
 	tx.Log(eventlog.Event{Kind: eventlog.Released, By: end.By, Addr: r.Addr, Owner: r.Owner, Pod: pod, Held: r.Age(tx.now), Why: end.Why})
-	switch end.By {
-	case eventlog.ByReclaim:
-		tx.Count(eventlog.Reclaims)
-		tx.Count(eventlog.LostDELs)
-	case eventlog.ByCollector, eventlog.ByGCVerb:
-		tx.Count(eventlog.LostDELs)
-	default:
-	}
 	return true, nil
 }
 
-// Count adds one to a counter of the network's. For this module's commands only.
-func (tx *Tx) Count(counter eventlog.Counter) {
+// CountLostDEL counts an attachment that outlived its sandbox, and that by has dealt
+// with. For this module's commands only.
+func (tx *Tx) CountLostDEL(by eventlog.Actor) {
 	if tx.counts == nil {
 		tx.counts = map[eventlog.Counter]uint64{}
 	}
-	tx.counts[counter]++
+	tx.counts[eventlog.LostDELs]++
+	if by == eventlog.ByReclaim {
+		tx.counts[eventlog.Reclaims]++
+	}
 }
 
 // Forget removes owner's record, unless one of its reservations is still there.

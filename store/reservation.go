@@ -44,7 +44,7 @@ func (r Reservation) Same(o Reservation) bool {
 }
 
 // EarlierBoot reports whether the record shows that r was made before the
-// machine last booted. An mtime cannot show that: the clock may have been stepped.
+// machine last booted. It does not go by the file's mtime, which a step of the clock distorts.
 func (r Reservation) EarlierBoot(now Instant) bool {
 	return r.Record != nil && r.Record.Boot != "" && now.Boot != "" && r.Record.Boot != now.Boot
 }

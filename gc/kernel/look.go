@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"strconv"
 
@@ -24,8 +25,8 @@ type look struct {
 	byInode map[uint64]*gc.Namespace
 	byNSID  map[nsid]*gc.Namespace
 	// unopened are pins that are covered by another mount, or lie on a stalled one.
-	unopened []pin
-	errs     []error
+	unopened      []pin
+	errs, denials []error
 }
 
 type lookResult struct {
@@ -75,13 +76,21 @@ func (h *Host) look(ctx context.Context, q gc.Query) (view gc.View, err error) {
 	for _, ns := range l.found {
 		view.Namespaces = append(view.Namespaces, *ns)
 	}
-	return view, errors.Join(l.errs...)
+	return view, errors.Join(slices.Concat(l.errs, l.denials)...)
 }
 
 // fail notes an error, unless it is only that something ended during the look.
 func (l *look) fail(what string, err error) {
-	if err != nil && !vanished(err) && !errors.Is(err, errNotNetNS) && len(l.errs) < mostErrors {
-		l.errs = append(l.errs, fmt.Errorf("%s: %w", what, err))
+	if err == nil || vanished(err) || errors.Is(err, errNotNetNS) {
+		return
+	}
+	// ADD looks again after any error but a denial, so denials must not crowd the others out.
+	list := &l.errs
+	if errors.Is(err, fs.ErrPermission) {
+		list = &l.denials
+	}
+	if len(*list) < mostErrors {
+		*list = append(*list, fmt.Errorf("%s: %w", what, err))
 	}
 }
 

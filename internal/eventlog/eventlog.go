@@ -152,9 +152,9 @@ type Counter string
 
 // The counters. The first two count reservations, and the others ADDs.
 const (
-	// Reclaims were freed by the plugin itself, in an ADD.
+	// Reclaims counts the LostDELs that the plugin itself freed, in an ADD.
 	Reclaims Counter = "reclaims"
-	// LostDELs outlived their sandbox, whoever then freed them.
+	// LostDELs counts the attachments that outlived their sandbox, and were then freed.
 	LostDELs Counter = "lost-dels"
 
 	RefusedFull        Counter = "full"

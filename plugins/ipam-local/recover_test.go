@@ -144,3 +144,21 @@ func TestWalkThatFailedIsMadeAgain(t *testing.T) {
 	Contains(t, failed.String(), "10.0.0.2")
 	Equal(t, "address", n.Add(t, "b", nil), "10.0.0.4")
 }
+
+// Even root may not look into some processes, and a rootless runtime may look into few.
+func TestWalkThatIsDeniedIsNotMadeByEveryADD(t *testing.T) {
+	n := NewNetwork(t, small)
+	walksFor := func(pod string) (walks int) {
+		added := Trace(t, n.Call(Add, pod, nil).Command(), "/proc", func(s Step) Fault {
+			if s.Call != "getdents" || s.Path != "" {
+				return Fault{}
+			}
+			walks++
+			return Fault{Errno: unix.EACCES}
+		})
+		Equal(t, added.String(), added.Status, 0)
+		return walks
+	}
+	Equal(t, "walks of the first ADD", walksFor("a"), 1)
+	Equal(t, "walks of the second", walksFor("b"), 0)
+}

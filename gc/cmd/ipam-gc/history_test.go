@@ -84,6 +84,16 @@ func TestHistoryOfAnAddress(t *testing.T) {
 	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "healed: 3 lost DELs so far, 1 of them reclaimed by the plugin", "refused ADDs so far: 1 full")
 }
 
+func TestLostDELOfADualStackPodCountsOnce(t *testing.T) {
+	n := NewNetwork(t, `"ranges":[[{"subnet":"10.0.0.0/30"}],[{"subnet":"fd00::/64"}]],"cooldown":0`)
+	leak(t, n, "reclaimed")
+	leak(t, n, "restarted")
+	leak(t, n, "restarted")
+	Run(t, n.Collector("--no-runtime", now))
+	n.Add(t, "running", nil)
+	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "healed: 3 lost DELs so far, 2 of them reclaimed by the plugin")
+}
+
 func TestTornLogLosesOnlyThatEvent(t *testing.T) {
 	n := NewNetwork(t, `"subnet":"10.0.0.0/30","cooldown":0`)
 	for _, pod := range []string{"a", "b", "c"} {

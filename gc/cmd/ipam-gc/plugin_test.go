@@ -67,6 +67,21 @@ func TestEnableAndDisable(t *testing.T) {
 	}
 }
 
+func TestStatusKnowsTheCooldownBeforeOurFirstADD(t *testing.T) {
+	n, bin, conf := NewNetwork(t, subnet).Using(HostLocal).WithTop(`"type":"bridge"`), t.TempDir(), t.TempDir()
+	Must(t, os.WriteFile(conf+"/net.conf", []byte(n.Config()), 0o644))
+	copyBinary(t, HostLocal, bin+"/host-local")
+	n.Add(t, "a", nil)
+	list := func(command string) string {
+		return Run(t, n.Collector(command, "--no-runtime", "--cni-bin-dir", bin, "--cni-conf-dir", conf)).Stdout
+	}
+	Contains(t, list("status"), "no cooldown")
+	Run(t, pluginCommand(bin, "enable"))
+	n.Using(Plugin).Del(t, "a")
+	Contains(t, list("status"), "cooldown 30s (strict)")
+	Contains(t, list("list"), "cooling")
+}
+
 func TestEnableKeepsTheNewerStockBinary(t *testing.T) {
 	dir := t.TempDir()
 	copyBinary(t, HostLocal, dir+"/host-local")

@@ -118,8 +118,8 @@ func (r Registry) describeNetworks(networks []Network) {
 		verdicts  = r.Gauge("reservations", "Reservations that the run left, by verdict.", labels("verdict")...)
 		conflicts = r.Gauge("conflicts", "Addresses that have two users, or one who is not their owner.", labels()...)
 		orphans   = r.Gauge("orphans", "Reservations held by sandboxes that the runtime has forgotten.", labels()...)
-		reclaims  = r.Counter("plugin_reclaims_total", "Reservations of dead sandboxes that the plugin freed in an ADD.", labels()...)
-		lostDELs  = r.Counter("lost_dels_total", "Reservations that outlived their sandbox, whoever then freed them.", labels()...)
+		reclaims  = r.Counter("plugin_reclaims_total", "Attachments of dead sandboxes that the plugin freed in an ADD.", labels()...)
+		lostDELs  = r.Counter("lost_dels_total", "Attachments that outlived their sandbox, and that the plugin or the collector then freed.", labels()...)
 		refusals  = r.Counter("refused_adds_total", "ADDs that the plugin refused, by cause.", labels("cause")...)
 	)
 	for _, n := range networks {

@@ -15,6 +15,7 @@ import (
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
 	"github.com/ipamlocal/ipam-local/gc/cri"
+	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
@@ -82,6 +83,8 @@ type discovery struct {
 	cached map[place]*gc.CacheEntry
 	// unmade has, for each data directory, the networks that belong in it for certain.
 	unmade map[string][]store.Network
+	// enabled is whether ipam-local is in host-local's place.
+	enabled bool
 }
 
 // Discover returns all that it could find along with any error.
@@ -94,6 +97,7 @@ func Discover(search Search) (*Node, error) {
 	errs := []error{err}
 
 	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{}, cached: map[place]*gc.CacheEntry{}, unmade: map[string][]store.Network{}}
+	d.enabled = swap.Enabled(node.BinDirs)
 	dataDirs := d.index(node)
 	var known []store.Network
 	for _, dir := range dataDirs {
@@ -187,7 +191,7 @@ func (d discovery) networksIn(dir string) ([]store.Network, error) {
 func (d discovery) describe(s *store.Store) Network {
 	at := place{s.DataDir(), s.Network()}
 	configs, last := d.configs[at], lastAdd(s)
-	ranges := findRanges(s, last, configs, cmp.Or(d.cached[at], d.cached[place{"", at.network}]))
+	ranges := d.findRanges(s, last, configs, cmp.Or(d.cached[at], d.cached[place{"", at.network}]))
 	options := store.Options(ranges.Keeping)
 	if ranges.Source == "" {
 		options.HistorySize = eventlog.DefaultSize

@@ -37,12 +37,12 @@ func lastAdd(s *store.Store) Ranges {
 
 // findRanges prefers what the last ADD used. host-local leaves no such note, so while
 // it serves a network, the ranges come from the config. entry may be nil.
-func findRanges(s *store.Store, last Ranges, configs []Config, entry *gc.CacheEntry) Ranges {
+func (d discovery) findRanges(s *store.Store, last Ranges, configs []Config, entry *gc.CacheEntry) Ranges {
 	if last.Source != "" && !s.LastAddUnrecorded() {
 		return last
 	}
 	for _, c := range configs {
-		if ranges, ok := rangesOf(s, c.Usage, nil, c.File); ok {
+		if ranges, ok := d.rangesOf(s, c.Usage, nil, c.File); ok {
 			return ranges
 		}
 	}
@@ -51,7 +51,7 @@ func findRanges(s *store.Store, last Ranges, configs []Config, entry *gc.CacheEn
 		if f, err := cachefile.Read(entry.File); err == nil {
 			uses, _ := netconf.UsesAs(f.Network, f.Config)
 			for _, use := range uses {
-				if ranges, ok := rangesOf(s, use, f.CapabilityArgs["ipRanges"], "libcni's cache"); ok {
+				if ranges, ok := d.rangesOf(s, use, f.CapabilityArgs["ipRanges"], "libcni's cache"); ok {
 					return ranges
 				}
 			}
@@ -60,7 +60,7 @@ func findRanges(s *store.Store, last Ranges, configs []Config, entry *gc.CacheEn
 	return last
 }
 
-func rangesOf(s *store.Store, use netconf.Usage, ipRanges []byte, source string) (Ranges, bool) {
+func (d discovery) rangesOf(s *store.Store, use netconf.Usage, ipRanges []byte, source string) (Ranges, bool) {
 	if use.Network != s.Network() {
 		return Ranges{}, false
 	}
@@ -71,7 +71,8 @@ func rangesOf(s *store.Store, use netconf.Usage, ipRanges []byte, source string)
 		}
 	}
 	settings, err := use.Settings(ipRanges, podCIDRs)
-	if !use.Ours { // host-local knows none of these keys, but the collector keeps the history
+	servedByOurs := use.Ours || (d.enabled && use.Main != "antrea") // Antrea brings its own host-local
+	if !servedByOurs {                                              // host-local knows none of these keys, but the collector keeps the history
 		settings.Cooldown, settings.Policy, settings.Sticky = 0, "", 0
 		for i := range settings.Sets {
 			settings.Sets[i].Exclude = nil

@@ -55,6 +55,9 @@ func Inspect(ctx context.Context, binDirs []string) Status {
 	}
 }
 
+// Enabled reports whether the runtime runs ipam-local for the type host-local.
+func Enabled(binDirs []string) bool { return isOurs(Choose(binDirs).path(hostLocal)) }
+
 var versionInBanner = regexp.MustCompile(`CNI \S+ plugin (?:version )?([\w.+~-]{1,64})`)
 
 func describe(ctx context.Context, path string) Binary {

@@ -102,7 +102,7 @@ func (p Plugin) allocate(ctx context.Context, h gc.Healer, req *request) error {
 			if errors.Is(err, context.DeadlineExceeded) { // a look that is cut short has seen nothing
 				return types.NewError(types.ErrTryAgainLater, "could not look for addresses that are in use with no file", err.Error())
 			}
-			req.recovered = req.recovered || err != nil
+			req.hasLooked = req.hasLooked || err != nil
 		} else if refused, ok := errors.AsType[*refusal](err); !ok {
 			return err
 		} else if req.hasRemedy(refused) {

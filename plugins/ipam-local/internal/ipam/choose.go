@@ -36,7 +36,7 @@ func newChooser(q *request, tx *store.Tx) chooser {
 	for _, o := range q.occupants {
 		c.occupied[o.Addr] = true
 	}
-	if !q.recovered {
+	if !q.hasLooked {
 		for _, a := range tx.Occupied() {
 			c.occupied[a] = true
 		}
@@ -77,7 +77,7 @@ func (c chooser) requested(set iprange.Set, addr netip.Addr) (grant, error) {
 
 // isOccupied fails if this ADD has yet to see for itself whether addr is still in use.
 func (c chooser) isOccupied(addr netip.Addr) (bool, error) {
-	if c.occupied[addr] && !c.recovered {
+	if c.occupied[addr] && !c.hasLooked {
 		return true, &needsRecovery{}
 	}
 	return c.occupied[addr], nil

@@ -3,6 +3,7 @@ package ipam
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"net/netip"
 	"slices"
 	"time"
@@ -107,11 +108,11 @@ func (q *request) recoverFiles(ctx context.Context, h gc.Healer, why *needsRecov
 		}); err != nil || (why.outsideChange && change == 0 && !renamed) {
 			return err
 		}
-		q.recovered = true
+		q.hasLooked = true
 
 		// With no state at all, even a sandbox that only a process leads to must be found.
 		// And one that was found that way is not gone just because a cheap look misses it.
-		// The walk stays due until one has succeeded in this boot.
+		// The walk stays due until one has been done in this boot.
 		started := h.Collector.Clock()
 		walk := q.store.Settings() == nil || renamed || !q.store.StartedAfter(store.Restoring, -1)
 		occupants, lookErr := h.Recover(ctx, q.netns, walk)
@@ -131,7 +132,10 @@ func (q *request) recoverFiles(ctx context.Context, h gc.Healer, why *needsRecov
 			return change == 0 && !renamed && !slices.Contains(remembered, o.Addr) && !slices.Contains(q.conf.Requested, o.Addr)
 		})
 		q.countReservedElsewhere(h.Collector.Clock)
-		if lookErr == nil {
+		// What this process is not allowed to see stays hidden, however often it looks.
+		// If the look stayed due, every ADD on such a node would walk /proc.
+		done := lookErr == nil || onlyDenied(lookErr)
+		if done {
 			q.store.NoteStart(store.Restoring, started)
 		}
 
@@ -140,13 +144,25 @@ func (q *request) recoverFiles(ctx context.Context, h gc.Healer, why *needsRecov
 			for i, o := range q.occupants {
 				addrs[i] = o.Addr
 			}
-			if tx.SaveOccupied(addrs); lookErr == nil {
+			tx.SaveOccupied(addrs)
+			if done {
 				tx.MarkChecked(change)
 				tx.MarkServed(q.wire())
 			}
 			return nil
 		}))
 	})
+}
+
+// onlyDenied reports whether every cause of err is a lack of permission.
+func onlyDenied(err error) bool {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		return !slices.ContainsFunc(joined.Unwrap(), func(cause error) bool { return !onlyDenied(cause) })
+	}
+	if cause := errors.Unwrap(err); cause != nil {
+		return onlyDenied(cause)
+	}
+	return errors.Is(err, fs.ErrPermission)
 }
 
 // countReservedElsewhere counts, for each address, the files of the other networks that

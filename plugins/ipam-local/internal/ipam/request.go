@@ -28,8 +28,8 @@ type request struct {
 	mayWait                                                   time.Duration
 
 	// noticedChange is whether an outside change to the directory has been dealt with.
-	// recovered is whether this very ADD has looked for addresses that have no file.
-	noticedChange, recovered bool
+	// hasLooked is whether this very ADD has looked for addresses that have no file.
+	noticedChange, hasLooked bool
 	// occupants is what it found, and reservedElsewhere counts other networks' files.
 	occupants         []gc.Occupant
 	reservedElsewhere map[netip.Addr]int
@@ -81,7 +81,7 @@ func (q *request) try(tx *store.Tx) error {
 	if err != nil {
 		return err
 	}
-	if len(q.conf.Requested) > 0 && !q.recovered {
+	if len(q.conf.Requested) > 0 && !q.hasLooked {
 		return &needsRecovery{}
 	} else if !q.noticedChange && (tx.OutsideChange() != 0 || tx.AnotherServed(q.wire())) {
 		return &needsRecovery{outsideChange: true}
@@ -210,6 +210,9 @@ func (q *request) commit(tx *store.Tx, inherited []store.Reservation) (err error
 			// If this fails, the attachment's DEL frees the address.
 			_, _ = tx.ReleaseAs(store.Ending{By: eventlog.ByReclaim, Pod: q.pod, Why: "its container started again, and got another address"}, r)
 		}
+	}
+	if len(inherited) > 0 {
+		tx.CountLostDEL(eventlog.ByReclaim)
 	}
 	q.moveCursors(tx)
 	tx.Record(q.owner, q.netns, q.pod, held)
