@@ -60,7 +60,7 @@ func (c *Collector) ReleaseSelected(ctx context.Context, s Selection) *Report {
 	})
 	for _, addr := range s.Addrs {
 		if networksOf[addr] == 0 {
-			report.errs.add(fmt.Errorf("%s is not reserved in any network that was read", addr))
+			report.errs.add(fmt.Errorf("%s is not reserved in any network that was read; \"list %[1]s\" shows whether it is cooling or set aside", addr))
 		}
 	}
 	report.each(func(n *NetworkReport, f *Finding) {
@@ -97,10 +97,10 @@ func (c *Collector) refusal(report *Report, f *Finding, s Selection) error {
 	case s.Force, s.Teardown && report.hasIdleSandbox(f):
 		return nil
 	case inUse(f):
-		return fmt.Errorf("%s is in use by %s (%s: %s); --force releases it all the same, and two pods may then share it",
-			f.Addr, describeOwner(f.Owner, f.Pod), f.Verdict, f.Reason)
+		return fmt.Errorf("%s is in use by %s (%s: %s); \"release --force %s\" frees it all the same, and two pods may then share it",
+			f.Addr, describeOwner(f.Owner, f.Pod), f.Verdict, f.Reason, f.Addr)
 	case report.Doubt != nil || f.incomplete:
-		return fmt.Errorf("%s may be in use, as the runtime or the kernel could not be asked; --force releases it all the same", f.Addr)
+		return fmt.Errorf("%s may be in use, as the runtime or the kernel could not be asked; \"release --force %[1]s\" frees it all the same", f.Addr)
 	}
 	return nil
 }

@@ -89,11 +89,15 @@ func (c *Collector) tearDown(ctx context.Context, report *Report, attachments []
 }
 
 func (c *Collector) logTeardown(ctx context.Context, attachments []attachment, by eventlog.Actor) {
+	why := "an orphan: no runtime listed it, and it had no process"
+	if by == eventlog.ByAdmin {
+		why = "its teardown was asked for, and it had no process"
+	}
 	for i, a := range attachments {
 		counted := slices.ContainsFunc(attachments[:i], func(earlier attachment) bool { return earlier.network == a.network && earlier.Owner == a.Owner })
 		// If the lock cannot be had, only the history is lost.
 		_ = a.network.Store.Update(context.WithoutCancel(ctx), c.LockTimeout, func(tx *store.Tx) error {
-			tx.Log(eventlog.Event{Kind: eventlog.TornDown, By: by, Addr: a.Addr, Owner: a.Owner, Pod: a.Pod, Held: a.Age, Why: "an orphan: no runtime listed it, and it had no process"})
+			tx.Log(eventlog.Event{Kind: eventlog.TornDown, By: by, Addr: a.Addr, Owner: a.Owner, Pod: a.Pod, Held: a.Age, Why: why})
 			if !counted {
 				tx.CountLostDEL(by)
 			}

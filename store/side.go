@@ -2,7 +2,10 @@ package store
 
 import (
 	"bytes"
+	"errors"
 	"hash/fnv"
+	"io/fs"
+	"path/filepath"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -48,6 +51,16 @@ func (s *side) openRoot(create bool) *dir {
 	data, _ := openDir(s.store.dataDir)
 	defer data.close()
 	return data.sub(sideRoot, create)
+}
+
+// CheckSideState fails if this process is not allowed to read the side state, which
+// other methods then take for absent. For this module's commands only.
+func (s *Store) CheckSideState() error {
+	path := filepath.Join(s.dataDir, sideRoot, string(s.network))
+	if err := unix.Access(path, unix.R_OK|unix.X_OK); errors.Is(err, fs.ErrPermission) {
+		return &fs.PathError{Op: "read", Path: path, Err: err}
+	}
+	return nil
 }
 
 // digest is FNV-1a. It guards against accidents only, and unlike the crypto

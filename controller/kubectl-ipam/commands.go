@@ -43,7 +43,6 @@ func (o *options) commands() []*cobra.Command {
 
 	history.Flags().String("at", "", `who had it at this `+"`TIME`"+`: 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago such as 3h`)
 	history.Flags().String("since", "", "only holdings that lasted to this `TIME` or later")
-	history.MarkFlagsMutuallyExclusive("at", "since")
 	collect.Flags().Bool("dry-run", false, "show what would be done, and change nothing")
 	collect.Flags().Bool("teardown-orphans", false, "also remove sandboxes that the runtime has forgotten")
 	collect.Flags().Duration("orphan-grace", 15*time.Minute, "never tear down a sandbox that is newer than this")
@@ -97,6 +96,8 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 		return fmt.Errorf("--output %q: want table or json", o.output)
 	} else if o.fleet.Parallel < 1 || o.fleet.Timeout <= 0 {
 		return errors.New("--parallel and --timeout must be above zero")
+	} else if cmd.Flags().Changed("at") && cmd.Flags().Changed("since") {
+		return errors.New("give --at or --since, not both")
 	}
 	doc, err := o.ask(cmd.Context(), cmd.Name(), nodeArgs(cmd, args))
 	if err != nil {

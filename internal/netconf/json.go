@@ -43,6 +43,8 @@ func (o object) text(key string) string {
 	return text
 }
 
+func (o object) isTrue(key string) bool { return string(o.get(key)) == "true" }
+
 // invalid names a key, its value and what would be right.
 func invalid(key string, value rawJSON, want string) *Error {
 	return &Error{Msg: fmt.Sprintf("invalid %s %s: %s", key, clip(value), want)}

@@ -187,7 +187,7 @@ func Parse(data []byte) (*Config, error) {
 	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig, c.CNIVersion); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(firstError(c.readOurKeys(doc.ipam)), firstError(c.readResultKeys(doc.ipam))); err != nil {
+	if err := cmp.Or(firstError(c.readOurKeys(doc.ipam)), firstError(c.readResultKeys(doc.ipam)), checkNoGateway(doc.top, c.Sets)); err != nil {
 		return nil, err
 	}
 	return c, nil

@@ -38,6 +38,8 @@ type Usage struct {
 	CNIVersion string
 
 	plugin object
+	// wantsOthers makes a search return the plugins that it would otherwise leave out.
+	wantsOthers bool
 }
 
 // passesIPAMOn reports whether a main plugin is known to leave ipam.dataDir as it is.
@@ -63,6 +65,13 @@ func UsesAs(name ident.Network, data []byte) ([]Usage, error) {
 		return nil, err
 	}
 	return usesInNetwork(top, Usage{Network: name}, 0)
+}
+
+// Others returns the plugins of a config that name another IPAM, or none.
+func Others(data []byte) []Usage {
+	top, _ := asObject("network config", data)
+	others, _ := usesInNetwork(top, Usage{wantsOthers: true}, 0)
+	return others
 }
 
 // NameOf returns the name of the network that a config is for, or "".
@@ -131,7 +140,8 @@ func usesInPlugin(plugin object, use Usage, depth int) (uses []Usage, err error)
 		kind = "host-local"
 	}
 	use.Ours, use.Named, use.plugin = kind == "ipam-local", kind != "", plugin
-	if (ipam == nil && !use.Named) || (use.Named && !use.Ours && kind != "host-local") {
+	isOther := (ipam == nil && !use.Named) || (use.Named && !use.Ours && kind != "host-local")
+	if isOther != use.wantsOthers {
 		return uses, nil
 	}
 	if use.DataDir, err = dataDir(ipam); err != nil {

@@ -16,7 +16,8 @@ import (
 // Problems returns every reason for which ADD would refuse the plugin's ipam object.
 func (u Usage) Problems() (problems []error) {
 	var samples []netip.Prefix
-	if u.NeedsPodCIDRs() { // documentation prefixes stand in for the node's
+	// Documentation prefixes stand in for the node's. Calico fills them in only for host-local.
+	if u.Main == "flannel" || (u.NeedsPodCIDRs() && !u.Ours && (u.Main == "calico" || !passesIPAMOn(u.Main))) {
 		samples = []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24"), netip.MustParsePrefix("2001:db8::/64")}
 	}
 	ipam, err := u.ipamWith(samples)
@@ -27,14 +28,14 @@ func (u Usage) Problems() (problems []error) {
 	if problems = rangeProblems(ipam); len(problems) == 0 {
 		c.Sets, err = rangeSets(ipam, nil, u.CNIVersion)
 		problems = append(problems, err)
-		capabilities, _ := asObject("capabilities", u.plugin.get("capabilities"))
 		// A plugin that we do not know may fill the ranges in, as Antrea does.
-		if err == nil && len(c.Sets) == 0 && string(capabilities.get("ipRanges")) != "true" && passesIPAMOn(u.Main) {
+		if err == nil && len(c.Sets) == 0 && !u.takesRuntimeRanges() && passesIPAMOn(u.Main) {
 			problems = append(problems, NoRanges())
 		}
 	}
 	_, err = requested(u.plugin, nil)
 	problems = slices.Concat(problems, []error{err}, c.readResultKeys(ipam), c.readOurKeys(ipam))
+	problems = append(problems, checkNoGateway(u.plugin, c.Sets))
 	excludes, _ := asList("ipam.exclude", ipam.get("exclude"), MaxExcludes)
 	for i, item := range excludes {
 		_, err := excludedSpan(i, item)
@@ -48,6 +49,11 @@ func (u Usage) Problems() (problems []error) {
 		listed[err.Error()] = true
 		return false
 	})
+}
+
+func (u Usage) takesRuntimeRanges() bool {
+	capabilities, _ := asObject("capabilities", u.plugin.get("capabilities"))
+	return capabilities.isTrue("ipRanges")
 }
 
 // OwnRanges returns the range sets that the config itself spells out, if they are valid.

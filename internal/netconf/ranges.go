@@ -19,9 +19,6 @@ type writtenRange struct {
 	noGateway           bool
 }
 
-// noGateway is the value of gateway that keeps no address back for one.
-const noGateway = "none"
-
 // rangeSets gathers the range sets in host-local's order, which numbers the
 // cursor files: the runtime's, then the top-level subnet, then ranges.
 func rangeSets(ipam, runtimeConfig object, cniVersion string) ([]iprange.Set, error) {
@@ -119,7 +116,11 @@ func readAddr(key string, fields object, name string) (netip.Addr, error) {
 	}
 	a, ok := parseAddr(text)
 	if !ok {
-		return a, &Error{Msg: key + "." + name + ": invalid IP address: " + clip(text)}
+		want := `want an address such as "10.0.0.1"`
+		if name == "gateway" {
+			want += `, or "none"`
+		}
+		return a, &Error{Msg: key + "." + name + ": invalid IP address: " + clip(text), Details: want}
 	}
 	return a, nil
 }
@@ -127,21 +128,21 @@ func readAddr(key string, fields object, name string) (netip.Addr, error) {
 // check fills in the defaults. Its messages are host-local's.
 func (w writtenRange) check() (iprange.Range, *Error) {
 	r := iprange.Range{Subnet: w.subnet, Gateway: w.gateway}
-	fail := func(field, msg string) (iprange.Range, *Error) {
-		return r, &Error{Msg: msg, Details: "see " + w.key + "." + field}
+	fail := func(field, want, msg string) (iprange.Range, *Error) {
+		return r, &Error{Msg: msg, Details: "set " + w.key + "." + field + " to " + want}
 	}
 	base := w.subnet.Addr()
 	// A subnet of one or two addresses has no network or broadcast address.
 	tiny := w.subnet.Bits() > base.BitLen()-2
 	switch {
 	case !w.subnet.IsValid():
-		return r, &Error{Msg: "IP <nil> not v4 nor v6", Details: w.key + ".subnet is missing"}
+		return r, &Error{Msg: "IP <nil> not v4 nor v6", Details: w.key + `.subnet is missing; add one, such as "10.0.0.0/24"`}
 	case tiny && !w.noGateway:
-		return fail("subnet", fmt.Sprintf("Network %s too small to allocate from", w.subnet))
+		return fail("subnet", `a subnet of four addresses or more, or add "gateway": "none"`, fmt.Sprintf("Network %s too small to allocate from", w.subnet))
 	case base.Is4In6():
-		return fail("subnet: "+w.subnet.String(), "IPNet IP and Mask version mismatch")
+		return fail("subnet", "an IPv4 subnet in its usual form, and not "+w.subnet.String(), "IPNet IP and Mask version mismatch")
 	case w.subnet != w.subnet.Masked():
-		return fail("subnet: "+w.subnet.String(), fmt.Sprintf("Network has host bits set. For a subnet mask of length %d the network address is %s", w.subnet.Bits(), w.subnet.Masked().Addr()))
+		return fail("subnet", w.subnet.Masked().String()+", and not "+w.subnet.String(), fmt.Sprintf("Network has host bits set. For a subnet mask of length %d the network address is %s", w.subnet.Bits(), w.subnet.Masked().Addr()))
 	}
 
 	switch {
@@ -149,7 +150,7 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 	case !r.Gateway.IsValid():
 		r.Gateway = base.Next()
 	case r.Gateway.Is4() != base.Is4():
-		return fail("gateway, which is of the other family", fmt.Sprintf("gateway %s not in network %s", r.Gateway, w.subnet))
+		return fail("gateway", "an address of the subnet's family", fmt.Sprintf("gateway %s not in network %s", r.Gateway, w.subnet))
 	}
 	if r.Span = iprange.SpanOf(w.subnet); !tiny {
 		r.First = base.Next()
@@ -159,18 +160,18 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 	}
 	if w.start.IsValid() {
 		if !w.subnet.Contains(w.start) || (w.end.IsValid() && w.end.Is4() == base.Is4() && w.end.Less(w.start)) {
-			return fail("rangeStart, which must lie in the subnet and not after rangeEnd", fmt.Sprintf("RangeStart %s not in network %s", w.start, w.subnet))
+			return fail("rangeStart", "an address in the subnet, and not after rangeEnd", fmt.Sprintf("RangeStart %s not in network %s", w.start, w.subnet))
 		}
 		r.First = w.start
 	}
 	if w.end.IsValid() {
 		if !w.subnet.Contains(w.end) || w.end.Less(r.First) {
-			return fail("rangeEnd, which must lie in the subnet, after its first address", fmt.Sprintf("RangeEnd %s not in network %s", w.end, w.subnet))
+			return fail("rangeEnd", "an address in the subnet, after its first", fmt.Sprintf("RangeEnd %s not in network %s", w.end, w.subnet))
 		}
 		r.Last = w.end
 	}
 	if r.Last.Less(r.First) {
-		return fail("rangeStart", fmt.Sprintf("RangeStart %s is after RangeEnd %s in network %s", r.First, r.Last, w.subnet))
+		return fail("rangeStart", "an address before the broadcast address", fmt.Sprintf("RangeStart %s is after RangeEnd %s in network %s", r.First, r.Last, w.subnet))
 	}
 	return r, nil
 }
@@ -193,7 +194,7 @@ func checkSet(written []writtenRange) (iprange.Set, *Error) {
 	for i, a := range set.Ranges {
 		for j := i + 1; j < len(set.Ranges); j++ {
 			if b := set.Ranges[j]; a.Overlaps(b.Span) {
-				return set, &Error{Msg: fmt.Sprintf("subnets %s and %s overlap", a, b), Details: "see " + written[i].key + " and " + written[j].key}
+				return set, &Error{Msg: fmt.Sprintf("subnets %s and %s overlap", a, b), Details: "give " + written[i].key + " and " + written[j].key + " addresses of their own"}
 			}
 		}
 	}
@@ -219,7 +220,7 @@ func checkTogether(sets []iprange.Set, cniVersion string) error {
 		for j := i + 1; j < len(sets); j++ {
 			for _, r := range a.Ranges {
 				if slices.ContainsFunc(sets[j].Ranges, func(o iprange.Range) bool { return r.Overlaps(o.Span) }) {
-					return &Error{Msg: fmt.Sprintf("range set %d overlaps with %d", i, j), Details: "see the range " + r.String() + " in ranges"}
+					return &Error{Msg: fmt.Sprintf("range set %d overlaps with %d", i, j), Details: "let only one range set have the addresses " + r.String()}
 				}
 			}
 		}

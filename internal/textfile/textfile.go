@@ -33,12 +33,17 @@ func ReadRaw(path string, limit int64) ([]byte, error) {
 	if info.Mode()&fs.ModeNamedPipe != 0 {
 		return nil, fmt.Errorf("%s is a FIFO, not a file", path)
 	}
-	data, err := io.ReadAll(io.LimitReader(f, limit+1))
+	return ReadAtMost(f, path, limit)
+}
+
+// ReadAtMost refuses more than limit bytes, in an error that calls r by name.
+func ReadAtMost(r io.Reader, name string, limit int64) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(r, limit+1))
 	if err != nil {
 		return nil, err
 	}
 	if int64(len(data)) > limit {
-		return nil, fmt.Errorf("%s is larger than the limit of %d bytes", path, limit)
+		return nil, fmt.Errorf("%s is larger than the limit of %d bytes", name, limit)
 	}
 	return data, nil
 }

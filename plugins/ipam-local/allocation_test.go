@@ -91,7 +91,7 @@ func TestMainPluginsWithNoGateway(t *testing.T) {
 			n := NewNetwork(t, `"subnet":"10.9.0.0/31","gateway":"none"`).WithTop(`"type":"` + string(main) + `",` + top).Using(main)
 			a, b := NewNetNS(t), NewNetNS(t)
 			if main == PTP {
-				Equal(t, "ptp fails", Run(t, n.Call(Add, "a", a).Command()).Status != 0, true)
+				refused(t, n.Call(Add, "a", a), 7, "ptp needs a gateway")
 				return
 			}
 			Equal(t, "addresses", n.Add(t, "a", a)+" "+n.Add(t, "b", b), "10.9.0.0 10.9.0.1")
@@ -99,6 +99,19 @@ func TestMainPluginsWithNoGateway(t *testing.T) {
 			a.Destroy()
 			b.Destroy()
 		})
+	}
+}
+
+// With no gateway in the result, bridge gives itself the subnet's first address.
+func TestNoPodGetsTheBridgesOwnAddress(t *testing.T) {
+	for _, key := range []string{"isGateway", "isDefaultGateway"} {
+		n := NewNetwork(t, `"subnet":"10.6.0.0/29","gateway":"none"`).WithTop(`"type":"bridge","bridge":"owngw0","` + key + `":true`).Using(Bridge)
+		ns := NewNetNS(t)
+		refused(t, n.Call(Add, "a", ns), 7, "bridge takes 10.6.0.1 as its own address")
+		ns.Destroy()
+		ns = NewNetNS(t)
+		Equal(t, "with that excluded", n.With(n.IPAM+`,"exclude":["10.6.0.1"]`).Add(t, "b", ns), "10.6.0.2")
+		ns.Destroy()
 	}
 }
 

@@ -68,6 +68,7 @@ var rules = []rule{
 	{"outside-change", plugin + "/internal/ipam/request.go", "tx.OutsideChange() != 0", "false", test{plugin, "TestAddRestoresWhatWasRemoved"}},
 	{"occupied", plugin + "/internal/ipam/choose.go", "return c.occupied[addr], nil", "return false, nil", hostileModel},
 	{"requested-in-use", plugin + "/internal/ipam/choose.go", "c.occupied[addr] && !c.mayShare(addr)", "false", test{plugin, "TestRequestedAddressThatIsInUseWithNoFile"}},
+	{"bridges-own-address", "internal/netconf/gateway.go", "slices.ContainsFunc(sets, isUsable)", "slices.ContainsFunc(sets[:0], isUsable)", test{plugin, "TestNoPodGetsTheBridgesOwnAddress"}},
 	{"same-bridge", plugin + "/internal/ipam/choose.go", "return o.SameBridge", "return false", test{plugin, "TestRenamedNetwork"}},
 	{"rename-rolled-back", plugin + "/internal/ipam/request.go", " || tx.AnotherServed(q.wire())", "", test{plugin, "TestRenameThatIsRolledBack"}},
 	{"routed-wire", plugin + "/internal/ipam/choose.go", "o.Routed &&", "false &&", test{plugin, "TestRenamedNetwork"}},

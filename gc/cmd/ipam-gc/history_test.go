@@ -84,6 +84,29 @@ func TestHistoryOfAnAddress(t *testing.T) {
 	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "healed: 3 lost DELs so far, 1 of them reclaimed by the plugin", "refused ADDs so far: 1 full")
 }
 
+func TestHistoryDoesNotAnswerWhatItCannotKnow(t *testing.T) {
+	n := NewNetwork(t, subnet)
+	n.Add(t, "a", nil)
+	history := func(args ...string) string {
+		return Run(t, n.Collector(append([]string{"history"}, args...)...)).String()
+	}
+	for _, typo := range []string{"10.0.0.999", "10.0.0.0/33", "10.0.0", "fd00:::1"} {
+		Contains(t, history(typo), "exit 2", typo+`" is not an address`)
+	}
+	Contains(t, history("--since=2999-01-01"), "exit 2", "in the future")
+	Contains(t, history("--since=1h", "--at=1s"), "exit 2", "not both")
+	Contains(t, history("10.99.0.6", "--at=3h"), "exit 0", "in none of this node's ranges")
+}
+
+func TestListShowsACoolingAddressThatIsSetAsideToo(t *testing.T) {
+	n := NewNetwork(t, subnet+`,"sticky":"1h"`)
+	n.Add(t, "web", nil)
+	n.Del(t, "web")
+	for _, state := range []string{"cooling", "set-aside"} {
+		Contains(t, Run(t, n.Collector("list", state, "--no-runtime")).Stdout, "10.0.0.2  "+state, "default/web")
+	}
+}
+
 func TestLostDELOfADualStackPodCountsOnce(t *testing.T) {
 	n := NewNetwork(t, `"ranges":[[{"subnet":"10.0.0.0/30"}],[{"subnet":"fd00::/64"}]],"cooldown":0`)
 	leak(t, n, "reclaimed")
@@ -157,6 +180,12 @@ func TestStatusSaysHowToEndTheCooldownsRefusals(t *testing.T) {
 		n.Del(t, fmt.Sprint("job", i))
 	}
 	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "refused ADDs so far: 4 cooling",
-		`4 ADDs were lately refused because of the cooldown; set "cooldownPolicy": "bestEffort", or "cooldown": "30m0s"`, "at least 17 addresses, as a /27 has")
-	Contains(t, Run(t, n.Collector("check", "--no-runtime")).String(), "exit 1", "13 addresses for 9 pods, and up to 8 more end within one cooldown")
+		`4 ADDs lately refused because of the cooldown; set "cooldownPolicy": "bestEffort", or "cooldown": "30m0s"`, "at least 17 addresses, as a /27 has")
+	Contains(t, Run(t, n.Collector("check", "--no-runtime")).String(), "exit 1", "room for 13, and needs room for 9 running pods and for the 8 that have ended")
+
+	n.With(n.IPAM+`,"cooldownPolicy":"bestEffort"`).Add(t, "after-the-advice", nil)
+	for _, command := range []string{"status", "check"} {
+		out := Run(t, n.Collector(command, "--no-runtime")).Stdout
+		Equal(t, "advises what has been done: "+out, strings.Contains(out, "cooldownPolicy"), false)
+	}
 }

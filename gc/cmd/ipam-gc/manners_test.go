@@ -117,17 +117,25 @@ func TestTooFewPrivileges(t *testing.T) {
 	leak(t, n, "dead")
 	n.Write(t, "10.0.0.9", "unreadable")
 	Must(t, os.Chmod(n.Dir()+"/10.0.0.9", 0))
-	done := make(chan Outcome)
+	Contains(t, withoutCapabilities(n.Collector("--no-runtime", now)), "exit 1", "too few privileges", "10.0.0.9: permission denied", "scan is incomplete")
+	Equal(t, "reserved", n.Reserved(t), "10.0.0.2 10.0.0.3 10.0.0.9")
+
+	Must(t, os.Chmod(n.SideDir(), 0))
+	history := withoutCapabilities(n.Collector("history"))
+	Contains(t, history, "exit 1", "too few privileges")
+	Equal(t, "claims that the log is empty: "+history, strings.Contains(history, "has no "), false)
+}
+
+func withoutCapabilities(cmd *exec.Cmd) string {
+	done := make(chan string)
 	go func() {
 		runtime.LockOSThread() // for good: the thread cannot have its capabilities back
 		for c := uintptr(0); unix.Prctl(unix.PR_CAPBSET_DROP, c, 0, 0, 0) == nil; c++ {
 		}
-		out, err := TryRun(n.Collector("--no-runtime", now))
-		out.Stderr += fmt.Sprint(err)
-		done <- out
+		out, err := TryRun(cmd)
+		done <- fmt.Sprint(out, err)
 	}()
-	Contains(t, (<-done).String(), "exit 1", "too few privileges", "10.0.0.9: permission denied", "scan is incomplete")
-	Equal(t, "reserved", n.Reserved(t), "10.0.0.2 10.0.0.3 10.0.0.9")
+	return <-done
 }
 
 func TestStatusOfAFullRange(t *testing.T) {

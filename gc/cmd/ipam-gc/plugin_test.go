@@ -254,7 +254,7 @@ func TestCheckOfTheNode(t *testing.T) {
 	Contains(t, out.String(), "exit 1", "found 2 problems", "stock host-local serves this config, and does not know exclude", "no collector has run")
 	Equal(t, "the remedy", suggested(t, out.Stdout).Status, 0)
 	Run(t, n.Collector(runtime))
-	Contains(t, check(runtime).String(), "exit 0", "ok: network net is served by ipam-local, version 1.", "has room for its 1 pods", "a collector has run")
+	Contains(t, check(runtime).String(), "exit 0", "ok: network net is served by ipam-local, version 1.", "has room for its 1 pod", "a collector has run")
 
 	WriteFile(t, configs+"/10-net.conf", n.Using(Plugin).Config())
 	Contains(t, check(runtime).String(), "exit 1", "has no ipam-local", "ln -s "+Plugin.Path())

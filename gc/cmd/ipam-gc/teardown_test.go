@@ -177,5 +177,5 @@ func TestReleaseWithTeardownNeedsNoRuntime(t *testing.T) {
 		add.Args = "IP=" + addr
 		add.Must(t)
 	}
-	Contains(t, Run(t, n.Collector("history", "in-a-socket")).Stdout, "admin", "an orphan")
+	Contains(t, Run(t, n.Collector("history", "in-a-socket")).Stdout, "admin", "its teardown was asked for")
 }

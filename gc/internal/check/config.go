@@ -31,7 +31,7 @@ func (r *Result) config(s source) {
 	uses, err := netconf.UsesAs(s.name, s.text)
 	if err != nil {
 		r.fail(s.problem("", err))
-	} else if len(uses) == 0 {
+	} else if misspelt := r.misspeltIPAM(s); len(uses) == 0 && !misspelt {
 		r.pass(s.file + ": " + s.key + "uses neither host-local nor ipam-local")
 	}
 	for _, use := range uses {
@@ -39,6 +39,9 @@ func (r *Result) config(s source) {
 		r.callable(s, use)
 		for _, err := range use.Problems() {
 			r.fail(s.problem(use.Key, err))
+		}
+		for _, m := range use.Mistakes() {
+			r.fail(Problem{s.file, s.key + use.Key + m.Key, m.Message, m.Remedy})
 		}
 		for _, key := range use.IgnoredKeys() {
 			if message, remedy := explainIgnored(key); message != "" {
@@ -52,6 +55,20 @@ func (r *Result) config(s source) {
 			r.networks = append(r.networks, network{use, s, sets})
 		}
 	}
+}
+
+// misspeltIPAM reports the plugins that were probably meant to use host-local or
+// ipam-local, and whether there are any.
+func (r *Result) misspeltIPAM(s source) bool {
+	before := len(r.Problems)
+	for _, other := range netconf.Others(s.text) {
+		if meant := nearest(other.IPAMType(), []string{"host-local", "ipam-local"}); meant != "" {
+			r.fail(Problem{s.file, s.key + other.Key + "ipam.type", fmt.Sprintf("the runtime will look for a plugin named %.40q", other.IPAMType()), fmt.Sprintf("did you mean %q?", meant)})
+		} else if key := other.MisnamedIPAM(); key != "" && !other.Named {
+			r.fail(Problem{s.file, s.key + other.Key + key, "there is no such key, so no IPAM plugin is run", `did you mean "ipam"?`})
+		}
+	}
+	return len(r.Problems) > before
 }
 
 // callable makes the checks that the CNI library makes before the plugin sees a call.
@@ -77,7 +94,10 @@ func (s source) problem(pluginKey string, err error) Problem {
 		p.Message, p.Remedy = e.Msg, cmp.Or(e.Details, p.Remedy)
 		if message, want, found := strings.Cut(e.Msg, ": want "); found {
 			p.Message, p.Remedy = message, "write "+want
+		} else if want, found := strings.CutPrefix(e.Details, "want "); found {
+			p.Remedy = "write " + want
 		}
+		p.Message = strings.TrimPrefix(p.Message, key+": ")
 	}
 	return p
 }
@@ -97,12 +117,14 @@ func explainIgnored(key netconf.IgnoredKey) (message, remedy string) {
 	return "", ""
 }
 
+var separators = strings.NewReplacer("_", "", "-", "", " ", "")
+
 func nearest(name string, known []string) (best string) {
-	bare := strings.ToLower(strings.NewReplacer("_", "", "-", "", " ", "").Replace(name[:min(len(name), 64)]))
+	bare := func(word string) string { return strings.ToLower(separators.Replace(word[:min(len(word), 64)])) }
 	least := 3
 	for _, key := range known {
 		// Two slips in a short word make another word.
-		if d := levenshtein.ComputeDistance(bare, strings.ToLower(key)); d < least && (d < 2 || len(key) > 5) {
+		if d := levenshtein.ComputeDistance(bare(name), bare(key)); d < least && (d < 2 || len(key) > 5) {
 			best, least = key, d
 		}
 	}

@@ -63,7 +63,7 @@ type source struct {
 // Files checks CNI configs, and manifests that hold some. It needs nothing but the files.
 func (r *Result) Files(paths []string) {
 	found := 0
-	for _, path := range paths {
+	for _, path := range expandDirs(paths) {
 		sources := r.read(path)
 		for _, s := range sources {
 			r.config(s)
@@ -76,8 +76,35 @@ func (r *Result) Files(paths []string) {
 	}
 }
 
+// expandDirs puts in place of each directory the configs and manifests that are directly in it.
+func expandDirs(paths []string) (files []string) {
+	for _, path := range paths {
+		entries, notADir := os.ReadDir(path)
+		if notADir != nil || path == stdinName {
+			files = append(files, path)
+			continue
+		}
+		for _, entry := range entries {
+			if !entry.IsDir() && slices.Contains([]string{".conf", ".conflist", ".json", ".yaml", ".yml"}, filepath.Ext(entry.Name())) {
+				files = append(files, filepath.Join(path, entry.Name()))
+			}
+		}
+	}
+	return files
+}
+
+// stdinName is the file name that stands for standard input.
+const stdinName = "-"
+
+func readFile(path string) ([]byte, error) {
+	if path == stdinName {
+		return textfile.ReadAtMost(os.Stdin, "standard input", netconf.MaxSize)
+	}
+	return textfile.ReadRaw(path, netconf.MaxSize)
+}
+
 func (r *Result) read(path string) []source {
-	raw, err := textfile.ReadRaw(path, netconf.MaxSize)
+	raw, err := readFile(path)
 	if err != nil {
 		r.fail(Problem{File: path, Message: err.Error(), Remedy: "name a file that can be read"})
 		return nil
@@ -86,7 +113,8 @@ func (r *Result) read(path string) []source {
 	var manifest struct{ APIVersion, Kind string }
 	isJSON := json.Unmarshal(text, &manifest) == nil
 	ext := filepath.Ext(path)
-	if manifest.Kind != "" || (!isJSON && ext != ".conf" && ext != ".conflist" && ext != ".json") {
+	meantAsJSON := slices.Contains([]string{".conf", ".conflist", ".json"}, ext) || (path == stdinName && bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")))
+	if manifest.Kind != "" || (!isJSON && !meantAsJSON) {
 		return r.readManifests(path, text)
 	}
 	if !json.Valid(raw) && json.Valid(text) {

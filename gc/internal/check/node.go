@@ -1,7 +1,10 @@
 package check
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -38,14 +41,23 @@ type Facts struct {
 func (r *Result) Node(f Facts) {
 	r.Files(f.ConfFiles)
 	if len(f.ConfFiles) == 0 && len(f.Networks) == 0 {
-		r.fail(Problem{Message: "there is no CNI config in " + strings.Join(f.ConfDirs, " or "), Remedy: "install a pod network, or name its directory with --cni-conf-dir"})
+		r.fail(Problem{Message: "there is no CNI config in " + strings.Join(slices.Sorted(slices.Values(f.ConfDirs)), " or "), Remedy: "install a pod network, or name its directory with --cni-conf-dir"})
 	}
+	r.resolvConfs(f)
 	r.plugin(f)
 	r.evidence(f)
 	usage := f.Measure(f.Report)
 	r.collector(f, usage)
 	for _, u := range usage {
 		r.room(f, u)
+	}
+}
+
+func (r *Result) resolvConfs(f Facts) {
+	for _, c := range f.Configs {
+		if _, err := os.Stat(c.ResolvConf()); c.ResolvConf() != "" && errors.Is(err, fs.ErrNotExist) {
+			r.fail(Problem{c.File, c.Key + "ipam.resolvConf", "there is no " + c.ResolvConf() + ", so no pod can start", "make that file, or remove the key"})
+		}
 	}
 }
 
@@ -90,16 +102,16 @@ func (r *Result) evidence(f Facts) {
 	case f.Report.Unseen != nil:
 		r.fail(Problem{Message: "not every sandbox can be seen: " + oneLine(f.Report.Unseen), Remedy: "run it as root on the host"})
 	case f.NoRuntime:
-		r.pass("the kernel's evidence can be had; no CRI runtime is asked")
+		r.pass("the kernel can be asked about sandboxes; no CRI runtime is asked")
 	default:
-		r.pass(strings.Join(strings.Fields("the runtime "+f.Runtime.Name+" "+f.Runtime.Version+" answers, and the kernel's evidence can be had"), " "))
+		r.pass(strings.Join(strings.Fields("the runtime "+f.Runtime.Name+" "+f.Runtime.Version+" answers, and the kernel can be asked about sandboxes"), " "))
 	}
 }
 
 func (r *Result) collector(f Facts, usage []node.Usage) {
 	inUse := slices.DeleteFunc(slices.Clone(usage), func(u node.Usage) bool { return len(u.Verdicts) == 0 })
 	switch {
-	case len(inUse) == 0:
+	case len(inUse) == 0, inUse[0].Store.CheckSideState() != nil: // without root there is no telling
 	case slices.ContainsFunc(inUse, func(u node.Usage) bool { return u.Store.StartedAfter(store.Collecting, f.Now.Uptime-collectorPeriod) }):
 		r.pass("a collector has run in the last 15 minutes")
 	default:
@@ -119,14 +131,16 @@ func (r *Result) room(f Facts, u node.Usage) {
 			r.fail(Problem{Message: name + " is full", Remedy: "see what holds it with: " + f.Flags.Command("status") + "; or give the node a larger range"})
 		case u.Configured && float64(f.MaxPods) > capacity:
 			r.fail(Problem{Message: fmt.Sprintf("%s has %.0f addresses, and kubelet may start %d pods", name, capacity, f.MaxPods), Remedy: "lower kubelet's maxPods, or give the node a larger range"})
+		case !u.CooldownRefuses():
+			r.pass(fmt.Sprintf("%s has room for its %s", name, report.Plural(pods, "pod")))
 		case float64(pods+churn.Peak) > capacity:
-			r.fail(Problem{Message: fmt.Sprintf("%s has %.0f addresses for %d pods, and up to %d more end within one cooldown", name, capacity, pods, churn.Peak), Remedy: report.CooldownRemedy(u, set, churn)})
+			r.fail(Problem{Message: fmt.Sprintf("%s has room for %.0f, and needs room for %s and for the %d that have ended within one cooldown", name, capacity, report.Plural(pods, "running pod"), churn.Peak), Remedy: report.CooldownRemedy(u, set, churn)})
 		case churn.Refused > 0 && report.IsTightest(u, set):
-			r.fail(Problem{Message: fmt.Sprintf("%s lately refused %d ADDs because of the cooldown", name, churn.Refused), Remedy: report.CooldownRemedy(u, set, churn)})
+			r.fail(Problem{Message: fmt.Sprintf("%s lately refused %s because of the cooldown", name, report.Plural(churn.Refused, "ADD")), Remedy: report.CooldownRemedy(u, set, churn)})
 		case churn.Peak == 0:
-			r.pass(fmt.Sprintf("%s has room for its %d pods", name, pods))
+			r.pass(fmt.Sprintf("%s has room for its %s", name, report.Plural(pods, "pod")))
 		default:
-			r.pass(fmt.Sprintf("%s has room for its %d pods, and the %d that ended within one cooldown", name, pods, churn.Peak))
+			r.pass(fmt.Sprintf("%s has room for its %s, and the %d that ended within one cooldown", name, report.Plural(pods, "pod"), churn.Peak))
 		}
 	}
 }

@@ -20,13 +20,15 @@ func checkCommand(o *options) *cobra.Command {
 		Short: "Check CNI configs, or this whole node",
 		Long: `With files, report all that ADD would refuse, keys that seem misspelt, and networks
 that overlap. A file is a .conf, a .conflist, or YAML with a ConfigMap or a
-NetworkAttachmentDefinition. That needs no root and no node.
+NetworkAttachmentDefinition. A directory stands for such files in it, and - for
+standard input. That needs no root and no node.
 
 With none, check this node: its configs, the IPAM binary that the runtime runs, the
 runtime and the kernel's evidence, the collector, and the room in each range.
 
 It changes nothing, and exits with 1 if it finds a problem.`,
 		Example: `  ipam-gc check 10-podnet.conflist manifests/*.yaml
+  kubectl get net-attach-def -A -o yaml | ipam-gc check -
   ipam-gc check`,
 		RunE: func(cmd *cobra.Command, files []string) error {
 			s, err := o.begin(cmd)

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -46,17 +48,19 @@ A TIME is 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago suc
 				now = now.In(zone)
 			}
 			query := history.Query{Filter: history.ParseFilter(text)}
-			if cmd.Flags().Changed("at") {
-				if query.At, err = history.ParseTime(at, now); err != nil {
-					return fmt.Errorf("--at %w", err)
-				} else if query.At.After(now.Add(time.Minute)) {
-					return fmt.Errorf("--at %s is in the future; it is now %s", query.At.Format(history.TimeLayout), now.Format(history.TimeLayout))
-				}
+			if likeAnAddress.MatchString(query.Text) {
+				return fmt.Errorf("%q is not an address or a subnet; write one such as 10.244.1.17 or 10.244.1.0/24", text)
 			}
-			if cmd.Flags().Changed("since") {
-				if query.Since, err = history.ParseTime(since, now); err != nil {
-					return fmt.Errorf("--since %w", err)
-				}
+			switch flags := cmd.Flags(); {
+			case flags.Changed("at") && flags.Changed("since"):
+				err = errors.New("give --at or --since, not both")
+			case flags.Changed("at"):
+				query.At, err = parsePast("--at", at, now)
+			case flags.Changed("since"):
+				query.Since, err = parsePast("--since", since, now)
+			}
+			if err != nil {
+				return err
 			}
 			s.discover(false)
 			s.warn()
@@ -67,13 +71,29 @@ A TIME is 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago suc
 	f.StringVar(&at, "at", "", "who had it at this `TIME`?")
 	f.StringVar(&since, "since", "", "only holdings that lasted to this `TIME` or later")
 	f.StringVar(&zoneName, "zone", "", "read and show times in this `ZONE`, such as UTC, Europe/Paris or +01:00, and not the node's")
-	cmd.MarkFlagsMutuallyExclusive("at", "since")
 	return cmd
+}
+
+// likeAnAddress matches text that no ID or pod name is likely to start with.
+var likeAnAddress = regexp.MustCompile(`^(\d+(\.\d*){2,}|[[:xdigit:]]*:[[:xdigit:]:.]*)(/\d*)?$`)
+
+func parsePast(flag, text string, now time.Time) (time.Time, error) {
+	t, err := history.ParseTime(text, now)
+	if err != nil {
+		return t, fmt.Errorf("%s %w", flag, err)
+	} else if t.After(now.Add(time.Minute)) {
+		return t, fmt.Errorf("%s %s is in the future; it is now %s", flag, t.Format(history.TimeLayout), now.Format(history.TimeLayout))
+	}
+	return t, nil
 }
 
 func (s *session) showHistory(query history.Query, subject string, zone *time.Location) error {
 	doc := report.NewHistoryDocument(query.At.In(zone))
 	for _, network := range s.node.Networks {
+		if err := network.Store.CheckSideState(); err != nil {
+			s.err = errors.Join(s.err, err)
+			continue
+		}
 		answer, err := history.Ask(s.ctx, network.Store, s.clock, query)
 		s.err = errors.Join(s.err, err)
 		doc.Add(network.Store, answer, zone)
@@ -86,8 +106,11 @@ func (s *session) showHistory(query history.Query, subject string, zone *time.Lo
 	when := query.At.In(zone).Format(history.TimeLayout)
 	switch {
 	case len(doc.Holdings) > 0:
+	case query.At.IsZero() && s.err != nil:
 	case query.At.IsZero():
 		doc.Notes = append(doc.Notes, "the history has no holding that matches")
+	case certain && query.Subnet.IsValid() && len(doc.Nearest) == 0 && !slices.ContainsFunc(s.node.Networks, func(n node.Network) bool { return mayServe(n, query.Subnet) }):
+		doc.Notes = append(doc.Notes, subject+" is in none of this node's ranges, and no log mentions it")
 	case certain && query.Text != "":
 		doc.Notes = append(doc.Notes, subject+" had no address at "+when)
 	case certain:
@@ -105,12 +128,9 @@ func (s *session) showHistory(query history.Query, subject string, zone *time.Lo
 func describeGap(n node.Network, a history.Answer, q history.Query, zone *time.Location) string {
 	from, name := cmp.Or(q.At, q.Since), "network "+string(n.Store.Network())
 	mentioned := len(a.Holdings) > 0 || a.Before != nil || a.After != nil
-	inRanges := slices.ContainsFunc(n.Sets, func(set iprange.Set) bool {
-		return slices.ContainsFunc(set.Ranges, func(r iprange.Range) bool { return r.Subnet.Overlaps(q.Subnet) })
-	})
 	var gaps []string
 	switch {
-	case q.Subnet.IsValid() && len(n.Sets) > 0 && !inRanges && !mentioned:
+	case q.Subnet.IsValid() && !mayServe(n, q.Subnet) && !mentioned:
 		return ""
 	case !q.At.IsZero() && slices.ContainsFunc(a.Holdings, func(h history.Holding) bool { return h.Approximate }):
 		return "nothing saw the end of a holding on " + name + ", so it may have been over by then"
@@ -124,7 +144,14 @@ func describeGap(n node.Network, a history.Answer, q history.Query, zone *time.L
 		gaps = append(gaps, "the log of "+name+" reaches back only to "+a.LogStart.In(zone).Format(history.TimeLayout))
 	}
 	if a.Observed || n.Store.LastAddUnrecorded() || n.Store.Settings() == nil {
-		gaps = append(gaps, "host-local has served "+name+", so a pod that came and went between two runs of the collector is not shown")
+		gaps = append(gaps, "host-local or an admin has made files in "+name+", so a pod that came and went between two runs of the collector is not shown")
 	}
 	return strings.Join(gaps, "; ")
+}
+
+// mayServe reports whether a network has addresses in subnet, or has unknown ranges.
+func mayServe(n node.Network, subnet netip.Prefix) bool {
+	return len(n.Sets) == 0 || slices.ContainsFunc(n.Sets, func(set iprange.Set) bool {
+		return slices.ContainsFunc(set.Ranges, func(r iprange.Range) bool { return r.Subnet.Overlaps(subnet) })
+	})
 }

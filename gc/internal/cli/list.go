@@ -88,6 +88,9 @@ func (s *session) findWithheld(filter history.Filter) []report.Withheld {
 			if e, logged := releases[w.Addr]; logged && strings.HasPrefix(string(e.Owner.ID), string(w.Owner)) {
 				owner, pod = e.Owner.ID, cmp.Or(e.Pod, pod)
 			}
+			if filter.Text == string(node.SetAside) && w.SetAsideFor > 0 {
+				w.State, w.Left = node.SetAside, w.SetAsideFor
+			}
 			if string(w.State) == filter.Text || filter.Matches(w.Addr, owner, pod) {
 				list = append(list, report.Withheld{
 					Network: u.Store.Network(), DataDir: u.Store.DataDir(), Address: w.Addr, State: w.State,

@@ -46,25 +46,35 @@ Each takes effect with the next pod, and is safe to repeat or to interrupt.`,
 				return err
 			}
 			s.discover(true)
-			s.err = s.swapPlugin(args[0]) // trouble with the networks is no concern here
-			return s.end(s.showPlugin())
+			var done string
+			done, s.err = s.swapPlugin(args[0]) // trouble with the networks is no concern here
+			return s.end(s.showPlugin(done))
 		},
 	}
 }
 
-func (s *session) swapPlugin(action string) (err error) {
+// swapPlugin also says what it did.
+func (s *session) swapPlugin(action string) (done string, err error) {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout)
 	defer cancel()
+	var changed bool
 	switch dir := swap.Choose(s.node.BinDirs); action {
 	case "enable":
 		var source string
 		if source, err = swap.FindSource(s.node.BinDirs); err == nil {
-			_, err = dir.Enable(ctx, source, false)
+			changed, err = dir.Enable(ctx, source, false)
 		}
+		done = "put ipam-local in host-local's place; to undo that, run: " + s.placeFlags.Command("plugin disable")
 	case "disable":
-		_, err = dir.Disable(ctx)
+		changed, err = dir.Disable(ctx)
+		done = "took ipam-local out of host-local's place, and put back what was there"
+	default:
+		return "", nil
 	}
-	return err
+	if !changed {
+		done = "nothing to do"
+	}
+	return done, err
 }
 
 // pluginDocument is the output of plugin.
@@ -73,10 +83,17 @@ type pluginDocument struct {
 	swap.Status
 }
 
-func (s *session) showPlugin() error {
+func (s *session) showPlugin(done string) error {
 	status := swap.Inspect(s.ctx, s.node.BinDirs)
 	if s.output == asJSON {
 		return report.WriteIndented(s.stdout, pluginDocument{report.Outcome{Complete: s.err == nil, Errors: errorLines(s.err)}, status})
+	}
+	if s.err != nil { // the error has the advice
+		return nil
+	} else if done != "" {
+		if err := s.println(done); err != nil {
+			return err
+		}
 	}
 	byName := "type host-local: " + describeBinary(status.HostLocal)
 	switch {

@@ -26,6 +26,9 @@ type Ranges struct {
 	Source string
 }
 
+// CooldownRefuses reports whether an ADD can fail because addresses are cooling.
+func (r Ranges) CooldownRefuses() bool { return r.Cooldown > 0 && r.Policy != netconf.BestEffort }
+
 // lastAdd returns what our last ADD noted, if anything.
 func lastAdd(s *store.Store) Ranges {
 	saved, ok := netconf.DecodeSettings(s.Settings())

@@ -66,6 +66,8 @@ type Withheld struct {
 	// NAMESPACE/NAME, may be unknown.
 	Owner store.ContainerID
 	Pod   string
+	// SetAsideFor is how long it stays set aside, even if it is cooling too.
+	SetAsideFor time.Duration
 }
 
 // Measure counts each network, but for one that no config names and that holds nothing.
@@ -165,15 +167,15 @@ func (u *Usage) countWithheld(sets setFinder, taken []netip.Addr) {
 		}
 		return sets.find(a)
 	}
-	sticky, pods := u.Store.StickyAddresses(), map[netip.Addr]string{}
+	sticky, byAddr := u.Store.StickyAddresses(), map[netip.Addr]store.StickyAddress{}
 	for _, s := range sticky {
-		pods[s.Addr] = s.Pod
+		byAddr[s.Addr] = s
 	}
 	for _, stamp := range u.Store.Cooling(u.Ranges.Cooldown).Stamps() {
 		if set := freeIn(stamp.Addr); set != nil {
 			set.Cooling++
 			cooling[stamp.Addr] = true
-			u.Withheld = append(u.Withheld, Withheld{stamp.Addr, Cooling, stamp.Left, stamp.HeldBy, pods[stamp.Addr]})
+			u.Withheld = append(u.Withheld, Withheld{stamp.Addr, Cooling, stamp.Left, stamp.HeldBy, byAddr[stamp.Addr].Pod, byAddr[stamp.Addr].Left})
 		}
 	}
 	for _, s := range sticky {

@@ -54,13 +54,13 @@ func Advice(u node.Usage, flags Flags, now store.Instant) []string {
 			add(s.Used, "in use, and none free: move pods away, or give the node a larger range")
 		}
 	}
-	if u.Counters[eventlog.RefusedCooling] > 0 && u.Ranges.Cooldown > 0 {
+	if u.Counters[eventlog.RefusedCooling] > 0 && u.CooldownRefuses() {
 		churn := history.MeasureChurn(u.Store, now, u.Ranges.Cooldown)
 		if u.HistorySize == 0 {
 			churn.Refused = int(u.Counters[eventlog.RefusedCooling])
 		}
-		if i := slices.IndexFunc(u.Sets, func(s node.SetUsage) bool { return IsTightest(u, s) }); i >= 0 {
-			add(churn.Refused, "ADDs were lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn))
+		if i := slices.IndexFunc(u.Sets, func(s node.SetUsage) bool { return IsTightest(u, s) }); i >= 0 && churn.Refused > 0 {
+			advice = append(advice, Plural(churn.Refused, "ADD")+" lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn))
 		}
 	}
 	return advice

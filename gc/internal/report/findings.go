@@ -126,7 +126,7 @@ func Summary(fs Findings, dryRun bool) string {
 	if fs.Doubt != nil {
 		done = append(done, "freed nothing, as the runtime or the kernel could not be asked")
 	} else if fs.Unseen != nil {
-		done = append(done, "kept all that this process could not have seen")
+		done = append(done, "kept those whose sandboxes cannot be seen from here")
 	}
 	line += "; " + cmp.Or(strings.Join(done, ", "), "nothing to do")
 	if dryRun {

@@ -26,7 +26,7 @@ type Status struct {
 // Status writes how full each network is and what to do next.
 func (st Style) Status(w io.Writer, status Status) error {
 	if len(status.Usage) == 0 {
-		_, err := fmt.Fprintln(w, "no networks found; if the CNI config sets a dataDir, pass it as --data-dir")
+		_, err := fmt.Fprintln(w, "no networks found; either no pod has an address, or the CNI config sets a dataDir, to be passed as --data-dir")
 		return err
 	}
 	leaked := func(c node.Count) cell {
@@ -121,7 +121,7 @@ func totals(u node.Usage) (lines []string) {
 		lines = append(lines, fmt.Sprintf("set aside: %d of the free addresses, for pods that may come back", setAside))
 	}
 	if lost := u.Counters[eventlog.LostDELs]; lost > 0 {
-		lines = append(lines, fmt.Sprintf("healed: %d lost DELs so far, %d of them reclaimed by the plugin", lost, u.Counters[eventlog.Reclaims]))
+		lines = append(lines, fmt.Sprintf("healed: %s so far, %d of them reclaimed by the plugin", Plural(int(lost), "lost DEL"), u.Counters[eventlog.Reclaims]))
 	}
 	var refused []string
 	for _, cause := range eventlog.Refusals() {

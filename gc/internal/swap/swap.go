@@ -65,7 +65,7 @@ func (d Dir) remove(names ...string) (err error) {
 func (d Dir) change(ctx context.Context, do func() error) error {
 	dir, err := os.Open(string(d))
 	if err != nil {
-		return fmt.Errorf("%w; name the runtime's plugin directory with --cni-bin-dir", err)
+		return fmt.Errorf("%w; --cni-bin-dir must name the runtime's plugin directory", err)
 	}
 	defer dir.Close()
 	for unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
