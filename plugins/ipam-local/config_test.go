@@ -83,6 +83,9 @@ func TestBadCallWritesNothing(t *testing.T) {
 	allowed := own.Command()
 	allowed.Env = append(allowed.Env, "CNI_NETNS_OVERRIDE=true")
 	Contains(t, Run(t, allowed).Stdout, "10.0.0.2")
+	own.Verb = Del // as under skel's own check, it releases and then fails
+	refused(t, own, 8, "should not be the same")
+	Equal(t, "reserved", n.Reserved(t), "")
 }
 
 func TestAcceptedConfig(t *testing.T) {

@@ -44,6 +44,18 @@ func (b *bench) target(met bool) string {
 	return " MISSED"
 }
 
+// reinstall replaces each binary by a copy, as an install would make it. The page cache
+// holds a file that the linker has just written in smaller pieces than a copied one,
+// and the same program then takes about 6% longer.
+func (b *bench) reinstall(binaries ...testbed.Binary) {
+	for _, binary := range binaries {
+		data, err := os.ReadFile(binary.Path())
+		testbed.Must(b, err)
+		testbed.Must(b, os.WriteFile(binary.Path()+".copy", data, 0o755))
+		testbed.Must(b, os.Rename(binary.Path()+".copy", binary.Path()))
+	}
+}
+
 func main() {
 	if threads, err := strconv.Atoi(os.Getenv(ballastVar)); err == nil {
 		beBallast(threads)
@@ -54,6 +66,7 @@ func main() {
 		flag.IntVar(&b.rounds, "rounds", 400, "ADD and DEL pairs for each figure")
 		only := flag.String("only", "sizes,cliffs,concurrent,history,scaling,agent,busy,collector", "the parts to run")
 		flag.Parse()
+		b.reinstall(testbed.Floor, testbed.Plugin, testbed.HostLocal)
 		b.netns = testbed.NewNetNS(b)
 		b.netns.Plug() // as under bridge, where ADD also looks up the veth
 		fmt.Printf("%d cores, %s\n", runtime.NumCPU(), runtime.Version())

@@ -78,12 +78,7 @@ func (p Plugin) newRequest(args *skel.CmdArgs) (*request, error) {
 		conf.Policy = netconf.Wait
 	}
 	req := &request{conf: conf, owner: ownerOf(args), pod: netconf.PodInArgs(args.Args), netns: p.Kernel.Identify(args.Netns, ownerOf(args).IfName)}
-	// skel makes this check only after the ADD, and leaves the reservation behind.
-	own := req.netns.Inode != 0 && req.netns.Inode == req.netns.SeenFrom.Net
-	if own && args.NetnsOverride != "1" && !strings.EqualFold(args.NetnsOverride, "true") {
-		return nil, types.NewError(types.ErrInvalidNetNS, "plugin's netns and netns from CNI_NETNS should not be the same", "")
-	}
-	return req, nil
+	return req, refuseOwnNetNS(args, req.netns.Inode != 0 && req.netns.Inode == req.netns.SeenFrom.Net)
 }
 
 // allocate tries under the lock. When something stands in the way, it deals with that

@@ -79,7 +79,7 @@ func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 		return errors.Join(errs...)
 	})
 	if err == nil {
-		return nil
+		return refuseOwnNetNS(args, isOwnNetNS(args.Netns))
 	}
 	if _, absent := os.Lstat(s.Dir()); errors.Is(absent, fs.ErrNotExist) {
 		return nil // no directory and no room to make one: there is nothing to release
