@@ -135,9 +135,11 @@ func (c *Collector) restore(ctx context.Context, report *Report, n *NetworkRepor
 		case err != nil:
 			return Failed, err
 		}
+		if restored, found, _ := tx.Get(f.Addr); found {
+			f.Reservation = restored
+		}
 		if netns, ok := adoptions[f]; ok {
-			restored, _, _ := tx.Get(f.Addr)
-			tx.Adopt(restored, netns, f.Pod)
+			tx.Adopt(f.Reservation, netns, f.Pod)
 		}
 		return Restored, nil
 	}})
@@ -227,7 +229,8 @@ func logChanges(ctx context.Context, n *NetworkReport) {
 	var present []store.Observed
 	for i := range n.Findings {
 		f := &n.Findings[i]
-		if f.Reserved() && f.Junk == nil && (f.Record == nil || f.Record.Adopted) && f.Action != Released && f.Action != TornDown {
+		stands := f.Action == Restored || (f.Reserved() && f.Action != Released && f.Action != TornDown)
+		if stands && f.Junk == nil && (f.Record == nil || f.Record.Adopted) {
 			present = append(present, store.Observed{Reservation: f.Reservation, Pod: f.Pod})
 		}
 	}

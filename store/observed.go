@@ -56,18 +56,20 @@ func appendDifference(events, list, other []byte, kind eventlog.Kind, now Instan
 		}
 		return files
 	}
-	// A pod whose name has only now become known is logged again, with the name.
+	// A pod whose name has only now become known is logged again, with the name. The
+	// mtime does not count, since a file that is restored has a new one.
 	key := func(e eventlog.Event) eventlog.Event {
 		if kind == eventlog.Released || e.Pod.Name == "" {
 			e.Pod = Pod{}
 		}
+		e.Wall = time.Time{}
 		return e
 	}
 	known := map[eventlog.Event]bool{}
 	for _, e := range parse(other) {
 		known[key(e)] = true
 		e.Pod = Pod{}
-		known[e] = true
+		known[key(e)] = true
 	}
 	for _, e := range parse(list) {
 		if !known[key(e)] {

@@ -158,6 +158,18 @@ func TestHistoryWhereHostLocalServes(t *testing.T) {
 	Contains(t, Run(t, n.Collector("history", "10.0.0.2", duringA)).Stdout, "may have been over by then")
 }
 
+func TestRestoreOfHostLocalsFileDoesNotEndTheHolding(t *testing.T) {
+	n, cache := NewNetwork(t, subnet).Using(HostLocal), t.TempDir()
+	ns, a := running(t, n, "a")
+	n.Cache(t, cache, "a", ns.Path, "10.0.0.2")
+	collect := func() string { return Run(t, n.Collector(NewRuntime(t, a).Flag(), "--cni-cache-dir", cache)).String() }
+	collect()
+	Must(t, os.Remove(n.Dir()+"/10.0.0.2"))
+	Contains(t, collect(), "restored 1")
+	collect()
+	Equal(t, "holdings", story(t, n), "a:")
+}
+
 func TestHostileTextInTheHistory(t *testing.T) {
 	n := NewNetwork(t, subnet)
 	add := n.Call(Add, "a", nil)
