@@ -77,8 +77,8 @@ compat: ## Check the exported Go names against those of the release
 	scripts/compat.sh "$(APIDIFF)"
 
 bench: ## Measure against a plugin that stores nothing, and host-local
-	go run ./scripts/bench $(BENCH)
 	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./kubectl-ipam)
+	go run ./scripts/bench $(BENCH)
 
 bench-controller: controller ## Measure the controller against kube-controller-manager (needs root)
 	scripts/e2e-setup.sh
