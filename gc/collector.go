@@ -1,12 +1,15 @@
 package gc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
-	"slices"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/internal/engine"
+	inner "github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -35,8 +38,7 @@ type Collector struct {
 	Runtime Runtime
 	// Clock is the machine's if it is nil.
 	Clock store.Clock
-	// Sleep waits on Clock, and fails if the context ends first. If it is nil,
-	// the collector really sleeps.
+	// Sleep waits on Clock, and fails if the context ends first. If it is nil, the collector really sleeps.
 	Sleep func(context.Context, time.Duration) error
 
 	// Grace and OrphanGrace are the ages below which a reservation is not freed
@@ -51,57 +53,73 @@ type Collector struct {
 	DryRun bool
 	// Progress, if set, is told how far the changes to a network have got.
 	Progress func(network store.Network, done, total int)
-	// Flags go at the end of each ipam-gc command that a reason suggests. Each is one
-	// word for the shell. For this module's commands only.
+	// Flags go at the end of each ipam-gc command that a reason suggests.
+	//
+	// Deprecated: It is a detail of this module's commands, which no longer use it.
 	Flags []string
 }
 
-const defaultLookTimeout = 30 * time.Second
-
-func (c *Collector) now() store.Instant {
-	if c.Clock == nil {
-		return store.SystemClock()()
-	}
-	return c.Clock()
+// Survey judges every reservation and changes nothing.
+func (c *Collector) Survey(ctx context.Context) *Report {
+	return c.run(ctx, (*engine.Collector).Survey)
 }
 
-func (c *Collector) sleep(ctx context.Context, d time.Duration) error {
-	if c.Sleep != nil {
-		return c.Sleep(ctx, d)
+// Collect restores what is missing, frees what has leaked and tears down orphans.
+// It also writes a record for each of host-local's files whose sandbox it finds.
+func (c *Collector) Collect(ctx context.Context) *Report {
+	return c.run(ctx, (*engine.Collector).Collect)
+}
+
+// Release frees addrs whatever their verdict, unless they are in use or evidence
+// is missing; force overrides that. An address that nobody has reserved, or that
+// is reserved in several networks, is an error.
+func (c *Collector) Release(ctx context.Context, addrs []netip.Addr, force bool) *Report {
+	return c.ReleaseSelected(ctx, Selection{Addrs: addrs, Force: force})
+}
+
+func (c *Collector) run(ctx context.Context, work func(*engine.Collector, context.Context) *engine.Report) *Report {
+	if c.Kernel == nil {
+		return &Report{Doubt: errors.New("gc.Collector has no Kernel; set it to kernel.New()")}
 	}
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+	done := work(c.engine(), ctx)
+	advice.Reader{Flags: c.Flags}.AddToReasons(done)
+	report := &Report{Doubt: done.Doubt, Unseen: done.Unseen, inner: done}
+	for i, n := range done.Networks {
+		report.Networks = append(report.Networks, NetworkReport{c.Targets[i], n.Exists, n.Findings})
 	}
+	return report
+}
+
+func (c *Collector) engine() *engine.Collector {
+	e := &engine.Collector{
+		Cache: c.Cache, Kernel: adaptKernel(c), Runtime: adaptRuntime(c.Runtime), Clock: c.Clock, Sleep: c.Sleep,
+		Grace: c.Grace, OrphanGrace: c.OrphanGrace, LockTimeout: c.LockTimeout, LookTimeout: c.LookTimeout,
+		Teardown: c.Teardown, DryRun: c.DryRun, Progress: c.Progress,
+	}
+	for _, t := range c.Targets {
+		e.Targets = append(e.Targets, engine.Target{
+			Store: (*inner.Store)(t.Store), Named: t.Named, Configured: t.Configured, Cooldown: t.Cooldown, Pool: t.Pool,
+		})
+	}
+	if e.Clock == nil {
+		e.Clock = store.SystemClock()
+	}
+	if e.Sleep == nil {
+		e.Sleep = engine.Sleep
+	}
+	return e
 }
 
 // Report is the outcome of a run.
 type Report struct {
 	Networks []NetworkReport
-	// Doubt is set if a witness failed. Nothing is then freed.
+	// Doubt is set if the runtime or the kernel did not answer. Nothing is then freed.
 	Doubt error
-	// Unseen is set if this process could not have seen some sandboxes, because
-	// of where it runs or because a deep look failed. The reservations that this
-	// bears on are unverified, and the others are judged as usual.
+	// Unseen is set if this process could not have seen some sandboxes. The reservations
+	// that this bears on are unverified, and the others are judged as usual.
 	Unseen error
 
-	observations *observations
-	errs         errorList
-	forced       bool
-}
-
-// Complete reports whether every witness could be asked about every reservation.
-func (r *Report) Complete() bool { return r.Doubt == nil && r.Unseen == nil }
-
-// Err gathers all that went wrong. That includes Doubt and Unseen, unless the admin
-// has overruled them.
-func (r *Report) Err() error {
-	if r.forced {
-		return r.errs.err()
-	}
-	return errors.Join(r.Doubt, r.Unseen, r.errs.err())
+	inner *engine.Report
 }
 
 // NetworkReport is the findings in one network, in address order.
@@ -110,61 +128,20 @@ type NetworkReport struct {
 	// Exists is whether the network had a directory.
 	Exists   bool
 	Findings []Finding
-
-	name    store.Network
-	records []*store.Record
-	// changed is when an entry was last made in or removed from the directory.
-	changed time.Time
-	// readWhole is whether every file could be listed.
-	readWhole bool
 }
 
-// Finding is a verdict on a reservation, or a Missing or Conflict finding. For
-// those, Owner is the sandbox that uses the address, if that is known.
-type Finding struct {
-	store.Reservation
-	Pod     store.Pod
-	Age     time.Duration
-	Verdict Verdict
-	Reason  string
-	// Orphan marks a Held address of a sandbox that its runtime has forgotten
-	// and that has no process.
-	Orphan bool
-	// Removable marks an orphan whose whole sandbox a collector's Teardown can remove.
-	Removable bool
-	Action    Action
+// Complete reports whether the runtime and the kernel could be asked about every reservation.
+func (r *Report) Complete() bool { return r.Doubt == nil && r.Unseen == nil }
 
-	// reasonWithoutAdvice is an orphan's Reason, less the advice on how to remove it.
-	reasonWithoutAdvice string
-	provablyDead        bool
-	// skipCooldown is whether no sandbox has had the address in this boot.
-	skipCooldown bool
-	// incomplete is whether evidence about this reservation is missing.
-	incomplete bool
-	// ownNetNS is the netns of a sandbox that is alive, if a look met it.
-	ownNetNS *Namespace
-	// fromRecord is whether a Missing finding rests on a record.
-	fromRecord bool
+// Err gathers all that went wrong. That includes Doubt and Unseen, unless the admin has overruled them.
+func (r *Report) Err() error {
+	current := *cmp.Or(r.inner, new(engine.Report))
+	current.Doubt, current.Unseen = r.Doubt, r.Unseen
+	return current.Err()
 }
 
-// Reserved reports whether f is a verdict on a reservation.
-func (f *Finding) Reserved() bool { return f.Verdict != Missing && f.Verdict != Conflict }
-
-// find returns the verdict on a reservation, or nil.
-func (n *NetworkReport) find(addr netip.Addr) *Finding {
-	i, found := slices.BinarySearchFunc(n.Findings, addr, func(f Finding, a netip.Addr) int { return f.Addr.Compare(a) })
-	if found && n.Findings[i].Reserved() {
-		return &n.Findings[i]
-	}
-	return nil
-}
-
-// each calls visit for every finding of every network.
-func (r *Report) each(visit func(*NetworkReport, *Finding)) {
-	for i := range r.Networks {
-		n := &r.Networks[i]
-		for j := range n.Findings {
-			visit(n, &n.Findings[j])
-		}
-	}
+// Free releases reservations in short batches, keeping any whose file has changed
+// since it was read. One that fails does not stop the others.
+func Free(ctx context.Context, s *store.Store, lockTimeout time.Duration, reservations []store.Reservation) error {
+	return engine.Free(ctx, (*inner.Store)(s), lockTimeout, reservations)
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // Read returns the entries in the directory "results" of each of dirs. With none, it

@@ -5,37 +5,26 @@ package kernel
 
 import (
 	"context"
-	"sync"
+	"net/netip"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/kernel"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// self is the calling thread's directory. /proc/self is the first thread's, which
-// may be inside a sandbox's netns at that moment.
-const self = "/proc/thread-self"
-
 // Host is the machine as this process sees it. It keeps some of what it has read,
 // so make a new one for each run.
-type Host struct {
-	vantage func() store.Vantage
-
-	mu sync.Mutex
-	// pinsIn holds the mount tables of other mount namespaces, once read. An old
-	// table can only make a netns seem to be pinned still.
-	pinsIn map[uint64]pinTable
-	// stalled has the directories in which opening a path has timed out.
-	stalled map[string]bool
-}
+type Host kernel.Host
 
 var _ gc.Inspector = (*Host)(nil)
 
+func (h *Host) inner() *kernel.Host { return (*kernel.Host)(h) }
+
 // New returns the host's view. It makes no system call.
-func New() *Host {
-	return &Host{pinsIn: map[uint64]pinTable{}, stalled: map[string]bool{}, vantage: sync.OnceValue(func() store.Vantage {
-		return store.Vantage{Mount: linkedInode(self + "/ns/mnt"), PID: linkedInode(self + "/ns/pid"), Net: linkedInode(self + "/ns/net")}
-	})}
-}
+func New() *Host { return (*Host)(kernel.New()) }
+
+// Locate implements [gc.Kernel].
+func (h *Host) Locate(was store.NetNS) gc.Sighting { return h.inner().Locate(was) }
 
 // Scan implements [gc.Kernel].
 func (h *Host) Scan(ctx context.Context) ([]gc.Namespace, error) {
@@ -43,15 +32,21 @@ func (h *Host) Scan(ctx context.Context) ([]gc.Namespace, error) {
 	return view.Namespaces, err
 }
 
-// untilDone returns the result of work, or false if ctx ends first. The work is then
-// left running, since a system call on a stalled filesystem cannot be cancelled.
-func untilDone[R lookResult | gc.Sighting](ctx context.Context, work func() R) (result R, finished bool) {
-	done := make(chan R, 1)
-	go func() { done <- work() }()
-	select {
-	case result = <-done:
-		return result, true
-	case <-ctx.Done():
-		return result, false
-	}
+// Look implements [gc.Inspector].
+func (h *Host) Look(ctx context.Context, q gc.Query) (gc.View, error) { return h.inner().Look(ctx, q) }
+
+// CheckPlace implements [gc.Inspector].
+func (h *Host) CheckPlace(runtimePIDs []int) error { return h.inner().CheckPlace(runtimePIDs) }
+
+// Describe implements [gc.Inspector].
+func (h *Host) Describe(found gc.Namespace) (store.NetNS, bool) { return h.inner().Describe(found) }
+
+// Unplug implements [gc.Inspector].
+func (h *Host) Unplug(ns gc.Namespace, addr netip.Addr) error { return h.inner().Unplug(ns, addr) }
+
+// Identify notes what a later proof of a netns's death will need, and gives the netns an ID.
+//
+// Deprecated: It is a detail of this module's commands, which no longer use it.
+func (h *Host) Identify(path string, ifName store.IfName) store.NetNS {
+	return h.inner().Identify(path, ifName)
 }

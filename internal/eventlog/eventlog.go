@@ -150,7 +150,7 @@ func Parse(line []byte) (e Event, whole bool) {
 // Counter names a total that a network keeps, whether or not its history is on.
 type Counter string
 
-// The counters. The first two count reservations, and the others ADDs.
+// The counters. The first two count attachments, and the others ADDs.
 const (
 	// Reclaims counts the LostDELs that the plugin itself freed, in an ADD.
 	Reclaims Counter = "reclaims"
@@ -163,9 +163,13 @@ const (
 	RefusedUnavailable Counter = "unavailable"
 	RefusedBadRequest  Counter = "bad-request"
 	RefusedLockTimeout Counter = "lock-timeout"
+	RefusedNoAnswer    Counter = "no-answer"
 )
 
 // Refusals lists the causes for which an ADD can be refused.
 func Refusals() []Counter {
-	return []Counter{RefusedFull, RefusedCooling, RefusedRepeated, RefusedUnavailable, RefusedBadRequest, RefusedLockTimeout}
+	return []Counter{
+		RefusedFull, RefusedCooling, RefusedRepeated, RefusedUnavailable, RefusedBadRequest,
+		RefusedLockTimeout, RefusedNoAnswer,
+	}
 }

@@ -59,6 +59,24 @@ func ParsePod(fullName string) Pod {
 	return Pod{Name: fullName}
 }
 
+// ChanceOfReturn ranks how likely it is that a later pod has this name. It is 0 for no name and for
+// one that Kubernetes generated, as for a Job or a Deployment, 2 for a StatefulSet's, and otherwise 1.
+func ChanceOfReturn(name string) int {
+	const generatedLength, generatedLetters, longestName = 5, "bcdfghjklmnpqrstvwxz2456789", 63
+	name = ParsePod(name).Name
+	suffix := name[strings.LastIndexByte(name, '-')+1:]
+	if len(name) == longestName { // a long prefix is cut short, with its dash
+		suffix = suffix[max(len(suffix)-generatedLength, 0):]
+	}
+	switch {
+	case name == "", suffix != name && len(suffix) == generatedLength && strings.Trim(suffix, generatedLetters) == "":
+		return 0
+	case suffix != name && len(suffix) < generatedLength && strings.Trim(suffix, "0123456789") == "":
+		return 2
+	}
+	return 1
+}
+
 // IsCRI reports whether id has the form that CRI runtimes and podman use: 64 hex digits.
 func IsCRI(id ContainerID) bool { return len(id) == 64 && isHex(string(id)) }
 

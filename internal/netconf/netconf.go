@@ -5,7 +5,6 @@ package netconf
 import (
 	"cmp"
 	"net/netip"
-	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/link"
 )
 
 // Defaults of the keys that host-local lacks.
@@ -79,9 +79,8 @@ type Settings struct {
 	Sets     []iprange.Set
 	Cooldown time.Duration
 	Policy   Policy
-	// Segment names the wire that the main plugin attaches pods to, or is empty if
-	// that is unknown. Two networks with one Segment are not isolated from each other.
-	Segment string
+	// Link is what the main plugin attaches pods to.
+	Link link.Link
 	Keeping
 }
 
@@ -173,7 +172,7 @@ func Parse(data []byte) (*Config, error) {
 		return nil, err
 	}
 	c := &Config{Location: doc.Location}
-	c.Segment = segmentOf(doc.top)
+	c.Link = linkOf(doc.top)
 	if c.CNIVersion, err = asString("cniVersion", doc.top.get("cniVersion")); err != nil {
 		return nil, err
 	}
@@ -191,25 +190,4 @@ func Parse(data []byte) (*Config, error) {
 		return nil, err
 	}
 	return c, nil
-}
-
-// Routed is the Segment of all networks whose pods the host routes between.
-const Routed = "routed"
-
-// OnParentLink reports whether the pods are attached as macvlan, ipvlan or vlan links.
-func (s Settings) OnParentLink() bool { return strings.HasPrefix(s.Segment, "master=") }
-
-func segmentOf(plugin object) string {
-	var keys []string
-	switch plugin.text("type") {
-	case "ptp", "calico": // the host routes between all their pods
-		return Routed
-	case "bridge":
-		keys = []string{"bridge", "vlan"}
-	case "macvlan", "ipvlan", "vlan":
-		keys = []string{"master", "vlanId"}
-	default:
-		return ""
-	}
-	return strings.ReplaceAll(keys[0]+"="+clip(plugin.get(keys[0]))+","+clip(plugin.get(keys[1])), " ", "_")
 }

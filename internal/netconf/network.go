@@ -221,7 +221,7 @@ func (u Usage) Settings(ipRanges []byte, podCIDRs []netip.Prefix) (Settings, err
 	if err != nil {
 		return Settings{}, err
 	}
-	var c Config
+	c := Config{Settings: Settings{Link: u.Link()}}
 	if c.Sets, err = rangeSets(ipam, object{"ipRanges": ipRanges}, "1.0.0"); err != nil {
 		return Settings{}, err
 	}

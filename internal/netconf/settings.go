@@ -1,20 +1,81 @@
 package netconf
 
 import (
+	"bytes"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/link"
 )
+
+// linkKinds has the word for each kind of link that a network can have.
+var linkKinds = [...]string{link.Routed: "routed", link.Bridge: "bridge", link.Parent: "parent", link.Other: "other"}
+
+// earlierLine parts the settings of one ipam object from those of another, which an earlier ADD brought.
+const earlierLine = "earlier\n"
+
+// mostSaved is how many ipam objects of a network are remembered.
+const mostSaved = 8
+
+// Save returns what the store should keep once s has served an ADD, and saved was there before.
+// A network can have several ipam objects, so it keeps the earlier ones whose ranges s does not overlap.
+func (s Settings) Save(saved []byte) []byte {
+	text := s.Encode()
+	if latest, _, _ := bytes.Cut(saved, []byte(earlierLine)); bytes.Equal(latest, text) {
+		return saved
+	}
+	earlier := slices.DeleteFunc(DecodeSaved(saved), s.Overlaps)
+	for _, other := range earlier[:min(len(earlier), mostSaved-1)] {
+		text = append(append(text, earlierLine...), other.Encode()...)
+	}
+	return text
+}
+
+// Overlaps reports whether the two share an address.
+func (s Settings) Overlaps(other Settings) bool {
+	var spans []iprange.Span
+	for _, set := range other.Sets {
+		for _, r := range set.Ranges {
+			spans = append(spans, r.Span)
+		}
+	}
+	theirs := iprange.Merge(spans)
+	return slices.ContainsFunc(s.Sets, func(set iprange.Set) bool {
+		return slices.ContainsFunc(set.Ranges, func(r iprange.Range) bool { _, ok := theirs.Overlapping(r.Span); return ok })
+	})
+}
+
+// DecodeSaved reads what [Settings.Save] returned. The last ADD's settings come first.
+func DecodeSaved(saved []byte) (all []Settings) {
+	for part := range bytes.SplitSeq(saved, []byte(earlierLine)) {
+		if s, whole := DecodeSettings(part); whole {
+			all = append(all, s)
+		}
+	}
+	return all
+}
+
+// SavedLinks returns the links of all the saved settings.
+func SavedLinks(saved []byte) []link.Link {
+	links := []link.Link{}
+	for _, s := range DecodeSaved(saved) {
+		links = append(links, s.Link)
+	}
+	return links
+}
 
 // Encode renders s as the lines that ADD leaves in the store for reports.
 func (s Settings) Encode() []byte {
-	b := []byte("cooldown " + s.Cooldown.String() + "\npolicy " + string(s.Policy) + "\nhistory " + strconv.FormatInt(s.HistorySize, 10) + "\nsticky " + s.Sticky.String() + "\n")
-	if s.Segment != "" {
-		b = append(b, "segment "+s.Segment+"\n"...)
+	b := []byte("cooldown " + s.Cooldown.String() + "\npolicy " + string(s.Policy) +
+		"\nhistory " + strconv.FormatInt(s.HistorySize, 10) + "\nsticky " + s.Sticky.String() + "\n")
+	if l := s.Link; l.Kind != link.Unknown {
+		name := strings.ReplaceAll(strconv.QuoteToASCII(l.Name), " ", `\x20`)
+		b = append(b, "link "+linkKinds[l.Kind]+" "+name+" "+strconv.Itoa(l.VLAN)+"\n"...)
 	}
 	for _, set := range s.Sets {
 		b = append(b, "set\n"...)
@@ -34,8 +95,9 @@ func (s Settings) Encode() []byte {
 	return b
 }
 
-// DecodeSettings reads what Encode wrote, and reports whether it is whole.
+// DecodeSettings reads the last ADD's settings, and reports whether they are whole.
 func DecodeSettings(data []byte) (Settings, bool) {
+	data, _, _ = bytes.Cut(data, []byte(earlierLine))
 	var (
 		s       = Settings{Keeping: Keeping{HistorySize: eventlog.DefaultSize}} // format 1 has no such line
 		err     error
@@ -52,7 +114,11 @@ func DecodeSettings(data []byte) (Settings, bool) {
 		case len(f) == 2 && f[0] == "history":
 			s.HistorySize, err = strconv.ParseInt(f[1], 10, 64)
 		case len(f) == 2 && f[0] == "segment":
-			s.Segment = f[1]
+			s.Link = linkInFormat2(f[1])
+		case len(f) == 4 && f[0] == "link":
+			s.Link.Kind = link.Kind(max(slices.Index(linkKinds[:], f[1]), 0))
+			s.Link.Name, _ = strconv.Unquote(f[2])
+			s.Link.VLAN, err = strconv.Atoi(f[3])
 		case len(f) == 2 && f[0] == "policy":
 			s.Policy = Policy(f[1])
 		case len(f) == 1 && f[0] == "set":

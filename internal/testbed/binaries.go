@@ -35,9 +35,14 @@ func (b Binary) Path() string { return filepath.Join(BinDir(), string(b)) }
 // Root returns the top of the checkout.
 func Root() string { return os.Getenv(rootVar) }
 
+// binDirVar names a directory of binaries to test in place of the checkout's, such as a release's.
+const binDirVar = "TESTBED_BINARIES"
+
 // BinDir holds every Binary.
 func BinDir() string {
-	if racing() {
+	if dir := os.Getenv(binDirVar); dir != "" {
+		return dir
+	} else if racing() {
 		return filepath.Join(Root(), ".tools", "test-race")
 	}
 	return filepath.Join(Root(), ".tools", "test")
@@ -51,12 +56,18 @@ func racing() bool {
 // build takes turns with the other test packages, of which only the first finds
 // anything to do.
 func build() error {
+	if os.Getenv(binDirVar) != "" && Root() != "" { // as in a virtual machine, which has no Go
+		return nil
+	}
 	goMod, err := exec.Command("go", "env", "GOMOD").Output()
 	if err != nil {
 		return fmt.Errorf("go env GOMOD: %w", err)
 	}
 	if err := errors.Join(os.Setenv(rootVar, filepath.Dir(strings.TrimSpace(string(goMod)))), os.MkdirAll(BinDir(), 0o755)); err != nil {
 		return err
+	}
+	if os.Getenv(binDirVar) != "" {
+		return nil
 	}
 	turn, err := os.Open(BinDir())
 	if err != nil {

@@ -28,6 +28,8 @@ var serial atomic.Int64
 type NetNS struct {
 	t    T
 	Path string
+	// unmounted is whether the netns may live on where its path no longer leads.
+	unmounted atomic.Bool
 }
 
 // NewNetNS makes a netns that is destroyed when the test ends.
@@ -48,8 +50,8 @@ func NewNetNSAt(t T, path string) *NetNS {
 func TryNetNS(t T) (*NetNS, error) { return tryNetNSAt(t, fmt.Sprint(pinDir, "/cni-", serial.Add(1))) }
 
 func tryNetNSAt(t T, path string) (*NetNS, error) {
-	n := &NetNS{t, path}
-	t.Cleanup(func() { n.end() })
+	n := &NetNS{t: t, Path: path}
+	t.Cleanup(n.cleanUp)
 	if err := os.WriteFile(path, nil, 0o444); err != nil {
 		return nil, err
 	}
@@ -87,7 +89,11 @@ func (n *NetNS) TryDo(do func() error) error {
 func (n *NetNS) Do(do func() error) { n.t.Helper(); Must(n.t, n.TryDo(do)) }
 
 // Unmount leaves a plain file at the path.
-func (n *NetNS) Unmount() { n.t.Helper(); Must(n.t, unix.Unmount(n.Path, unix.MNT_DETACH)) }
+func (n *NetNS) Unmount() {
+	n.t.Helper()
+	n.unmounted.Store(true)
+	Must(n.t, unix.Unmount(n.Path, unix.MNT_DETACH))
+}
 
 // Unpin removes the path. The netns lives on if something else holds it.
 func (n *NetNS) Unpin() { n.t.Helper(); n.Unmount(); Must(n.t, os.Remove(n.Path)) }
@@ -95,6 +101,19 @@ func (n *NetNS) Unpin() { n.t.Helper(); n.Unmount(); Must(n.t, os.Remove(n.Path)
 // Destroy ends the sandbox with no DEL, and returns once the kernel has let go of the
 // netns. A socket that was closed in it keeps it for some milliseconds more.
 func (n *NetNS) Destroy() { AwaitDeath(n.end()) }
+
+// DestroyAll is Destroy for many, which the kernel ends far faster together than one by one.
+func DestroyAll(all []*NetNS) {
+	var ids []int
+	for _, n := range all {
+		ids = append(ids, n.NSID())
+		_, _ = unix.Unmount(n.Path, unix.MNT_DETACH), os.Remove(n.Path) // some may have ended already
+	}
+	for _, id := range ids {
+		AwaitDeath(id)
+	}
+	awaitRCU()
+}
 
 // AwaitDeath waits until no netns has the ID, for at most two seconds, since a test
 // may be keeping the netns alive on purpose.
@@ -121,6 +140,26 @@ func (n *NetNS) NSID() int {
 		return -1
 	}
 	return id
+}
+
+// cleanUp leaves no address behind for the next test's ADD to find.
+func (n *NetNS) cleanUp() {
+	_ = n.TryDo(func() error { // the test may have destroyed it
+		eth0, err := netlink.LinkByName("eth0")
+		if err == nil && eth0.Type() != "veth" {
+			err = netlink.LinkDel(eth0)
+		}
+		return err
+	})
+	if n.end(); n.unmounted.Load() {
+		awaitRCU()
+	}
+}
+
+// awaitRCU outwaits a closed socket, which keeps its netns for an RCU period. Removing a link waits for one.
+func awaitRCU() {
+	barrier := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: fmt.Sprint("wait", serial.Add(1))}}
+	_, _ = netlink.LinkAdd(barrier), netlink.LinkDel(barrier)
 }
 
 // end removes the veths itself, since the kernel would do that only some time later.
@@ -279,4 +318,37 @@ func (p Process) NetNS() string { return "/proc/" + strconv.Itoa(p.PID()) + "/ns
 func (p Process) Kill() {
 	_ = p.cmd.Process.Kill() // it may be dead already
 	_ = p.cmd.Wait()
+}
+
+// TryUnpin is Unpin for a netns that may have lost its pin already.
+func (n *NetNS) TryUnpin() {
+	if _, err := os.Stat(n.Path); err == nil {
+		n.Unpin()
+	}
+}
+
+// Watch keeps the netns alive by a socket, through which addrs reads its IPv4 addresses.
+// end removes its eth0 and lets it die.
+func (n *NetNS) Watch() (addrs func() []string, end func()) {
+	n.t.Helper()
+	var inside *netlink.Handle
+	n.Do(func() (err error) { inside, err = netlink.NewHandle(unix.NETLINK_ROUTE); return err })
+	id := n.NSID()
+	end = sync.OnceFunc(func() {
+		if eth0, err := inside.LinkByName("eth0"); err == nil {
+			Must(n.t, inside.LinkDel(eth0))
+		}
+		inside.Close()
+		n.end()
+		AwaitDeath(id)
+	})
+	n.t.Cleanup(end)
+	return func() (texts []string) {
+		list, err := inside.AddrList(nil, netlink.FAMILY_V4)
+		Must(n.t, err)
+		for _, a := range list {
+			texts = append(texts, a.IP.String())
+		}
+		return texts
+	}, end
 }

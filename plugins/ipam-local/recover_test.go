@@ -41,7 +41,7 @@ func TestRequestedAddressThatIsInUseWithNoFile(t *testing.T) {
 	n.Add(t, "first", nil)
 	squatter := NewNetNS(t)
 	squatter.Plug("10.0.0.5")
-	refused(t, asking(n.Call(Add, "new", nil), "10.0.0.5"), 999, "another sandbox has it on an interface")
+	refused(t, asking(n.Call(Add, "new", nil), "10.0.0.5"), 999, "it has no file, but the address is on an interface in")
 	squatter.Destroy()
 	Equal(t, "address", asking(n.Call(Add, "new", nil), "10.0.0.5").Must(t).Addrs, "10.0.0.5")
 }
@@ -57,10 +57,10 @@ func TestAllStateRemovedUnderRunningPods(t *testing.T) {
 	Must(t, os.RemoveAll(n.DataDir))
 
 	Equal(t, "addresses", n.Add(t, "a", nil)+" "+n.Add(t, "b", nil), "10.0.0.5 10.0.0.6")
-	refused(t, n.Call(Add, "c", nil), 999, "2 used, 0 cooling, 3 on a sandbox's interface with no file")
+	refused(t, n.Call(Add, "c", nil), 999, "2 used, 0 cooling, 3 in use with no file")
 	onVeth.Destroy()
 	Equal(t, "once one has ended", n.Add(t, "c", nil), "10.0.0.2")
-	refused(t, n.Call(Add, "d", nil), 999, "2 on a sandbox's interface")
+	refused(t, n.Call(Add, "d", nil), 999, "2 in use with no file")
 }
 
 func TestRenamedNetwork(t *testing.T) {
@@ -141,8 +141,8 @@ func TestWalkThatFailedIsMadeAgain(t *testing.T) {
 		}
 		return Fault{}
 	})
-	Contains(t, failed.String(), "10.0.0.2")
-	Equal(t, "address", n.Add(t, "b", nil), "10.0.0.4")
+	Contains(t, failed.String(), "exit 1", `"code": 11`, "input/output error")
+	Equal(t, "addresses", n.Add(t, "a", nil)+" "+n.Add(t, "b", nil), "10.0.0.2 10.0.0.4")
 }
 
 // Even root may not look into some processes, and a rootless runtime may look into few.

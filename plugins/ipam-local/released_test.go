@@ -11,8 +11,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/internal/store"
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
-	"github.com/ipamlocal/ipam-local/store"
+	public "github.com/ipamlocal/ipam-local/store"
 )
 
 // unpack fills a new data directory from a sample. The samples are archives because
@@ -115,7 +116,8 @@ func TestStoreV2(t *testing.T) {
 	s = s.With(store.Options{Sticky: time.Hour})
 	Equal(t, "cooling", fmt.Sprint(s.Cooling(time.Hour).LastHeldUnderName(store.Pod{Namespace: "default", Name: "ended"})), "[10.0.0.4]")
 	Equal(t, "set aside", s.StickyAddresses()[1].Pod, "default/ended")
-	Must(t, s.Update(t.Context(), time.Minute, func(tx *store.Tx) error {
+	Must(t, (*public.Store)(s).Update(t.Context(), time.Minute, func(tx *public.Tx) error {
+		//nolint:staticcheck // only this deprecated method still reads the file
 		Equal(t, "occupied", fmt.Sprint(tx.Occupied()), "[10.0.0.9]")
 		return nil
 	}))

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/testbed"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 func (b *bench) history() {

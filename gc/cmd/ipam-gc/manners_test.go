@@ -143,9 +143,11 @@ func TestStatusOfAFullRange(t *testing.T) {
 	// Either plugin may be installed under the name that this config has.
 	Must(t, os.WriteFile(configs+"/10-net.conf", []byte(n.Using(HostLocal).Config()), 0o600))
 	status := func() string { return Run(t, n.Collector("status", "--no-runtime", "--cni-conf-dir", configs)).Stdout }
-	running(t, n, "a")
+	ns, _ := running(t, n, "a")
 	Contains(t, status(), "cooldown 1h0m0s", "next: 1 in use, and none free")
 	n.Del(t, "a")
+	Contains(t, status(), "in use with no file: 1 of the used addresses (10.0.0.2: the address is on an interface")
+	ns.Destroy()
 	Contains(t, status(), "next: 1 cooling: the first is free in ")
 
 	n.Using(HostLocal).Add(t, "b", nil)

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/internal/kernel"
 )
 
 // The variables that the agent's pod sets.

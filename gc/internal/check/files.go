@@ -18,8 +18,8 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Problem is one thing that is wrong. The fields are documented output.

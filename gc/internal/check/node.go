@@ -10,13 +10,14 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/ident"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // collectorPeriod is how long a node may go without a collection. The timer and the
@@ -26,13 +27,13 @@ const collectorPeriod = 15 * time.Minute
 // Facts is what has been learnt of a node.
 type Facts struct {
 	*node.Node
-	Report *gc.Report
+	Report *engine.Report
 	Plugin swap.Status
 	// NoRuntime is whether the kernel's evidence was used alone.
 	NoRuntime bool
 	Now       store.Instant
-	// Flags go at the end of each command that a remedy suggests.
-	Flags report.Flags
+	// Reader is who will type the commands that remedies suggest.
+	Reader advice.Reader
 	// MaxPods is kubelet's limit, or 0 if that is unknown.
 	MaxPods int
 }
@@ -63,7 +64,7 @@ func (r *Result) resolvConfs(f Facts) {
 
 func (r *Result) plugin(f Facts) {
 	if f.Plugin.Drifted() {
-		r.fail(Problem{Message: "something has put stock back at " + f.Plugin.HostLocal.Path + ", where ipam-local was", Remedy: "run: " + f.Flags.Command("plugin enable")})
+		r.fail(Problem{Message: "something has put stock back at " + f.Plugin.HostLocal.Path + ", where ipam-local was", Remedy: "run: " + f.Reader.Command("plugin enable")})
 	}
 	for _, c := range f.Configs {
 		binary := f.Plugin.HostLocal
@@ -76,9 +77,9 @@ func (r *Result) plugin(f Facts) {
 		case binary.Kind == swap.Absent && c.Ours:
 			r.fail(Problem{c.File, c.Key + "ipam.type", "the runtime's plugin directory has no ipam-local, so no pod can start", "run: " + LinkCommand(f.BinDirs)})
 		case binary.Kind == swap.Absent:
-			r.fail(Problem{c.File, c.Key + "ipam.type", "there is no " + binary.Path + ", so no pod can start", "run: " + f.Flags.Command("plugin enable")})
+			r.fail(Problem{c.File, c.Key + "ipam.type", "there is no " + binary.Path + ", so no pod can start", "run: " + f.Reader.Command("plugin enable")})
 		case binary.Kind == swap.Stock && len(ignored) > 0:
-			r.fail(Problem{c.File, c.Key + "ipam", "stock host-local serves this config, and does not know " + strings.Join(ignored, ", "), "run: " + f.Flags.Command("plugin enable")})
+			r.fail(Problem{c.File, c.Key + "ipam", "stock host-local serves this config, and does not know " + strings.Join(ignored, ", "), "run: " + f.Reader.Command("plugin enable")})
 		default:
 			r.pass(fmt.Sprintf("network %s is served by %s, version %s, at %s", c.Network, binary.Kind, binary.Version, binary.Path))
 		}
@@ -126,9 +127,9 @@ func (r *Result) room(f Facts, u node.Usage) {
 		name, pods := fmt.Sprintf("range set %s of network %s", set, u.Store.Network()), set.Used-set.Leaked
 		switch {
 		case set.Leaked > 0 && set.Free.Sign() == 0:
-			r.fail(Problem{Message: fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked), Remedy: "run: " + f.Flags.Command()})
+			r.fail(Problem{Message: fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked), Remedy: "run: " + f.Reader.Command()})
 		case float64(pods) >= capacity:
-			r.fail(Problem{Message: name + " is full", Remedy: "see what holds it with: " + f.Flags.Command("status") + "; or give the node a larger range"})
+			r.fail(Problem{Message: name + " is full", Remedy: "see what holds it with: " + f.Reader.Command("status") + "; or give the node a larger range"})
 		case u.Configured && float64(f.MaxPods) > capacity:
 			r.fail(Problem{Message: fmt.Sprintf("%s has %.0f addresses, and kubelet may start %d pods", name, capacity, f.MaxPods), Remedy: "lower kubelet's maxPods, or give the node a larger range"})
 		case !u.CooldownRefuses():

@@ -11,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/agent"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 // agentRun is the hidden command that the agent starts for each run.
@@ -91,7 +91,7 @@ func agentRunCommand(o *options) *cobra.Command {
 				pluginErr = errors.Join(pluginErr, s.println(done))
 			}
 			progress := showProgress(s.stderr, false)
-			s.collect((*gc.Collector).Collect, progress)
+			s.collect((*engine.Collector).Collect, progress)
 			progress.stop()
 			s.warn()
 			s.err = errors.Join(s.err, pluginErr)

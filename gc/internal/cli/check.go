@@ -8,10 +8,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 func checkCommand(o *options) *cobra.Command {
@@ -50,7 +50,7 @@ func (s *session) checkNode(result *check.Result) {
 	s.discover(true)
 	found := s.err
 	progress := showProgress(s.stderr, false)
-	s.collect((*gc.Collector).Survey, progress)
+	s.collect((*engine.Collector).Survey, progress)
 	progress.stop()
 	if s.report.Complete() {
 		found = s.err
@@ -58,7 +58,7 @@ func (s *session) checkNode(result *check.Result) {
 	s.err = found // a missing witness is one of the problems
 	result.Node(check.Facts{
 		Node: s.node, Report: s.report, Plugin: swap.Inspect(s.ctx, s.node.BinDirs), NoRuntime: s.kernelOnly(),
-		Now: s.clock(), Flags: s.placeFlags, MaxPods: check.MaxPods(),
+		Now: s.clock(), Reader: s.reader, MaxPods: check.MaxPods(),
 	})
 }
 

@@ -12,12 +12,12 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/ipamlocal/ipam-local/gc/cri"
+	"github.com/ipamlocal/ipam-local/gc/internal/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // format is the value of --output.
@@ -47,8 +47,8 @@ type options struct {
 
 	// The rest is set by check.
 	runtime *cri.Runtimes
-	// placeFlags are the flags that were given and that say where things are.
-	placeFlags report.Flags
+	// reader has the flags that were given and that say where things are.
+	reader advice.Reader
 	// given has the names of all the flags that were given.
 	given map[string]bool
 }
@@ -115,7 +115,7 @@ func (o *options) noteGiven(flags *pflag.FlagSet) {
 		o.given[f.Name] = true
 		if strings.HasSuffix(f.Name, "-dir") || strings.Contains(f.Name, "runtime") {
 			for _, arg := range asArguments(f) {
-				o.placeFlags = append(o.placeFlags, ident.ShellWord(arg))
+				o.reader.Flags = append(o.reader.Flags, ident.ShellWord(arg))
 			}
 		}
 	})

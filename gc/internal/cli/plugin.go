@@ -9,10 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 func pluginCommand(o *options) *cobra.Command {
@@ -39,7 +39,7 @@ Each takes effect with the next pod, and is safe to repeat or to interrupt.`,
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if args[0] == "dependents" {
-				return o.examine(cmd, (*gc.Collector).Survey, (*session).showDependents)
+				return o.examine(cmd, (*engine.Collector).Survey, (*session).showDependents)
 			}
 			s, err := o.begin(cmd)
 			if err != nil {
@@ -64,7 +64,7 @@ func (s *session) swapPlugin(action string) (done string, err error) {
 		if source, err = swap.FindSource(s.node.BinDirs); err == nil {
 			changed, err = dir.Enable(ctx, source, false)
 		}
-		done = "put ipam-local in host-local's place; to undo that, run: " + s.placeFlags.Command("plugin disable")
+		done = "put ipam-local in host-local's place; to undo that, run: " + s.reader.Command("plugin disable")
 	case "disable":
 		changed, err = dir.Disable(ctx)
 		done = "took ipam-local out of host-local's place, and put back what was there"
@@ -98,7 +98,7 @@ func (s *session) showPlugin(done string) error {
 	byName := "type host-local: " + describeBinary(status.HostLocal)
 	switch {
 	case status.Drifted():
-		byName += "; something has put it back in ipam-local's place; run: " + s.placeFlags.Command("plugin enable")
+		byName += "; something has put it back in ipam-local's place; run: " + s.reader.Command("plugin enable")
 	case status.ByAgent:
 		byName += ", kept there by the agent"
 	}

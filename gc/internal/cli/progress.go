@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 const (

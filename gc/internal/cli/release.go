@@ -8,9 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 func releaseCommand(o *options) *cobra.Command {
@@ -42,9 +42,9 @@ needs no CRI runtime.`,
 			} else if many && o.teardown {
 				return errors.New("--teardown takes only addresses, because a pod that is starting has no process either")
 			}
-			release := func(c *gc.Collector, ctx context.Context) *gc.Report { return c.ReleaseSelected(ctx, selection) }
+			release := func(c *engine.Collector, ctx context.Context) *engine.Report { return c.Release(ctx, selection) }
 			return o.examine(cmd, release, func(s *session) error {
-				asked := report.Findings{Report: s.report, Wanted: func(f *gc.Finding) bool { return f.Action != "" || slices.Contains(selection.Addrs, f.Addr) }}
+				asked := report.Findings{Report: s.report, Wanted: func(f *engine.Finding) bool { return f.Action != "" || slices.Contains(selection.Addrs, f.Addr) }}
 				if s.output == asJSON {
 					return report.WriteJSON(s.stdout, s.outcome(), asked, s.dryRun)
 				} else if verdicts, _ := asked.Tally(); len(verdicts) == 0 && s.err == nil {
@@ -60,19 +60,19 @@ needs no CRI runtime.`,
 	return cmd
 }
 
-func parseSelection(args []string) (s gc.Selection, err error) {
+func parseSelection(args []string) (s engine.Selection, err error) {
 	if len(args) == 0 {
 		return s, errors.New("name at least one address, subnet or verdict to release")
 	}
 	for _, arg := range args {
-		switch subnet, verdict := history.ParseFilter(arg).Subnet, gc.Verdict(arg); {
+		switch subnet, verdict := history.ParseFilter(arg).Subnet, engine.Verdict(arg); {
 		case subnet.IsSingleIP():
 			if !slices.Contains(s.Addrs, subnet.Addr()) {
 				s.Addrs = append(s.Addrs, subnet.Addr())
 			}
 		case subnet.IsValid():
 			s.Subnets = append(s.Subnets, subnet)
-		case slices.Contains([]gc.Verdict{gc.Leaked, gc.Foreign, gc.Unverified, gc.Held}, verdict):
+		case slices.Contains([]engine.Verdict{engine.Leaked, engine.Foreign, engine.Unverified, engine.Held}, verdict):
 			s.Verdicts = append(s.Verdicts, verdict)
 		default:
 			return s, fmt.Errorf("%q is not an address, a subnet, or one of leaked, foreign, unverified and held; ipam-gc list finds the address of an ID or a pod", arg)

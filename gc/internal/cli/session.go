@@ -11,12 +11,12 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/teardown"
-	"github.com/ipamlocal/ipam-local/gc/kernel"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // session is one command's look at the node.
@@ -27,7 +27,7 @@ type session struct {
 	style          report.Style
 	clock          store.Clock
 	node           *node.Node
-	report         *gc.Report
+	report         *engine.Report
 	// runtimeAbsent is whether the host turned out to have no CRI runtime.
 	runtimeAbsent bool
 	// err is all that has gone wrong so far.
@@ -36,7 +36,7 @@ type session struct {
 
 // begin checks the flags. Its error is wrong usage.
 func (o *options) begin(cmd *cobra.Command) (*session, error) {
-	s := &session{options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), clock: store.SystemClock(), report: new(gc.Report)}
+	s := &session{options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), clock: store.SystemClock(), report: new(engine.Report)}
 	s.style.Terminal = isTerminal(s.stdout)
 	s.style.Colour = s.style.Terminal && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
 	return s, o.check(cmd.Flags())
@@ -57,7 +57,7 @@ func (s *session) discover(askRuntime bool) {
 }
 
 // work is what a command asks of the collector.
-type work func(*gc.Collector, context.Context) *gc.Report
+type work func(*engine.Collector, context.Context) *engine.Report
 
 // examine finds the node's networks, runs do on them and hands the outcome to show.
 func (o *options) examine(cmd *cobra.Command, do work, show func(*session) error) error {
@@ -77,13 +77,13 @@ func (s *session) collect(do work, progress *progress) {
 	if s.err != nil && len(s.node.Networks) == 0 {
 		return // a wrong path or name is the whole story
 	}
-	collector := &gc.Collector{
+	collector := &engine.Collector{
 		Targets: s.node.Targets(), Cache: s.node.Cache, Kernel: kernel.New(), Clock: s.clock,
 		Grace: s.grace, OrphanGrace: s.orphanGrace, LockTimeout: s.timeout, LookTimeout: s.timeout,
-		DryRun: s.dryRun, Progress: progress.changed, Flags: s.placeFlags,
+		DryRun: s.dryRun, Progress: progress.changed,
 		Sleep: func(ctx context.Context, d time.Duration) error {
 			progress.set("waiting for any CNI call in flight, to look again")
-			return sleep(ctx, d)
+			return engine.Sleep(ctx, d)
 		},
 	}
 	s.runtimeAbsent = !s.noRuntime && s.node.Runtime.Name == "" && s.runtime.Absent(s.ctx) && !s.node.ShowsKubernetes(s.ctx)
@@ -94,6 +94,7 @@ func (s *session) collect(do work, progress *progress) {
 		collector.Teardown = teardown.Replayer{BinDirs: s.node.BinDirs, Timeout: s.timeout, Stderr: s.stderr}.Sandbox
 	}
 	s.report = do(collector, s.ctx)
+	s.reader.AddToReasons(s.report)
 	s.err = errors.Join(s.err, s.report.Err(), s.ctx.Err())
 }
 
@@ -139,13 +140,4 @@ func (s *session) noteAbsentRuntime() error {
 func isTerminal(w io.Writer) bool {
 	f, ok := w.(*os.File)
 	return ok && term.IsTerminal(int(f.Fd()))
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

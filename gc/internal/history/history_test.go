@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 func TestParseTime(t *testing.T) {

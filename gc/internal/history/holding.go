@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // Holding is the time during which one owner had one address reserved.

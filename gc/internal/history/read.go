@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // The positions of the fields by which a line is picked, before it is parsed.

@@ -9,11 +9,11 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
+	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Config is a user of host-local's files in a CNI config file.
@@ -123,7 +123,7 @@ const kubeletPods = "/var/lib/kubelet/pods"
 // ShowsKubernetes reports whether anything on the node tells of a Kubernetes pod. A
 // missing CRI socket is then a runtime that is down, and not a host without one.
 func (n *Node) ShowsKubernetes(ctx context.Context) bool {
-	if pods, _ := os.ReadDir(kubeletPods); len(pods) > 0 || slices.ContainsFunc(n.Cache, func(e gc.CacheEntry) bool { return e.Pod.Namespace != "" }) {
+	if pods, _ := os.ReadDir(kubeletPods); len(pods) > 0 || slices.ContainsFunc(n.Cache, func(e engine.CacheEntry) bool { return e.Pod.Namespace != "" }) {
 		return true
 	}
 	return slices.ContainsFunc(n.Networks, func(network Network) bool {

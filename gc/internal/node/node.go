@@ -12,16 +12,17 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
-	"github.com/ipamlocal/ipam-local/gc/cri"
+	"github.com/ipamlocal/ipam-local/gc/internal/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // Search says where to look. A field that is set overrides what the runtime, the
@@ -42,7 +43,7 @@ type Node struct {
 	Configs  []Config
 	// ConfFiles are all the config files that were read, and ConfDirs where they were sought.
 	ConfFiles, ConfDirs []string
-	Cache               []gc.CacheEntry
+	Cache               []engine.CacheEntry
 	// BinDirs are where the runtime looks for plugins, as far as is known, in its order.
 	BinDirs []string
 	Runtime cri.Info
@@ -52,15 +53,15 @@ type Node struct {
 
 // Network is a target, with its ranges if they could be found.
 type Network struct {
-	gc.Target
+	engine.Target
 	Ranges
 	// InConfig is whether a config file on the node names it.
 	InConfig bool
 }
 
 // Targets returns the networks as a collector takes them.
-func (n *Node) Targets() []gc.Target {
-	targets := make([]gc.Target, len(n.Networks))
+func (n *Node) Targets() []engine.Target {
+	targets := make([]engine.Target, len(n.Networks))
 	for i, network := range n.Networks {
 		targets[i] = network.Target
 	}
@@ -80,7 +81,7 @@ type discovery struct {
 	configs map[place][]Config
 	// cached has one entry for each network. One whose data directory is a guess is
 	// under the directory "".
-	cached map[place]*gc.CacheEntry
+	cached map[place]*engine.CacheEntry
 	// unmade has, for each data directory, the networks that belong in it for certain.
 	unmade map[string][]store.Network
 	// enabled is whether ipam-local is in host-local's place.
@@ -96,7 +97,7 @@ func Discover(search Search) (*Node, error) {
 	node.Cache, err = cnicache.Read(cacheDirs...)
 	errs := []error{err}
 
-	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{}, cached: map[place]*gc.CacheEntry{}, unmade: map[string][]store.Network{}}
+	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{}, cached: map[place]*engine.CacheEntry{}, unmade: map[string][]store.Network{}}
 	d.enabled = swap.Enabled(node.BinDirs)
 	dataDirs := d.index(node)
 	var known []store.Network
@@ -196,15 +197,28 @@ func (d discovery) describe(s *store.Store) Network {
 	if ranges.Source == "" {
 		options.HistorySize = eventlog.DefaultSize
 	}
-	target := gc.Target{
+	target := engine.Target{
 		Store: s.With(options), Named: slices.Contains(d.Networks, at.network),
 		Configured: slices.ContainsFunc(configs, func(c Config) bool { return c.Active }),
 		Cooldown:   max(ranges.Cooldown, last.Cooldown, netconf.DefaultCooldown),
 	}
+	target.Links = linksOf(s, configs, ranges)
 	if len(ranges.Sets) > 0 {
 		target.Pool = iprange.Sets(ranges.Sets)
 	}
 	return Network{target, ranges, len(configs) > 0}
+}
+
+// linksOf returns every link that a network's pods may be on: by its configs, and by its last ADDs.
+func linksOf(s *store.Store, configs []Config, ranges Ranges) []link.Link {
+	links := netconf.SavedLinks(s.Settings())
+	for _, c := range configs {
+		links = append(links, c.Link())
+	}
+	if ranges.Source != "" {
+		links = append(links, ranges.Link)
+	}
+	return links
 }
 
 // directories gives all the paths of one directory one name: the first that was seen.

@@ -7,10 +7,10 @@ import (
 	"sort"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // The defaults of --grace and --orphan-grace.
@@ -26,14 +26,16 @@ type Usage struct {
 	// Outside is the reservations that no range set would hand out today.
 	Outside Count
 	// Verdicts counts the findings that the run left standing.
-	Verdicts map[gc.Verdict]int
+	Verdicts map[engine.Verdict]int
 	// Orphans counts reservations. Removable of them can be torn down by the flag.
 	Orphans, Removable int
 	// NewLeaks and NewOrphans count the leaked and the removable that the default graces would keep.
 	NewLeaks, NewOrphans int
 	// Withheld is the free addresses that are cooling, and then those that are set aside.
 	Withheld []Withheld
-	Counters map[eventlog.Counter]uint64
+	// Unreserved is the addresses of the range sets that are in use with no file.
+	Unreserved []engine.Unreserved
+	Counters   map[eventlog.Counter]uint64
 }
 
 // Count is a number of reservations, and how many of them have leaked.
@@ -46,6 +48,8 @@ type SetUsage struct {
 	Count
 	Capacity, Free    *big.Int
 	Cooling, SetAside int
+	// Unreserved of the used addresses have no file.
+	Unreserved int
 }
 
 // State is why an address with no file is not the next to be given.
@@ -72,10 +76,10 @@ type Withheld struct {
 
 // Measure counts each network, but for one that no config names and that holds nothing.
 // The report must be of this node's targets.
-func (n *Node) Measure(report *gc.Report) []Usage {
+func (n *Node) Measure(report *engine.Report) []Usage {
 	var all []Usage
 	for i, r := range report.Networks {
-		u := measure(n.Networks[i], r.Findings)
+		u := measure(n.Networks[i], r)
 		if len(r.Findings)+len(u.Withheld) > 0 || u.Named || u.Configured || (r.Exists && u.InConfig) {
 			all = append(all, u)
 		}
@@ -112,19 +116,20 @@ func (f setFinder) find(a netip.Addr) *SetUsage {
 	return f[i].set
 }
 
-func measure(network Network, findings []gc.Finding) Usage {
-	u := Usage{Network: network, Verdicts: map[gc.Verdict]int{}, Counters: network.Store.Counters()}
+func measure(network Network, report engine.NetworkReport) Usage {
+	u := Usage{Network: network, Verdicts: map[engine.Verdict]int{}, Counters: network.Store.Counters()}
 	for _, set := range network.Sets {
 		u.Sets = append(u.Sets, SetUsage{Set: set, Capacity: capacity(set)})
 	}
 	sets := newSetFinder(u.Sets)
 	var taken []netip.Addr
-	for _, f := range findings {
-		if f.Action == gc.Released || f.Action == gc.TornDown {
+	restored := map[netip.Addr]bool{}
+	for _, f := range report.Findings {
+		if f.Action == engine.Released || f.Action == engine.TornDown {
 			continue
 		}
-		if f.Action == gc.Restored {
-			f.Verdict = gc.Live
+		if f.Action == engine.Restored {
+			f.Verdict, restored[f.Addr] = engine.Live, true
 		}
 		u.Verdicts[f.Verdict]++
 		if f.Orphan {
@@ -135,7 +140,7 @@ func measure(network Network, findings []gc.Finding) Usage {
 		}
 		if f.Removable && f.Age < DefaultOrphanGrace {
 			u.NewOrphans++
-		} else if f.Verdict == gc.Leaked && f.Age < DefaultGrace {
+		} else if f.Verdict == engine.Leaked && f.Age < DefaultGrace {
 			u.NewLeaks++
 		}
 		if !f.Reserved() {
@@ -147,10 +152,17 @@ func measure(network Network, findings []gc.Finding) Usage {
 			count = &set.Count
 		}
 		count.Used++
-		if f.Verdict == gc.Leaked {
+		if f.Verdict == engine.Leaked {
 			count.Leaked++
 		}
 	}
+	for _, inUse := range report.Unreserved {
+		if set := sets.find(inUse.Addr); set != nil && !restored[inUse.Addr] {
+			set.Used, set.Unreserved, taken = set.Used+1, set.Unreserved+1, append(taken, inUse.Addr)
+			u.Unreserved = append(u.Unreserved, inUse)
+		}
+	}
+	slices.SortFunc(taken, netip.Addr.Compare)
 	u.countWithheld(sets, taken)
 	for i, s := range u.Sets {
 		u.Sets[i].Free = new(big.Int).Sub(s.Capacity, big.NewInt(int64(s.Used+s.Cooling)))

@@ -5,52 +5,44 @@ import (
 	"math"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
-// Flags are those of this run that say where things are. Each is one word for the shell.
-type Flags []string
-
-// Command returns an ipam-gc command that finds what this run found.
-func (f Flags) Command(words ...string) string {
-	return strings.Join(slices.Concat([]string{"ipam-gc"}, words, f), " ")
-}
-
 // Advice returns what an admin should do next about a network.
-func Advice(u node.Usage, flags Flags, now store.Instant) []string {
-	advice := []string{}
+func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
+	steps := []string{}
 	add := func(n int, text string) {
 		if n > 0 {
-			advice = append(advice, strconv.Itoa(n)+" "+text)
+			steps = append(steps, strconv.Itoa(n)+" "+text)
 		}
 	}
-	collect := flags.Command()
+	collect := reader.Command()
 	if u.NewLeaks > 0 {
-		collect = flags.Command("--grace 0s")
+		collect = reader.Command("--grace 0s")
 	}
-	add(u.Verdicts[gc.Leaked], "leaked; to free them, run: "+collect)
-	add(u.Verdicts[gc.Missing], "missing; to restore them, run: "+flags.Command())
-	add(u.Verdicts[gc.Conflict], "in conflict; delete both pods, which this names: "+flags.Command("list conflict"))
-	add(u.Removable-u.NewOrphans, "held by orphans; to remove them, run: "+flags.Command("--teardown-orphans"))
-	add(u.NewOrphans, "held by orphans, or by pods that are still starting; if none is starting, run: "+flags.Command("--teardown-orphans --orphan-grace 0s"))
-	add(u.Orphans-u.Removable, "held by orphans that need your help; to see how, run: "+flags.Command("list held"))
-	add(u.Verdicts[gc.Young], "too young to judge; to free those that have leaked, run: "+flags.Command("--grace 0s"))
-	add(u.Verdicts[gc.Foreign], "foreign; to see their owners, run: "+flags.Command("list foreign"))
-	add(u.Verdicts[gc.Unverified], "unverified; to see what is missing, run: "+flags.Command("list unverified"))
+	add(u.Verdicts[engine.Leaked], "leaked; to free them, run: "+collect)
+	add(u.Verdicts[engine.Missing], "missing; to restore them, run: "+reader.Command())
+	add(u.Verdicts[engine.Conflict], "in conflict; delete both pods, which this names: "+reader.Command("list conflict"))
+	add(u.Removable-u.NewOrphans, "held by orphans; to remove them, run: "+reader.Command("--teardown-orphans"))
+	add(u.NewOrphans, "held by orphans, or by pods that are still starting; if none is starting, run: "+reader.Command("--teardown-orphans --orphan-grace 0s"))
+	add(u.Orphans-u.Removable, "held by orphans that need your help; to see how, run: "+reader.Command("list held"))
+	add(u.Verdicts[engine.Young], "too young to judge; to free those that have leaked, run: "+reader.Command("--grace 0s"))
+	add(u.Verdicts[engine.Foreign], "foreign; to see their owners, run: "+reader.Command("list foreign"))
+	add(u.Verdicts[engine.Unverified], "unverified; to see what is missing, run: "+reader.Command("list unverified"))
 	for _, s := range u.Sets {
 		if s.Free.Sign() > 0 {
 			continue
 		}
 		if i := slices.IndexFunc(u.Withheld, func(w node.Withheld) bool { return w.State == node.Cooling && s.Usable(w.Addr) }); i >= 0 {
 			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Withheld[i].Left+time.Second-1)+", and kubelet tries again by itself")
-		} else if len(advice) == 0 {
+		} else if len(steps) == 0 {
 			add(s.Used, "in use, and none free: move pods away, or give the node a larger range")
 		}
 	}
@@ -60,10 +52,10 @@ func Advice(u node.Usage, flags Flags, now store.Instant) []string {
 			churn.Refused = int(u.Counters[eventlog.RefusedCooling])
 		}
 		if i := slices.IndexFunc(u.Sets, func(s node.SetUsage) bool { return IsTightest(u, s) }); i >= 0 && churn.Refused > 0 {
-			advice = append(advice, Plural(churn.Refused, "ADD")+" lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn))
+			steps = append(steps, Plural(churn.Refused, "ADD")+" lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn))
 		}
 	}
-	return advice
+	return steps
 }
 
 func spare(s node.SetUsage) float64 {

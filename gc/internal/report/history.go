@@ -11,7 +11,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // HistoryDocument is the output of history. The fields are documented output.

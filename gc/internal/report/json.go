@@ -6,13 +6,13 @@ import (
 	"io"
 	"net/netip"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // The types here are the documented output. Fields may be added, never changed.
@@ -26,10 +26,10 @@ type Finding struct {
 	IfName     store.IfName      `json:"ifName"`
 	Pod        *Pod              `json:"pod"`
 	AgeSeconds int64             `json:"ageSeconds"`
-	Verdict    gc.Verdict        `json:"verdict"`
+	Verdict    engine.Verdict    `json:"verdict"`
 	Reason     string            `json:"reason"`
 	Orphan     bool              `json:"orphan"`
-	Action     gc.Action         `json:"action"`
+	Action     engine.Action     `json:"action"`
 }
 
 // Pod names a finding's pod.
@@ -66,9 +66,9 @@ type Outcome struct {
 // Document is the output of a run, of list and of release.
 type Document struct {
 	Outcome
-	DryRun   bool               `json:"dryRun"`
-	Verdicts map[gc.Verdict]int `json:"verdicts"`
-	Actions  map[gc.Action]int  `json:"actions"`
+	DryRun   bool                   `json:"dryRun"`
+	Verdicts map[engine.Verdict]int `json:"verdicts"`
+	Actions  map[engine.Action]int  `json:"actions"`
 	// Withheld is only in the output of list.
 	Withheld []Withheld `json:"withheld,omitempty"`
 	// Findings is written by [WriteJSON] one at a time.
@@ -119,7 +119,7 @@ type NetworkStatus struct {
 	CooldownPolicy  netconf.Policy              `json:"cooldownPolicy"`
 	RangeSets       []SetStatus                 `json:"rangeSets"`
 	Outside         Count                       `json:"outside"`
-	Verdicts        map[gc.Verdict]int          `json:"verdicts"`
+	Verdicts        map[engine.Verdict]int      `json:"verdicts"`
 	Orphans         int                         `json:"orphans"`
 	StickySeconds   float64                     `json:"stickySeconds"`
 	Reclaims        uint64                      `json:"reclaims"`
@@ -143,6 +143,8 @@ type SetStatus struct {
 	Cooling  int    `json:"cooling"`
 	Free     string `json:"free"`
 	SetAside int    `json:"setAside"`
+	// Unreserved of the used addresses have no file.
+	Unreserved int `json:"unreserved"`
 }
 
 // WriteStatusJSON writes a [StatusDocument].
@@ -159,7 +161,7 @@ func WriteStatusJSON(w io.Writer, outcome Outcome, status Status, plugin swap.St
 			Network: u.Store.Network(), DataDir: u.Store.DataDir(), RangesFrom: u.Source, CooldownPolicy: u.Policy,
 			RangeSets: []SetStatus{}, Outside: count(u.Outside), Verdicts: u.Verdicts, Orphans: u.Orphans,
 			StickySeconds: u.Sticky.Seconds(), Reclaims: u.Counters[eventlog.Reclaims], LostDELs: u.Counters[eventlog.LostDELs],
-			RefusedADDs: map[eventlog.Counter]uint64{}, Advice: Advice(u, status.Flags, status.Now),
+			RefusedADDs: map[eventlog.Counter]uint64{}, Advice: Advice(u, status.Reader, status.Now),
 		}
 		for _, cause := range eventlog.Refusals() {
 			if count := u.Counters[cause]; count > 0 {
@@ -170,7 +172,7 @@ func WriteStatusJSON(w io.Writer, outcome Outcome, status Status, plugin swap.St
 			n.CooldownSeconds = new(u.Ranges.Cooldown.Seconds())
 		}
 		for _, s := range u.Sets {
-			set := SetStatus{Capacity: s.Capacity.String(), Count: count(s.Count), Cooling: s.Cooling, Free: s.Free.String(), SetAside: s.SetAside}
+			set := SetStatus{Capacity: s.Capacity.String(), Count: count(s.Count), Cooling: s.Cooling, Free: s.Free.String(), SetAside: s.SetAside, Unreserved: s.Unreserved}
 			for _, r := range s.Ranges {
 				set.Ranges = append(set.Ranges, r.String())
 			}

@@ -10,8 +10,9 @@ import (
 	"strings"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // Status is what the command of that name shows.
@@ -19,7 +20,7 @@ type Status struct {
 	Usage []node.Usage
 	// LeaksKnown is false if a witness is missing.
 	LeaksKnown bool
-	Flags      Flags
+	Reader     advice.Reader
 	Now        store.Instant
 }
 
@@ -64,7 +65,7 @@ func (st Style) Status(w io.Writer, status Status) error {
 		for _, line := range totals(u) {
 			fmt.Fprintln(&out, line)
 		}
-		for _, hint := range Advice(u, status.Flags, status.Now) {
+		for _, hint := range Advice(u, status.Reader, status.Now) {
 			fmt.Fprintln(&out, "next:", Escape(hint))
 		}
 	}
@@ -116,6 +117,9 @@ func totals(u node.Usage) (lines []string) {
 	setAside := 0
 	for _, s := range u.Sets {
 		setAside += s.SetAside
+	}
+	if n := len(u.Unreserved); n > 0 {
+		lines = append(lines, Escape(fmt.Sprintf("in use with no file: %d of the used addresses (%s: %s)", n, u.Unreserved[0].Addr, u.Unreserved[0].Reason)))
 	}
 	if setAside > 0 {
 		lines = append(lines, fmt.Sprintf("set aside: %d of the free addresses, for pods that may come back", setAside))

@@ -12,7 +12,7 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 // Style is what the output device can take.
@@ -50,11 +50,11 @@ const (
 	yellow colour = "33"
 )
 
-func verdictColour(v gc.Verdict) colour {
+func verdictColour(v engine.Verdict) colour {
 	switch v {
-	case gc.Live:
+	case engine.Live:
 		return green
-	case gc.Leaked, gc.Conflict, gc.Missing:
+	case engine.Leaked, engine.Conflict, engine.Missing:
 		return red
 	default:
 		return yellow

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // Withheld is an address that is cooling or set aside. The fields are documented output.

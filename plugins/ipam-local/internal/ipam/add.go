@@ -6,60 +6,83 @@ import (
 	"io"
 	"net"
 	"slices"
-	"strings"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
-// Add gives the attachment one address from every range set, or none, and writes
-// the result to out.
+// Add gives the attachment one address from every range set, or none, and writes the result to out.
+// It gives an address only if no file reserves it, no other netns has it, and no record names it.
 func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) error {
-	req, err := p.newRequest(args)
+	a, err := p.parse(args)
 	if err != nil {
 		return err
 	}
-	dns, err := req.conf.DNS()
-	if err != nil {
-		return err
+	if err := a.giveIDs(ctx); err != nil {
+		return a.refuse(err)
 	}
-	if req.store, err = p.open(req.conf.Location); err != nil {
-		return err
-	}
-	healer := p.healer(req.store, req.conf.LockTimeout, req.conf.Sets)
-	if err := p.allocate(ctx, healer, req); err != nil {
-		if cause, ok := counterFor(err); ok {
-			req.store.LogRefusal(req.owner, req.pod, cause)
+	var chosen choice
+	for {
+		seen, err := a.look(ctx)
+		if err == nil {
+			err = a.store.Update(ctx, a.conf.LockTimeout, func(tx *store.Tx) (err error) {
+				if chosen, err = a.choose(tx, seen); err != nil {
+					return err
+				}
+				return a.write(tx, chosen)
+			})
 		}
-		return err
+		if err == nil {
+			err = a.confirm(ctx, seen, chosen)
+		}
+		if err == nil {
+			break
+		}
+		// What stands in the way is dealt with outside the lock, and then the kernel is asked again.
+		if err := a.remedy(ctx, err); err != nil {
+			return a.refuse(err)
+		}
 	}
-
-	result := &current.Result{CNIVersion: current.ImplementedSpecVersion, Routes: req.conf.Routes, DNS: dns}
-	for i, addr := range req.granted() {
-		r, _ := req.conf.Sets[i].RangeOf(addr)
-		result.IPs = append(result.IPs, &current.IPConfig{
-			Address: net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(r.Subnet.Bits(), addr.BitLen())},
-			Gateway: r.Gateway.AsSlice(),
-		})
+	if err := a.print(out, chosen); err != nil {
+		return errors.Join(err, a.undo(ctx, chosen, "the result could not be delivered"))
 	}
-	converted, err := result.GetAsVersion(req.conf.CNIVersion)
-	if err == nil {
-		err = converted.PrintTo(out)
+	if chosen.room == mayBeCrowded {
+		a.reclaimEarly(ctx)
 	}
-	if err != nil { // nobody has learnt of the addresses
-		return errors.Join(err, req.store.Update(ctx, req.conf.LockTimeout, req.undo))
-	}
-	req.reclaimEarly(ctx, healer)
 	return nil
 }
 
-// newRequest does all the checking that needs no store, so bad input writes nothing.
-func (p Plugin) newRequest(args *skel.CmdArgs) (*request, error) {
+// add is one ADD: the call, and what it has learnt so far.
+type add struct {
+	Plugin
+	conf   *netconf.Config
+	dns    types.DNS
+	owner  store.Owner
+	pod    store.Pod
+	netns  store.NetNS
+	store  *store.Store
+	healer engine.Healer
+	// saved is the network's settings as the call found them. It is nil if the network has no state.
+	saved []byte
+
+	// examined is nil until a close look has been made, and again once that is out of date.
+	examined *engine.Examination
+	// sweptAt is the uptime at which the range's dead reservations were freed, or 0.
+	sweptAt time.Duration
+	// waitingSince is the uptime of the first wait for a cooling address, and coolsAt that of the last one's end.
+	waitingSince, coolsAt time.Duration
+	// lookErr is why a close look or a sweep may have missed something.
+	lookErr error
+}
+
+// parse does all the checking that needs no store, so bad input writes nothing.
+func (p Plugin) parse(args *skel.CmdArgs) (*add, error) {
 	conf, err := netconf.Parse(args.StdinData)
 	if err != nil {
 		return nil, err
@@ -74,68 +97,44 @@ func (p Plugin) newRequest(args *skel.CmdArgs) (*request, error) {
 	if asked.IsValid() {
 		conf.Requested = slices.Insert(conf.Requested, 0, asked)
 	}
-	if !conf.PolicyIsSet && netconf.NeverRetries(ownerOf(args).ID, args.Args) {
+	a := &add{Plugin: p, conf: conf, owner: ownerOf(args), pod: netconf.PodInArgs(args.Args)}
+	if !conf.PolicyIsSet && netconf.NeverRetries(a.owner.ID, args.Args) {
 		conf.Policy = netconf.Wait
 	}
-	req := &request{conf: conf, owner: ownerOf(args), pod: netconf.PodInArgs(args.Args), netns: p.Kernel.Identify(args.Netns, ownerOf(args).IfName)}
-	return req, refuseOwnNetNS(args, req.netns.Inode != 0 && req.netns.Inode == req.netns.SeenFrom.Net)
+	a.netns = p.Kernel.Identify(args.Netns, a.owner.IfName)
+	if err := refuseOwnNetNS(args, a.netns.Inode != 0 && a.netns.Inode == a.netns.SeenFrom.Net); err != nil {
+		return nil, err
+	}
+	if a.dns, err = conf.DNS(); err != nil {
+		return nil, err
+	}
+	if a.store, err = p.open(conf.Location); err != nil {
+		return nil, err
+	}
+	a.saved, a.healer = a.store.CurrentSettings(), p.healer(a.store, conf.LockTimeout, &conf.Settings)
+	return a, nil
 }
 
-// allocate tries under the lock. When something stands in the way, it deals with that
-// outside the lock and tries again. Each remedy but waiting is used only once.
-func (p Plugin) allocate(ctx context.Context, h gc.Healer, req *request) error {
-	req.mayCheckEarlierSandbox, req.mayReclaim, req.mayReclaimPredecessor = true, req.conf.Reclaim, req.conf.Reclaim
-	if req.conf.Policy == netconf.Wait {
-		req.mayWait = req.conf.Cooldown
+func (a *add) print(out io.Writer, chosen choice) error {
+	result := &current.Result{CNIVersion: current.ImplementedSpecVersion, Routes: a.conf.Routes, DNS: a.dns}
+	for i, g := range chosen.grants {
+		r, _ := a.conf.Sets[i].RangeOf(g.Addr)
+		result.IPs = append(result.IPs, &current.IPConfig{
+			Address: net.IPNet{IP: g.Addr.AsSlice(), Mask: net.CIDRMask(r.Subnet.Bits(), g.Addr.BitLen())},
+			Gateway: r.Gateway.AsSlice(),
+		})
 	}
-	var lookErrs []error
-	for {
-		err := req.store.Update(ctx, req.conf.LockTimeout, req.try)
-		if why, ok := errors.AsType[*needsRecovery](err); ok {
-			req.noticedChange = true
-			err = req.recoverFiles(ctx, h, why)
-			if errors.Is(err, context.DeadlineExceeded) { // a look that is cut short has seen nothing
-				return types.NewError(types.ErrTryAgainLater, "could not look for addresses that are in use with no file", err.Error())
-			}
-			req.hasLooked = req.hasLooked || err != nil
-		} else if refused, ok := errors.AsType[*refusal](err); !ok {
-			return err
-		} else if req.hasRemedy(refused) {
-			err = p.remedy(ctx, h, req, refused)
-		} else {
-			if lookErr := errors.Join(lookErrs...); lookErr != nil {
-				refused.details += "; could not look for dead sandboxes: " + strings.ReplaceAll(lookErr.Error(), "\n", "; ")
-			}
-			return err
-		}
-		if _, stuck := errors.AsType[*store.LockTimeoutError](err); stuck {
-			return err
-		}
-		lookErrs = append(lookErrs, err)
+	converted, err := result.GetAsVersion(a.conf.CNIVersion)
+	if err != nil {
+		return err
 	}
+	return converted.PrintTo(out)
 }
 
-// remedy does what may let the next try succeed.
-func (p Plugin) remedy(ctx context.Context, h gc.Healer, req *request, refused *refusal) (err error) {
-	switch {
-	case refused.cause == repeated:
-		req.mayCheckEarlierSandbox = false
-		req.dead, err = h.Dead(ctx, among(refused.obstacles))
-	case refused.cause == predecessor:
-		req.mayReclaimPredecessor = false
-		err = h.Reclaim(ctx, among(refused.obstacles))
-	case req.mayReclaim:
-		req.mayReclaim = false
-		refusedAt := p.Clock().Uptime
-		if refused.cause == unavailable { // while its holder lives, freeing others is no use
-			if dead, err := h.Dead(ctx, among(refused.obstacles)); len(dead) == 0 {
-				return err
-			}
-		}
-		err = req.reclaim(ctx, h, refusedAt, turnTimeout)
-	default:
-		req.mayWait -= refused.wait
-		p.Sleep(refused.wait)
+// refuse counts and logs an ADD that ends with err.
+func (a *add) refuse(err error) error {
+	if cause, ok := counterFor(err); ok {
+		a.store.LogRefusal(a.owner, a.pod, cause)
 	}
 	return err
 }

@@ -8,11 +8,14 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // errPluginNotAvailable is the spec's code for a STATUS that fails.
@@ -27,14 +30,16 @@ func CNIError(err error) error {
 	return coded(err)
 }
 
+func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", "; ") }
+
 func coded(err error) *types.Error {
-	text := strings.ReplaceAll(err.Error(), "\n", "; ")
+	text := oneLine(err)
 	if e, ok := errors.AsType[*types.Error](err); ok {
 		return e
 	}
 	if e, ok := errors.AsType[*refusal](err); ok {
 		code := types.ErrInternal
-		if e.cause == onlyCooling {
+		if e.cause == onlyCooling || e.cause == noAnswer {
 			code = types.ErrTryAgainLater
 		}
 		return types.NewError(code, text, e.details)
@@ -46,10 +51,12 @@ func coded(err error) *types.Error {
 		return types.NewError(types.ErrInvalidEnvironmentVariables, text, "see CNI_ARGS")
 	}
 	if e, ok := errors.AsType[*store.LockTimeoutError](err); ok {
-		return types.NewError(types.ErrTryAgainLater, text, "lslocks shows which process holds "+e.Path+"; the wait is set by ipam.lockTimeout")
+		return types.NewError(types.ErrTryAgainLater, text,
+			"lslocks shows which process holds "+e.Path+"; the wait is set by ipam.lockTimeout")
 	}
 	if _, ok := errors.AsType[*fs.PathError](err); ok {
-		return types.NewError(types.ErrIOFailure, text, "check that the data directory's filesystem is writable and has free blocks and inodes")
+		return types.NewError(types.ErrIOFailure, text,
+			"check that the data directory's filesystem is writable and has free blocks and inodes")
 	}
 	return types.NewError(types.ErrInternal, text, "")
 }
@@ -69,7 +76,7 @@ const (
 	badRequest  cause = iota // nothing that the store holds could change the answer
 	repeated                 // the attachment has an address already
 	unavailable              // a requested address is taken
-	predecessor              // an earlier pod of this name has the sticky address; never final
+	noAnswer                 // the kernel could not be asked this time
 	full
 	onlyCooling
 )
@@ -78,13 +85,23 @@ const (
 type refusal struct {
 	cause        cause
 	msg, details string
-	// obstacles are the reservations whose death would change the answer.
-	obstacles []store.Reservation
 	// wait is how soon a cooling address is free.
 	wait time.Duration
 }
 
 func (r *refusal) Error() string { return r.msg }
+
+// because adds what a close look or a sweep could not find out. If that may pass, so may the refusal.
+func (r *refusal) because(lookErr error) *refusal {
+	if lookErr == nil || r.cause == badRequest {
+		return r
+	}
+	r.details += "; could not look for dead sandboxes: " + oneLine(lookErr)
+	if errors.Is(lookErr, engine.ErrIncomplete) && !errors.Is(lookErr, kernel.ErrCannotAsk) {
+		r.cause = noAnswer
+	}
+	return r
+}
 
 func noAddresses(set iprange.Set) string {
 	return "no IP addresses available in range set: " + set.String()
@@ -94,7 +111,8 @@ func noAddresses(set iprange.Set) string {
 func counterFor(err error) (eventlog.Counter, bool) {
 	if refused, ok := errors.AsType[*refusal](err); ok {
 		return [...]eventlog.Counter{
-			badRequest: eventlog.RefusedBadRequest, repeated: eventlog.RefusedRepeated, unavailable: eventlog.RefusedUnavailable,
+			badRequest: eventlog.RefusedBadRequest, repeated: eventlog.RefusedRepeated,
+			unavailable: eventlog.RefusedUnavailable, noAnswer: eventlog.RefusedNoAnswer,
 			full: eventlog.RefusedFull, onlyCooling: eventlog.RefusedCooling,
 		}[refused.cause], true
 	}
@@ -102,15 +120,15 @@ func counterFor(err error) (eventlog.Counter, bool) {
 	return eventlog.RefusedLockTimeout, timedOut
 }
 
-// advice names the command that explains a full range.
-func advice(conf *netconf.Config) string {
+// whoHoldsThem names the command that explains a full range.
+func whoHoldsThem(conf *netconf.Config) string {
 	return "to see who holds them, run: " + command(conf, "status")
 }
 
-func command(conf *netconf.Config, words string) string {
-	text := "ipam-gc " + words + " --network " + string(conf.Network)
+func command(conf *netconf.Config, words ...string) string {
+	reader := advice.Reader{Flags: []string{"--network", string(conf.Network)}}
 	if conf.DataDir != store.DefaultDataDir {
-		text += " --data-dir " + ident.ShellWord(conf.DataDir)
+		reader.Flags = append(reader.Flags, "--data-dir", ident.ShellWord(conf.DataDir))
 	}
-	return text
+	return reader.Command(words...)
 }

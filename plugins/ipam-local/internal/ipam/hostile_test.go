@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -13,25 +14,27 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/internal/link"
+	"github.com/ipamlocal/ipam-local/internal/store"
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 // hostile is a model that predicts no address. It does what a node might do to mislead
-// the plugin and the collector, and checks only what must always hold.
+// the plugin and the collector, and checks only what must always hold. Two isolated
+// networks, red and blue, share a subnet.
 type hostile struct {
 	*world
-	t       *rapid.T
-	network Network
+	t        *rapid.T
+	networks map[string]*Network
 	// names has the pod name of each sandbox, whose ID is new each time.
 	names map[string]string
-	// lastOf is the address that each name had last, while no other has had it.
+	// lastOf is the address that each name had last on red, while no other has had it.
 	lastOf map[string]netip.Addr
-	// damaged is whether files may be missing that only a working kernel can make up for.
-	damaged bool
-	// forgetful is whether anything has happened that may cost a pod its sticky address.
+	// forgetful is whether anything has happened that may cost a pod its sticky address or its file.
 	forgetful bool
+	backup    string
 	counts    map[string]int
 }
 
@@ -41,15 +44,20 @@ func (h *hostile) tb() T { return rapidT{h.t} }
 
 func (h *hostile) pick() (string, *sandbox) {
 	if len(h.running) == 0 {
-		return "", new(sandbox)
+		return "", &sandbox{link: link.Link{Name: "red"}}
 	}
 	id := rapid.SampledFrom(slices.Sorted(maps.Keys(h.running))).Draw(h.t, "sandbox")
 	return id, h.running[id]
 }
 
+func (h *hostile) on(parent string) (sandboxes []*sandbox) {
+	return slices.DeleteFunc(slices.Collect(maps.Values(h.running)), func(s *sandbox) bool { return s.link.Name != parent })
+}
+
 // withFault runs do on a kernel that may not answer, and reports whether it did.
 func (h *hostile) withFault(do func()) (healthy bool) {
-	h.failsFrom = rapid.SampledFrom([]gc.Depth{0, 0, 0, gc.HostLinks, gc.Pins, gc.Tasks, gc.Everything}).Draw(h.t, "failsFrom")
+	depths := []kernel.Depth{0, 0, 0, 0, 0, kernel.HostLinks, kernel.Pins, kernel.Tasks, kernel.Everything}
+	h.failsFrom = rapid.SampledFrom(depths).Draw(h.t, "failsFrom")
 	healthy = h.failsFrom == 0
 	do()
 	h.failsFrom = 0
@@ -58,117 +66,166 @@ func (h *hostile) withFault(do func()) (healthy bool) {
 
 func (h *hostile) add(t *rapid.T) {
 	id, name := fmt.Sprint("s", h.serial), fmt.Sprint("web-", rapid.IntRange(0, 7).Draw(t, "name"))
+	parent := rapid.SampledFrom([]string{"red", "red", "red", "blue"}).Draw(t, "parent")
 	namesake := slices.ContainsFunc(slices.Collect(maps.Keys(h.running)), func(other string) bool { return h.names[other] == name })
 	s := h.start(id)
-	if h.names[id] = name; rapid.Bool().Draw(t, "macvlan") {
+	if h.names[id], s.link = name, (link.Link{Kind: link.Parent, Name: parent}); rapid.Bool().Draw(t, "macvlan") {
 		s.hostLink, s.nsid = 0, -1
 	}
+	args := "K8S_POD_NAMESPACE=default;K8S_POD_NAME=" + name + ";K8S_POD_UID=" + id
+	if h.forgetful && rapid.IntRange(0, 3).Draw(t, "asks") == 0 {
+		args += fmt.Sprint(";IP=10.0.0.", rapid.IntRange(2, 6).Draw(t, "address"))
+	}
+	// Some damage comes in the middle of the call, which is held up meanwhile.
+	if left := rapid.IntRange(1, 40).Draw(t, "step"); h.forgetful {
+		h.meanwhile = func() {
+			if left--; left == 0 {
+				h.meanwhile = nil
+				h.damage(t)
+				_ = h.sleep(t.Context(), time.Second)
+				h.counts["damaged during an ADD"]++
+			}
+		}
+	}
 	var reply Reply
-	call := func() {
-		reply = h.callAs(h.tb(), h.network, Add, id, "K8S_POD_NAMESPACE=default;K8S_POD_NAME="+name+";K8S_POD_UID="+id)
-	}
-	healthy := true
-	if h.damaged {
-		call()
-		h.damaged = false
-	} else {
-		healthy = h.withFault(call)
-	}
-	if reply.Code != 0 {
+	healthy := h.withFault(func() { reply = h.callAs(h.tb(), *h.networks[parent], Add, id, args) })
+	if h.meanwhile = nil; reply.Code != 0 {
 		delete(h.running, id)
 		h.counts["refused"]++
-		Equal(h.tb(), "refused while an address was to be had: "+reply.Details, healthy && !h.forgetful && len(h.running) < 5, false)
+		Equal(h.tb(), "refused while an address was to be had: "+reply.Details, healthy && !h.forgetful && len(h.on(parent)) < 5, false)
 		return
 	}
-	addr := netip.MustParseAddr(reply.Addrs)
-	if last, had := h.lastOf[name]; had && healthy && !namesake && !h.forgetful {
+	s.addrs = []netip.Addr{netip.MustParseAddr(reply.Addrs)}
+	Equal(h.tb(), "the host has it", slices.Contains(h.hostAddrs, s.addrs[0]), false)
+	if parent == "red" {
+		h.checkSticky(name, s.addrs[0], healthy && !namesake)
+	}
+}
+
+func (h *hostile) checkSticky(name string, addr netip.Addr, expected bool) {
+	if last, had := h.lastOf[name]; had && expected && !h.forgetful {
 		Equal(h.tb(), "the sticky address of "+name, addr, last)
 		h.counts["kept their address"]++
 	}
 	maps.DeleteFunc(h.lastOf, func(_ string, a netip.Addr) bool { return a == addr })
-	if delete(h.lastOf, name); !namesake && healthy && !slices.ContainsFunc(h.store().StickyAddresses(), func(a store.StickyAddress) bool { return a.Pod == "default/"+name && a.Addr != addr }) {
+	hasAnother := func(a store.StickyAddress) bool { return a.Pod == "default/"+name && a.Addr != addr }
+	if delete(h.lastOf, name); expected && !slices.ContainsFunc(h.store("red").StickyAddresses(), hasAnother) {
 		h.lastOf[name] = addr
 	}
-	s.addrs = []netip.Addr{addr}
 }
 
-func (h *hostile) store() *store.Store {
-	s, err := store.Open(h.network.DataDir, store.Network(h.network.Name), h.clock)
+func (h *hostile) store(parent string) *store.Store {
+	s, err := store.Open(h.networks[parent].DataDir, store.Network(h.networks[parent].Name), h.clock)
 	Must(h.tb(), err)
 	return s.With(store.Options{Sticky: 1000 * time.Hour})
 }
 
-func (h *hostile) collect(runtime gc.Runtime) *gc.Report {
-	c := gc.Collector{Targets: []gc.Target{{Store: h.store(), Named: true}}, Kernel: h.world, Runtime: runtime, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute}
+func (h *hostile) collect(runtime engine.Runtime) *engine.Report {
+	c := engine.Collector{Kernel: h.world, Runtime: runtime, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute}
+	for _, parent := range []string{"red", "blue"} {
+		c.Targets = append(c.Targets, engine.Target{Store: h.store(parent), Named: true, Links: []link.Link{{Kind: link.Parent, Name: parent}}})
+	}
 	return c.Collect(context.Background())
 }
 
-// lose removes a path. A macvlan that has neither a pin nor a process can be found only
-// through its record, which is a stated limit. So such sandboxes end first.
-func (h *hostile) lose(path string) {
-	maps.DeleteFunc(h.running, func(_ string, s *sandbox) bool { return s.hostLink == 0 && !s.pinned })
-	Must(h.tb(), os.RemoveAll(path))
-	h.damaged, h.forgetful = true, true
+// damage loses, restores or renames state. Only its record shows an address that is on no interface,
+// which is a stated limit. So where records are lost, such addresses come to light.
+func (h *hostile) damage(t *rapid.T) {
+	_, s := h.pick()
+	n, losesRecords := h.networks[s.link.Name], true
+	switch what := rapid.IntRange(0, 11).Draw(t, "what"); {
+	case what == 0:
+		Must(h.tb(), os.RemoveAll(n.DataDir))
+	case what == 1:
+		Must(h.tb(), os.RemoveAll(n.SideDir()+"/records"))
+	case what == 2:
+		n.Name = fmt.Sprint(s.link.Name, rapid.IntRange(0, 2).Draw(t, "new name")) // or an earlier one
+	case what == 3:
+		_ = exec.Command("sh", "-c", `rm -rf "$1" && cp -a "$0" "$1"`, n.DataDir, h.backup).Run() // there may be none
+		return
+	case what == 4:
+		_ = exec.Command("sh", "-c", `test -d "$1" && rm -rf "$0" && cp -a "$1" "$0"`, n.DataDir, h.backup).Run()
+	case what == 5:
+		_ = exec.Command("cp", "-a", h.backup+"/.", n.DataDir).Run()
+		losesRecords = false
+	case what == 6:
+		Must(h.tb(), os.RemoveAll(n.Dir()))
+		losesRecords = false
+	case what < 10 && len(s.addrs) > 0:
+		Must(h.tb(), os.RemoveAll(filepath.Join(n.Dir(), s.addrs[0].String())))
+		losesRecords = false
+	default:
+		return
+	}
+	for _, s := range h.running {
+		s.hidden = s.hidden && !losesRecords
+	}
+	h.forgetful = true
+}
+
+// hasRecord reports whether a record in the sandbox's network names its address.
+func (h *hostile) hasRecord(id string, s *sandbox) bool {
+	snap, err := h.store(s.link.Name).Snapshot(h.t.Context())
+	Must(h.tb(), err)
+	return slices.ContainsFunc(snap.Records, func(r *store.Record) bool { return string(r.Owner.ID) == ID(id) })
 }
 
 func (h *hostile) check(*rapid.T) {
 	h.counts["operations"]++
-	users, files := map[netip.Addr]string{}, h.network.Reservations(h.tb())
+	users := map[string]string{}
 	for id, s := range h.running {
 		for _, a := range s.addrs {
-			Equal(h.tb(), fmt.Sprint(a, " of ", id, " is also on"), users[a], "")
-			if users[a] = id; !h.forgetful {
-				Equal(h.tb(), fmt.Sprint("the file of ", a), files[a.String()], Owned(id))
+			onLink := fmt.Sprint(a, " on ", s.link.Name)
+			Equal(h.tb(), onLink+" of "+id+" is also on", users[onLink], "")
+			if users[onLink] = id; !h.forgetful {
+				Equal(h.tb(), "the file of "+onLink, h.networks[s.link.Name].Files(h.tb())[a.String()], Owned(id))
 			}
 		}
 	}
 }
 
 func (h *hostile) actions() map[string]func(*rapid.T) {
+	del := func(id string, s *sandbox) {
+		Equal(h.tb(), "DEL", h.callAs(h.tb(), *h.networks[s.link.Name], Del, id, "").Code, 0)
+	}
 	return map[string]func(*rapid.T){
-		"": h.check, "ADD": h.add, "ADD again": h.add, "ADD once more": h.add, "and again": h.add,
+		"": h.check, "ADD": h.add, "ADD again": h.add, "ADD once more": h.add, "and again": h.add, "and yet again": h.add,
+		"damage":   h.damage,
 		"lost DEL": func(*rapid.T) { id, _ := h.pick(); delete(h.running, id) },
-		"DEL": func(*rapid.T) {
-			id, _ := h.pick()
-			delete(h.running, id)
-			Equal(h.tb(), "DEL", h.callAs(h.tb(), h.network, Del, id, "").Code, 0)
-		},
-		"only a socket keeps it": func(*rapid.T) {
-			if _, s := h.pick(); s.hostLink != 0 || !h.forgetful {
-				s.pinned, s.process, s.forgotten = false, false, true
+		"DEL":      func(*rapid.T) { id, s := h.pick(); delete(h.running, id); del(id, s) },
+		"DEL that leaves the netns": func(t *rapid.T) {
+			if id, s := h.pick(); rapid.IntRange(0, 3).Draw(t, "happens") == 0 {
+				s.pinned, s.process, s.forgotten, s.hidden, h.forgetful = false, false, true, false, true
+				del(id, s)
 			}
 		},
-		"runtime forgets": func(*rapid.T) { _, s := h.pick(); s.forgotten = true },
+		"only a socket keeps it": func(*rapid.T) { _, s := h.pick(); s.pinned, s.process, s.forgotten = false, false, true },
+		"runtime forgets":        func(*rapid.T) { _, s := h.pick(); s.forgotten = true },
+		"takes its address off its interface": func(*rapid.T) {
+			id, s := h.pick()
+			s.hidden = h.hasRecord(id, s)
+		},
+		"the host takes an address": func(t *rapid.T) {
+			if last := rapid.IntRange(2, 20).Draw(t, "address"); h.forgetful {
+				h.hostAddrs = []netip.Addr{netip.AddrFrom4([4]byte{10, 0, 0, byte(last)})}
+			}
+		},
 		"collect": func(t *rapid.T) {
 			h.elsewhere = rapid.Bool().Draw(t, "elsewhere")
 			h.withFault(func() {
-				report := h.collect(rapid.SampledFrom([]gc.Runtime{h.world, nil}).Draw(t, "runtime"))
+				report := h.collect(rapid.SampledFrom([]engine.Runtime{h.world, nil}).Draw(t, "runtime"))
 				Equal(h.tb(), "complete from the wrong place", h.elsewhere && report.Complete(), false)
 			})
 			h.elsewhere = false
 		},
-		"GC verb that lists nothing": func(*rapid.T) { h.withFault(func() { h.callAs(h.tb(), h.network, GC, "", "") }) },
-		"reboot": func(*rapid.T) {
-			h.now.Boot, h.now.Uptime = store.BootID(fmt.Sprint("boot", h.counts["operations"])), time.Minute
-			clear(h.running)
-		},
-		"time passes": func(t *rapid.T) { _ = h.sleep(t.Context(), time.Minute) },
-		"damage": func(t *rapid.T) {
-			_, s := h.pick()
-			switch what := rapid.IntRange(0, 9).Draw(t, "what"); {
-			case what == 0:
-				h.lose(h.network.DataDir)
-			case what == 1:
-				h.lose(h.network.Dir())
-			case what == 2:
-				h.lose(h.network.SideDir() + "/records")
-			case what == 3:
-				h.lose("")
-				h.network.Name = fmt.Sprint("renamed", h.counts["operations"])
-			case what == 4 && len(s.addrs) > 0:
-				h.lose(filepath.Join(h.network.Dir(), s.addrs[0].String()))
+		"GC verb that lists nothing": func(*rapid.T) { h.withFault(func() { h.callAs(h.tb(), *h.networks["red"], GC, "", "") }) },
+		"reboot": func(t *rapid.T) {
+			if rapid.Bool().Draw(t, "happens") {
+				h.now.Boot, h.now.Uptime = store.BootID(fmt.Sprint("boot", h.counts["operations"])), time.Minute
+				clear(h.running)
 			}
 		},
+		"time passes": func(t *rapid.T) { _ = h.sleep(t.Context(), time.Minute) },
 	}
 }
 
@@ -180,17 +237,22 @@ func TestModelWithAHostileKernel(t *testing.T) {
 			h := &hostile{world: newWorld(), t: t, names: map[string]string{}, lastOf: map[string]netip.Addr{}, counts: counts}
 			dir, err := os.MkdirTemp(root, "")
 			Must(h.tb(), err)
-			h.network, h.noCookies = Network{Name: "net", Version: "1.0.0", DataDir: dir + "/networks", Top: `"type":"macvlan"`, IPAM: hostileSubnet}, rapid.Bool().Draw(t, "noCookies")
+			h.networks, h.backup, h.noCookies = map[string]*Network{}, dir+"/backup", rapid.Bool().Draw(t, "noCookies")
+			for _, parent := range []string{"red", "blue"} {
+				top := `"type":"macvlan","master":"` + parent + `"`
+				h.networks[parent] = &Network{Name: parent + "0", Version: "1.0.0", DataDir: dir + "/networks", Top: top, IPAM: hostileSubnet}
+			}
 			t.Repeat(h.actions())
 
 			// No leak lasts: once all have ended, one run from the right place frees everything.
 			clear(h.running)
+			h.hostAddrs = nil
 			_ = h.sleep(t.Context(), 24*time.Hour)
 			Must(h.tb(), h.collect(h.world).Err())
-			Equal(h.tb(), "leaks", h.network.Reserved(h.tb()), "")
+			Equal(h.tb(), "leaks", h.networks["red"].Reserved(h.tb())+h.networks["blue"].Reserved(h.tb()), "")
 			Must(h.tb(), os.RemoveAll(dir))
 		}
 	})
 	t.Log(counts)
-	Equal(t, "the model did its work", min(counts["refused"], counts["kept their address"]) > 20, true)
+	Equal(t, "the model did its work", min(counts["refused"], counts["kept their address"], counts["damaged during an ADD"]) > 20, true)
 }

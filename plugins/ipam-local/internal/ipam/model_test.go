@@ -1,6 +1,7 @@
 package ipam_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -17,9 +18,9 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/internal/store"
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 const cooldown = 30 * time.Second
@@ -56,8 +57,10 @@ type machine struct {
 	network Network
 	layout  []string
 	files   map[netip.Addr]file
-	stamps  map[netip.Addr]stamp
-	steps   *int
+	// lost has the files that were removed under running pods, until they are restored.
+	lost   map[netip.Addr]file
+	stamps map[netip.Addr]stamp
+	steps  *int
 	// lastReclaim is the uptime of the last in this boot, or 0.
 	lastReclaim time.Duration
 }
@@ -117,7 +120,7 @@ func (m *machine) pick(set int, pod string) (netip.Addr, uint) {
 		switch f, taken := m.files[a]; {
 		case taken && f.pod == pod:
 			return a, 0
-		case taken:
+		case taken, m.lost[a].pod != "":
 		case !m.cooling(a):
 			if !next.IsValid() {
 				next = a
@@ -171,7 +174,7 @@ func (m *machine) add(*rapid.T) {
 	inRange := slices.DeleteFunc(m.owned(pod), func(a netip.Addr) bool {
 		return !slices.ContainsFunc(m.layout, func(subnet string) bool { return slices.Contains(usable(subnet), a) })
 	})
-	if repeat && len(inRange) == 0 {
+	if repeat && (len(inRange) == 0 || m.hasLost(pod)) {
 		return // no runtime does that
 	} else if !repeat {
 		m.start(pod)
@@ -182,7 +185,7 @@ func (m *machine) add(*rapid.T) {
 	}
 	got := m.call(m.tb(), m.network, Add, pod)
 	Equal(m.tb(), "ADD of "+pod+": "+got.Msg, fmt.Sprint(got.Code, " [", got.Addrs, "]"), fmt.Sprint(code, " ", want))
-	if code != 0 {
+	if m.noteRestores(); code != 0 {
 		if !repeat {
 			delete(m.running, pod)
 		}
@@ -208,7 +211,11 @@ func (m *machine) hostLocalAdd(*rapid.T) {
 		return
 	}
 	reply := m.network.Using(HostLocal).Call(Add, pod, nil).Run(m.tb())
-	if reply.Code == 0 {
+	// host-local gives out an address whose file is lost. Such a pod fails, and is deleted.
+	if slices.ContainsFunc(strings.Fields(reply.Addrs), func(a string) bool { return m.lost[netip.MustParseAddr(a)].pod != "" }) {
+		m.network.Using(HostLocal).Del(m.tb(), pod)
+		return
+	} else if reply.Code == 0 {
 		m.start(pod)
 	}
 	for text := range strings.FieldsSeq(reply.Addrs) {
@@ -224,14 +231,18 @@ func (m *machine) store() *store.Store {
 }
 
 func (m *machine) collect(*rapid.T) {
-	c := gc.Collector{
-		Targets: []gc.Target{{Store: m.store(), Named: true, Cooldown: cooldown}},
+	c := engine.Collector{
+		Targets: []engine.Target{{Store: m.store(), Named: true, Cooldown: cooldown}},
 		Kernel:  m.world, Runtime: m.world, Clock: m.clock, Sleep: m.sleep, LockTimeout: time.Minute,
 	}
 	report := c.Collect(context.Background())
 	Must(m.tb(), report.Err())
+	m.noteRestores()
+	for a, f := range m.lost {
+		Equal(m.tb(), fmt.Sprint("the record of ", a, " did not restore it"), f.cookie, 0)
+	}
 	for _, f := range report.Networks[0].Findings {
-		Equal(m.tb(), "conflict: "+f.Reason, f.Verdict == gc.Conflict, false)
+		Equal(m.tb(), "conflict: "+f.Reason, f.Verdict == engine.Conflict, false)
 	}
 	m.free(slices.DeleteFunc(m.where(func(file) bool { return true }), func(a netip.Addr) bool {
 		f := m.files[a]
@@ -241,26 +252,42 @@ func (m *machine) collect(*rapid.T) {
 	}))
 	for pod, s := range m.running { // adoption
 		for _, a := range s.addrs {
-			m.files[a] = file{pod, s.cookie, m.now.Boot}
+			if _, reserved := m.files[a]; reserved {
+				m.files[a] = file{pod, s.cookie, m.now.Boot}
+			}
 		}
 	}
 }
 
-// removeByHand may take a running pod's file, if the collector then runs in time.
+// removeByHand takes any file, and nothing mends that before the next ADD.
 func (m *machine) removeByHand(t *rapid.T) {
-	addrs := m.where(func(f file) bool {
-		s := m.running[f.pod]
-		return s == nil || (f.cookie == s.cookie && !s.forgotten)
-	})
+	addrs := m.where(func(file) bool { return true })
 	if len(addrs) == 0 {
 		return
 	}
 	a := rapid.SampledFrom(addrs).Draw(t, "file")
 	Must(m.tb(), os.Remove(filepath.Join(m.network.Dir(), a.String())))
-	if m.running[m.files[a].pod] == nil {
-		delete(m.files, a)
-	} else {
-		m.collect(t)
+	if f := m.files[a]; m.uses(f.pod, a) {
+		m.lost[a] = f
+	}
+	delete(m.files, a)
+}
+
+func (m *machine) uses(pod string, a netip.Addr) bool {
+	return m.running[pod] != nil && slices.Contains(m.running[pod].addrs, a)
+}
+
+func (m *machine) hasLost(pod string) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(m.lost)), func(f file) bool { return f.pod == pod })
+}
+
+// noteRestores accepts a restore by any call, since no choice of an address may rest on one.
+func (m *machine) noteRestores() {
+	for a, f := range m.lost {
+		if _, err := os.Stat(filepath.Join(m.network.Dir(), a.String())); err == nil {
+			m.files[a] = f
+			delete(m.lost, a)
+		}
 	}
 }
 
@@ -274,14 +301,17 @@ func (m *machine) loseSideState(t *rapid.T) {
 		m.lastReclaim = 0
 	}
 	if name == "" || name == "records" {
-		for a, f := range m.files {
-			m.files[a] = file{pod: f.pod}
+		for _, files := range []map[netip.Addr]file{m.files, m.lost} {
+			for a, f := range files {
+				files[a] = file{pod: f.pod}
+			}
 		}
 	}
 }
 
 func (m *machine) check(*rapid.T) {
 	*m.steps++
+	maps.DeleteFunc(m.lost, func(a netip.Addr, f file) bool { return !m.uses(f.pod, a) })
 	want := map[string]string{}
 	for a, f := range m.files {
 		want[a.String()] = Owned(f.pod)
@@ -289,7 +319,7 @@ func (m *machine) check(*rapid.T) {
 	Equal(m.tb(), "files", fmt.Sprintf("%q", m.network.Reservations(m.tb())), fmt.Sprintf("%q", want))
 	for pod, s := range m.running {
 		for _, a := range s.addrs {
-			Equal(m.tb(), "the owner of a running pod's address", m.files[a].pod, pod)
+			Equal(m.tb(), "the owner of a running pod's address", cmp.Or(m.files[a].pod, m.lost[a].pod), pod)
 		}
 	}
 	m.network.CheckWhole(m.tb())
@@ -351,7 +381,7 @@ func TestAgainstModel(t *testing.T) {
 	seedRapid(t)
 	root, steps := t.TempDir(), 0
 	rapid.Check(t, func(t *rapid.T) {
-		m := &machine{world: newWorld(), t: t, files: map[netip.Addr]file{}, stamps: map[netip.Addr]stamp{}, steps: &steps}
+		m := &machine{world: newWorld(), t: t, files: map[netip.Addr]file{}, lost: map[netip.Addr]file{}, stamps: map[netip.Addr]stamp{}, steps: &steps}
 		dir, err := os.MkdirTemp(root, "")
 		Must(m.tb(), err)
 		m.network = Network{Name: "net", Version: "1.0.0", DataDir: dir}

@@ -14,17 +14,20 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
-// Kernel is the collector's view, and what ADD needs to make a record.
+// Kernel is the engine's view, and what ADD needs to make a record and to ask who has an address.
 type Kernel interface {
-	gc.Kernel
+	engine.Kernel
 	Identify(netnsPath string, ifName store.IfName) store.NetNS
+	Holders(context.Context, kernel.Question) (kernel.Holders, error)
 }
 
 // Plugin is the verbs with what they need from outside.
@@ -33,7 +36,7 @@ type Plugin struct {
 	Sleep  func(time.Duration)
 	Kernel Kernel
 	// ReadCache reads libcni's cache, which says where the netns of a file with no record is.
-	ReadCache func() ([]gc.CacheEntry, error)
+	ReadCache func() ([]engine.CacheEntry, error)
 }
 
 func ownerOf(args *skel.CmdArgs) store.Owner {
@@ -57,6 +60,18 @@ func (p Plugin) open(where netconf.Location) (*store.Store, error) {
 	return s.With(store.Options(where.Options)), nil
 }
 
+// healer is the engine on one network. settings is nil for a call whose config may have no ranges.
+func (p Plugin) healer(s *store.Store, lockTimeout time.Duration, settings *netconf.Settings) engine.Healer {
+	target := engine.Target{Store: s}
+	if settings != nil {
+		target.Pool, target.Links = iprange.Sets(settings.Sets), []link.Link{settings.Link}
+	}
+	return engine.Healer{ReadCache: p.ReadCache, Collector: engine.Collector{
+		Targets: []engine.Target{target}, Kernel: p.Kernel, Clock: p.Clock, LockTimeout: lockTimeout,
+		Sleep: func(_ context.Context, d time.Duration) error { p.Sleep(d); return nil },
+	}}
+}
+
 // Del releases all that it can of what the attachment holds, by owner alone.
 func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 	s, where, err := p.locate(args)
@@ -69,7 +84,7 @@ func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 		errs := []error{err}
 		for _, r := range owned {
 			if !belongsElsewhere(r, owned) {
-				_, err := tx.ReleaseAs(store.Ending{By: eventlog.ByDel, Pod: pod}, r)
+				_, err := tx.Release(store.Ending{By: eventlog.ByDel, Pod: pod}, r)
 				errs = append(errs, err)
 			}
 		}
@@ -90,7 +105,8 @@ func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 // belongsElsewhere spots an old file with a bare ID next to one that names the
 // interface. The old one is another interface's, and may be live.
 func belongsElsewhere(r store.Reservation, owned []store.Reservation) bool {
-	return r.Owner.IfName == "" && slices.ContainsFunc(owned, func(o store.Reservation) bool { return o.Owner.IfName != "" })
+	namesInterface := func(o store.Reservation) bool { return o.Owner.IfName != "" }
+	return !namesInterface(r) && slices.ContainsFunc(owned, namesInterface)
 }
 
 // Check passes while the attachment holds any address.
@@ -106,7 +122,8 @@ func (p Plugin) Check(ctx context.Context, args *skel.CmdArgs) error {
 		case err != nil:
 			return err
 		}
-		return types.NewError(types.ErrInternal, "host-local: Failed to find address added by container "+args.ContainerID,
+		msg := "host-local: Failed to find address added by container " + args.ContainerID
+		return types.NewError(types.ErrInternal, msg,
 			"no file in "+s.Dir()+" names it and "+args.IfName+"; if its pod is running, ipam-gc restores the file")
 	})
 }
@@ -126,7 +143,8 @@ func (p Plugin) GC(ctx context.Context, args *skel.CmdArgs) error {
 		valid[a.ID] = append(valid[a.ID], a)
 	}
 	return p.healer(s, where.LockTimeout, nil).ReleaseDisowned(ctx, func(r store.Reservation) bool {
-		return !slices.ContainsFunc(valid[r.Owner.ID], func(a store.Owner) bool { return a.IfName == "" || r.Owner.Covers(a) })
+		keeps := func(a store.Owner) bool { return a.IfName == "" || r.Owner.Covers(a) }
+		return !slices.ContainsFunc(valid[r.Owner.ID], keeps)
 	})
 }
 
@@ -157,7 +175,8 @@ func (p Plugin) Status(ctx context.Context, args *skel.CmdArgs) error {
 			return netip.Addr{}, nil
 		})
 		if !free.IsValid() && (!conf.Reclaim || !p.hasDead(ctx, s, set)) {
-			return types.NewError(errPluginNotAvailable, noAddresses(set), fmt.Sprintf("range set %d has nothing free or cooling; %s", i, advice(conf)))
+			details := fmt.Sprintf("range set %d has nothing free or cooling; %s", i, whoHoldsThem(conf))
+			return types.NewError(errPluginNotAvailable, noAddresses(set), details)
 		}
 	}
 	return nil

@@ -2,6 +2,7 @@ package ipam_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,10 +15,12 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/internal/link"
+	"github.com/ipamlocal/ipam-local/internal/store"
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 func TestMain(m *testing.M) { Main(m.Run) }
@@ -33,9 +36,12 @@ type world struct {
 	// noCookies is a kernel before 5.14.
 	noCookies bool
 	// failsFrom, if set, is the depth from which looks fail and see nothing.
-	failsFrom gc.Depth
+	failsFrom kernel.Depth
 	// elsewhere is whether this process is in namespaces of its own.
 	elsewhere bool
+	hostAddrs []netip.Addr
+	// meanwhile, if set, runs each time that the clock is read, which is between the steps of a call.
+	meanwhile func()
 }
 
 type sandbox struct {
@@ -44,12 +50,14 @@ type sandbox struct {
 	cookie uint64
 	nsid   int32 // or -1
 	// hostLink is 0 for a macvlan, which the host's links do not show.
-	hostLink                   int32
-	addrs                      []netip.Addr
-	forgotten, pinned, process bool
+	hostLink int32
+	addrs    []netip.Addr
+	link     link.Link
+	// hidden is whether its addresses are on no interface, as with gVisor.
+	forgotten, pinned, process, hidden bool
 }
 
-var hostNetNS = gc.NamespaceID{Inode: 1}
+var hostNetNS = kernel.NamespaceID{Inode: 1}
 
 func newWorld() *world {
 	return &world{now: store.Instant{Boot: "boot", Uptime: time.Minute, Wall: time.Now()}, running: map[string]*sandbox{}}
@@ -57,7 +65,9 @@ func newWorld() *world {
 
 // clock never gives two calls one wall time.
 func (w *world) clock() store.Instant {
-	w.now.Wall = w.now.Wall.Add(time.Microsecond)
+	if w.now.Wall = w.now.Wall.Add(time.Microsecond); w.meanwhile != nil {
+		w.meanwhile()
+	}
 	return w.now
 }
 
@@ -84,16 +94,18 @@ func (w *world) start(pod string) *sandbox {
 	return s
 }
 
-func (w *world) id(s *sandbox) gc.NamespaceID {
+func (w *world) id(s *sandbox) kernel.NamespaceID {
 	if w.noCookies {
-		return gc.NamespaceID{Inode: s.inode}
+		return kernel.NamespaceID{Inode: s.inode}
 	}
-	return gc.NamespaceID{Inode: s.inode, Cookie: s.cookie}
+	return kernel.NamespaceID{Inode: s.inode, Cookie: s.cookie}
 }
+
+func (s *sandbox) processPath() string { return fmt.Sprint("/proc/", s.cookie, "/ns/net") }
 
 func (w *world) pinnedAt(path string) *sandbox {
 	for _, s := range w.running {
-		if s.pinned && s.path == path && !w.elsewhere {
+		if !w.elsewhere && ((s.pinned && s.path == path) || (s.process && s.processPath() == path)) {
 			return s
 		}
 	}
@@ -103,13 +115,13 @@ func (w *world) pinnedAt(path string) *sandbox {
 func (w *world) Identify(path string, _ store.IfName) store.NetNS {
 	s := w.pinnedAt(path)
 	if s.nsid < 0 {
-		s.nsid = gc.MinUniqueNSID + int32(s.cookie)
+		s.nsid = kernel.MinUniqueNSID + int32(s.cookie)
 	}
 	id := w.id(s)
 	return store.NetNS{Path: path, Inode: id.Inode, Cookie: id.Cookie, NSID: s.nsid, HasNSID: true, HostLink: s.hostLink, SeenFrom: store.Vantage{Net: hostNetNS.Inode}}
 }
 
-func (w *world) Describe(ns gc.Namespace) (store.NetNS, bool) {
+func (w *world) Describe(ns kernel.Namespace) (store.NetNS, bool) {
 	if ns.Path != "" {
 		return w.Identify(ns.Path, ""), true
 	} else if len(ns.HostLinks) == 0 {
@@ -118,41 +130,70 @@ func (w *world) Describe(ns gc.Namespace) (store.NetNS, bool) {
 	return store.NetNS{NSID: ns.NSID, HasNSID: true, HostLink: ns.HostLinks[0].Index, SeenFrom: store.Vantage{Net: hostNetNS.Inode}}, true
 }
 
-func (w *world) Locate(was store.NetNS) gc.Sighting {
+func (w *world) Locate(was store.NetNS) kernel.Sighting {
 	if s := w.pinnedAt(was.Path); s != nil {
-		return gc.Sighting{Presence: gc.Alive, ID: w.id(s)}
+		return kernel.Sighting{Presence: kernel.Alive, ID: w.id(s)}
 	} else if w.elsewhere || was.Inode == 0 {
-		return gc.Sighting{Why: "out of sight", NoNetNS: true}
+		return kernel.Sighting{Why: "out of sight", NoNetNS: true}
 	}
-	return gc.Sighting{Presence: gc.Gone}
+	return kernel.Sighting{Presence: kernel.Gone}
 }
 
-func (w *world) Scan(ctx context.Context) ([]gc.Namespace, error) {
-	view, err := w.Look(ctx, gc.Query{Depth: gc.Everything})
-	return view.Namespaces, err
+// Holders reaches the sandboxes that have an ID.
+func (w *world) Holders(_ context.Context, q kernel.Question) (kernel.Holders, error) {
+	if w.failsFrom == kernel.HostLinks {
+		return nil, errors.New("no answer")
+	}
+	holders := kernel.Holders{}
+	for _, a := range w.hostAddrs {
+		holders[a] = append(holders[a], kernel.Holder{NSID: -1, Index: 1})
+	}
+	for _, s := range w.running {
+		for _, a := range s.onInterface() {
+			if s.nsid >= 0 && s.nsid != q.Sandbox.NSID {
+				holders[a] = append(holders[a], kernel.Holder{NSID: s.nsid, Index: 2})
+			}
+		}
+	}
+	return holders, nil
+}
+
+func (s *sandbox) onInterface() []netip.Addr {
+	if s.hidden {
+		return nil
+	}
+	return s.addrs
 }
 
 // Look shows of each sandbox only what the query would really reach.
-func (w *world) Look(_ context.Context, q gc.Query) (gc.View, error) {
-	view := gc.View{Here: hostNetNS, BootStamp: w.bootStamp}
+func (w *world) Look(_ context.Context, q kernel.Query) (kernel.View, error) {
+	view := kernel.View{Here: hostNetNS, BootStamp: w.bootStamp}
 	if w.failsFrom != 0 && q.Depth >= w.failsFrom {
 		return view, errors.New("no answer")
 	} else if w.elsewhere {
-		return gc.View{Here: gc.NamespaceID{Inode: 99}}, nil
+		return kernel.View{Here: kernel.NamespaceID{Inode: 99}}, nil
 	}
+	view.Namespaces = []kernel.Namespace{{Host: true, Where: "the host", Interfaces: []kernel.Interface{
+		{Index: 1, Addrs: w.hostAddrs, Idle: true},
+		{Name: "red", Link: link.Link{Kind: link.Parent, Name: "red"}}, {Name: "blue", Link: link.Link{Kind: link.Parent, Name: "blue"}},
+	}}}
 	for _, pod := range slices.Sorted(maps.Keys(w.running)) {
 		s := w.running[pod]
-		ns := gc.Namespace{Where: pod, Link: "eth0", Addrs: s.addrs, NSID: s.nsid, HasNSID: s.nsid >= 0}
+		ns := kernel.Namespace{Where: pod, Link: "eth0", Addrs: s.onInterface(), NSID: s.nsid, HasNSID: s.nsid >= 0}
+		ns.Interfaces = []kernel.Interface{{Index: 2, Addrs: ns.Addrs}}
 		if s.hostLink != 0 {
-			ns.HostLinks = []gc.HostLink{{Index: s.hostLink, Bridge: 1}}
+			ns.HostLinks = []kernel.HostLink{{Index: s.hostLink, Bridge: 1}}
 		}
-		if s.pinned && (q.Depth >= gc.Pins || slices.Contains(q.Paths, s.path)) {
+		if s.pinned && (q.Depth >= kernel.Pins || slices.Contains(q.Paths, s.path)) {
 			ns.ID, ns.Path, ns.Pins = w.id(s), s.path, []string{s.path}
 		}
-		if s.process && q.Depth >= gc.Tasks {
-			ns.ID, ns.PID = w.id(s), 1
+		if s.process && q.Depth >= kernel.Tasks {
+			ns.ID, ns.PID, ns.Path = w.id(s), 1, cmp.Or(ns.Path, s.processPath())
 		}
-		if s.hostLink != 0 || ns.ID.Inode != 0 || slices.Contains(q.NSIDs, s.nsid) {
+		if s.hostLink != 0 || ns.Path != "" {
+			ns.Interfaces[0].Link = s.link
+		}
+		if ns.HasNSID || ns.Path != "" {
 			view.Namespaces = append(view.Namespaces, ns)
 		}
 	}
@@ -166,15 +207,13 @@ func (w *world) CheckPlace([]int) error {
 	return nil
 }
 
-func (*world) Unplug(gc.Namespace, netip.Addr) error { return errors.ErrUnsupported }
-func (*world) PIDs() []int                           { return []int{1} }
+func (*world) Unplug(kernel.Namespace, netip.Addr) error { return errors.ErrUnsupported }
+func (*world) PIDs() []int                               { return []int{1} }
 
-var _ gc.Inspector = (*world)(nil)
-
-func (w *world) Sandboxes(context.Context) (all []gc.Sandbox, _ error) {
+func (w *world) Sandboxes(context.Context) (all []engine.Sandbox, _ error) {
 	for pod, s := range w.running {
 		if !s.forgotten {
-			all = append(all, gc.Sandbox{ID: store.ContainerID(ID(pod)), Ready: true, Addrs: s.addrs})
+			all = append(all, engine.Sandbox{ID: store.ContainerID(ID(pod)), Ready: true, Addrs: s.addrs})
 		}
 	}
 	return all, nil
@@ -189,7 +228,7 @@ func (w *world) call(t T, n Network, verb Verb, pod string) Reply {
 func (w *world) callAs(t T, n Network, verb Verb, pod, cniArgs string) Reply {
 	t.Helper()
 	plugin := ipam.Plugin{
-		Clock: w.clock, Kernel: w, ReadCache: func() ([]gc.CacheEntry, error) { return nil, nil },
+		Clock: w.clock, Kernel: w, ReadCache: func() ([]engine.CacheEntry, error) { return nil, nil },
 		Sleep: func(d time.Duration) { _ = w.sleep(context.Background(), d) },
 	}
 	args := &skel.CmdArgs{ContainerID: ID(pod), IfName: "eth0", Args: cniArgs, StdinData: []byte(n.Config())}

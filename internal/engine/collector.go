@@ -1,0 +1,65 @@
+package engine
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/link"
+	"github.com/ipamlocal/ipam-local/internal/store"
+)
+
+// Target is a network to look at.
+type Target struct {
+	Store *store.Store
+	// Named is whether the admin named it, and so vouches that it is the runtime's.
+	Named bool
+	// Configured is whether the runtime's own CNI config names it.
+	Configured bool
+	// Cooldown is the network's, as far as it is known. Older stamps are dropped.
+	Cooldown time.Duration
+	// Pool is what the network hands out, or nil if that is unknown.
+	Pool interface{ Contains(netip.Addr) bool }
+	// Links are what its configs attach pods to. With none, those of its last ADDs count.
+	Links []link.Link
+}
+
+// Collector compares reservations with what is alive. It needs Targets, a Kernel and a Clock.
+type Collector struct {
+	Targets []Target
+	// Cache must have been read before the collector runs, so that the ADD
+	// behind each entry had made its files before they are read.
+	Cache  []CacheEntry
+	Kernel Kernel
+	// Runtime is nil to use the kernel's evidence alone.
+	Runtime Runtime
+	Clock   store.Clock
+	// Sleep waits on Clock, and fails if the context ends first.
+	Sleep func(context.Context, time.Duration) error
+
+	// Grace and OrphanGrace are the ages below which a reservation is not freed
+	// and an orphan not torn down. With a LockTimeout of 0, a busy lock is an error.
+	Grace, OrphanGrace, LockTimeout time.Duration
+	// LookTimeout limits the looks at the kernel in one survey. It is 30 s if it is 0.
+	LookTimeout time.Duration
+	// Teardown undoes all of a sandbox's attachments and unpins its netns. If
+	// it is nil, orphans are only reported.
+	Teardown func(ctx context.Context, attachments []*CacheEntry, netns string) error
+	// DryRun plans every action and takes none.
+	DryRun bool
+	// Progress, if set, is told how far the changes to a network have got.
+	Progress func(network store.Network, done, total int)
+}
+
+// defaultLookTimeout is well below the two minutes that kubelet gives a sandbox to start.
+const defaultLookTimeout = 30 * time.Second
+
+// Sleep is the real [Collector.Sleep].
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

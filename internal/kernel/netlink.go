@@ -1,0 +1,170 @@
+package kernel
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+var native = binary.NativeEndian
+
+// errInterrupted means that a list changed while the kernel was sending it, so it may lack an entry.
+var errInterrupted = errors.New("the list kept changing")
+
+// rtnlConn is a routing netlink socket. It stays in the netns where it was made. An ADD
+// sends a request for every sandbox, so the replies are read in place. A netlink library would
+// also cost every call the start of Go's poller.
+type rtnlConn struct {
+	fd       int
+	sequence uint32
+	out, in  []byte
+}
+
+// largestReply is the most that the kernel puts in one datagram of a list.
+const largestReply = 32 << 10
+
+func dial() (*rtnlConn, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("open a netlink socket: %w", err)
+	}
+	return &rtnlConn{fd: fd, in: make([]byte, largestReply)}, nil
+}
+
+func (c *rtnlConn) close() { unix.Close(c.fd) }
+
+// attributes is a run of netlink attributes.
+type attributes []byte
+
+const attrHeader, attrTypeMask = unix.SizeofRtAttr, 0x3fff
+
+func padded(size int) int { return (size + 3) &^ 3 }
+
+func (a attributes) with(kind uint16, value []byte) attributes {
+	a = native.AppendUint16(native.AppendUint16(a, uint16(attrHeader+len(value))), kind)
+	return append(append(a, value...), make([]byte, padded(len(value))-len(value))...)
+}
+
+func (a attributes) withNumber(kind uint16, n int32) attributes {
+	return native.AppendUint32(native.AppendUint16(native.AppendUint16(a, attrHeader+4), kind), uint32(n))
+}
+
+// find returns the first attribute of a kind, or nil, and those that follow it.
+func (a attributes) find(kind uint16) (value, rest attributes) {
+	for len(a) >= attrHeader {
+		size := int(native.Uint16(a))
+		if size < attrHeader || size > len(a) {
+			break
+		}
+		rest = a[min(padded(size), len(a)):]
+		if native.Uint16(a[2:])&attrTypeMask == kind {
+			return a[attrHeader:size], rest
+		}
+		a = rest
+	}
+	return nil, nil
+}
+
+func (a attributes) value(kind uint16) attributes {
+	value, _ := a.find(kind)
+	return value
+}
+
+func (a attributes) text(kind uint16) string { return unix.ByteSliceToString(a.value(kind)) }
+
+// number returns an attribute of one, two or four bytes, or -1.
+func (a attributes) number(kind uint16) int32 {
+	switch value := a.value(kind); len(value) {
+	case 1:
+		return int32(value[0])
+	case 2:
+		return int32(native.Uint16(value))
+	case 4:
+		return int32(native.Uint32(value))
+	}
+	return -1
+}
+
+// message is a fixed header and then attributes. A reply is valid only during the call that receives it.
+type message struct {
+	header []byte
+	attributes
+}
+
+// index is the interface's, in a message about an interface or an address.
+func (m message) index() int32 { return int32(native.Uint32(m.header[4:])) }
+
+// request is a question. Its replies have a header of the same size.
+type request struct {
+	kind, flags uint16
+	message
+}
+
+// ask sends a request and passes each reply to receive, if that is set.
+func (c *rtnlConn) ask(r request, receive func(message)) error {
+	if err := c.send(r); err != nil {
+		return err
+	}
+	return c.readReplies(r, receive)
+}
+
+func (c *rtnlConn) send(r request) error {
+	c.sequence++
+	out := native.AppendUint32(c.out[:0], uint32(unix.SizeofNlMsghdr+len(r.header)+len(r.attributes)))
+	out = native.AppendUint16(native.AppendUint16(out, r.kind), r.flags|unix.NLM_F_REQUEST)
+	out = native.AppendUint32(native.AppendUint32(out, c.sequence), 0)
+	c.out = append(append(out, r.header...), r.attributes...)
+	_, err := unix.Write(c.fd, c.out)
+	return err
+}
+
+func (c *rtnlConn) readReplies(r request, receive func(message)) error {
+	for interrupted := error(nil); ; {
+		n, err := unix.Read(c.fd, c.in)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		for data := c.in[:n]; len(data) >= unix.SizeofNlMsghdr; {
+			size, kind, flags := int(native.Uint32(data)), native.Uint16(data[4:]), native.Uint16(data[6:])
+			if size < unix.SizeofNlMsghdr || size > len(data) {
+				return errors.New("a netlink reply is too large")
+			}
+			body, isOurs := data[unix.SizeofNlMsghdr:size], native.Uint32(data[8:]) == c.sequence
+			if data = data[min(padded(size), len(data)):]; !isOurs {
+				continue // left over from a request that failed
+			}
+			if flags&unix.NLM_F_DUMP_INTR != 0 {
+				interrupted = errInterrupted
+			}
+			switch ends := kind == unix.NLMSG_DONE || kind == unix.NLMSG_ERROR; {
+			case ends && len(body) >= 4 && native.Uint32(body) != 0:
+				return unix.Errno(-int32(native.Uint32(body)))
+			case ends:
+				return interrupted
+			case len(body) < len(r.header):
+				return errors.New("short netlink reply")
+			case receive != nil:
+				receive(message{body[:len(r.header)], body[len(r.header):]})
+			}
+			if flags&unix.NLM_F_MULTI == 0 {
+				return nil
+			}
+		}
+	}
+}
+
+// administered reports whether we have CAP_NET_ADMIN over the socket's own netns.
+// The capability alone could be that of a user namespace beneath its owner's.
+func (c *rtnlConn) administered() bool {
+	return capable(unix.CAP_NET_ADMIN) && unix.SetsockoptInt(c.fd, unix.SOL_SOCKET, unix.SO_MARK, 0) == nil
+}
+
+// dialIn opens a socket inside a netns, which it keeps alive until it is closed.
+func dialIn(opened handle) (conn *rtnlConn, err error) {
+	err = opened.enter(func() (err error) { conn, err = dial(); return err })
+	return conn, err
+}

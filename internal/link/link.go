@@ -1,0 +1,64 @@
+// Package link says what an interface or a network is attached to. An address matters only
+// on its own link, so isolated networks may share a subnet.
+package link
+
+// Kind is how a link joins its interfaces.
+type Kind uint8
+
+// The kinds.
+const (
+	// Unknown could be any link.
+	Unknown Kind = iota
+	// Nowhere is an interface that leads out of its netns to nothing, such as lo.
+	Nowhere
+	// Routed is all the veths that are on no bridge, since the host routes between them.
+	Routed
+	// Bridge is the ports of one of the host's bridges.
+	Bridge
+	// Parent is the macvlan, ipvlan or vlan interfaces on one of the host's.
+	Parent
+	// Other belongs to a main plugin that we do not know. Its name is a digest of the config.
+	Other
+)
+
+// Link is one broadcast domain, as far as this machine shows it.
+type Link struct {
+	Kind Kind
+	// Name is the bridge's or the parent's. It is empty if that is unknown.
+	Name string
+	VLAN int
+	// HostRoutes is whether the host has an address on the link, and so routes to its pods.
+	HostRoutes bool
+}
+
+// Relation is what is known of two links.
+type Relation uint8
+
+// The relations. Only Apart lets two sandboxes have one address.
+const (
+	Apart Relation = iota
+	Unsure
+	Same
+)
+
+// Compare says whether an address on a can clash with the same address on b.
+func Compare(a, b Link) Relation {
+	switch {
+	case a.Kind == Nowhere || b.Kind == Nowhere:
+		return Apart
+	case a.Kind == Unknown || b.Kind == Unknown || (a.Kind == Other) != (b.Kind == Other):
+		return Unsure
+	case a.routed() && b.routed() && (a.Kind == Routed || b.Kind == Routed):
+		return Same // the host's route to one pod would take the other's traffic
+	case a.Name == "" || b.Name == "": // a veth that is on no bridge may yet be put on one
+		return Unsure
+	case a.Name == b.Name && a.VLAN == b.VLAN:
+		return Same
+	}
+	return Apart
+}
+
+func (l Link) routed() bool { return l.Kind == Routed || l.HostRoutes }
+
+// Known reports whether l says which link it is.
+func (l Link) Known() bool { return l.Kind == Routed || l.Name != "" }

@@ -1,0 +1,68 @@
+package netconf
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"hash/fnv"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/ipamlocal/ipam-local/internal/link"
+)
+
+// defaultBridge is that of the bridge plugin.
+const defaultBridge = "cni0"
+
+// linkOf returns what a main plugin attaches its pods to.
+func linkOf(plugin object) link.Link {
+	number := func(key string) int {
+		n, _ := strconv.Atoi(string(plugin.get(key)))
+		return n
+	}
+	switch main := plugin.text("type"); {
+	case main == "" || main == "host-local" || main == "ipam-local": // there is no main plugin
+		return link.Link{}
+	case main == "ptp" || main == "calico":
+		return link.Link{Kind: link.Routed}
+	case main == "bridge":
+		return link.Link{Kind: link.Bridge, Name: cmp.Or(clip(plugin.text("bridge")), defaultBridge), VLAN: number("vlan")}
+	case (main == "macvlan" || main == "ipvlan" || main == "vlan") && !plugin.isTrue("linkInContainer"):
+		return link.Link{Kind: link.Parent, Name: clip(plugin.text("master")), VLAN: number("vlanId")}
+	}
+	// Two configs that differ only in these keys may be one network under two names.
+	ignored := []string{"name", "cniVersion", "ipam", "args", "runtimeConfig", "capabilities", "prevResult", "deviceID"}
+	digest := fnv.New64a()
+	for _, key := range slices.Sorted(maps.Keys(plugin)) {
+		if text := bytes.NewBufferString(key); !containsFold(ignored, key) && json.Compact(text, plugin[key]) == nil {
+			digest.Write(text.Bytes())
+		}
+	}
+	return link.Link{Kind: link.Other, Name: strconv.FormatUint(digest.Sum64(), 16)}
+}
+
+// Link returns what the plugin attaches its pods to.
+func (u Usage) Link() link.Link {
+	if u.Main != "flannel" {
+		return linkOf(u.plugin)
+	}
+	delegate, _ := asObject("delegate", u.plugin.get("delegate"))
+	withDefault := object{"type": rawJSON(`"bridge"`)}
+	maps.Copy(withDefault, delegate)
+	return linkOf(withDefault)
+}
+
+// linkInFormat2 reads a line such as `segment bridge="cni0",100`.
+func linkInFormat2(segment string) link.Link {
+	key, value, _ := strings.Cut(segment, "=")
+	quoted, vlan, _ := strings.Cut(value, ",")
+	l := link.Link{Kind: map[string]link.Kind{"routed": link.Routed, "bridge": link.Bridge, "master": link.Parent}[key]}
+	l.Name, _ = strconv.Unquote(quoted)
+	l.VLAN, _ = strconv.Atoi(vlan)
+	if l.Kind == link.Bridge {
+		l.Name = cmp.Or(l.Name, defaultBridge)
+	}
+	return l
+}

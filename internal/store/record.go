@@ -1,0 +1,170 @@
+package store
+
+import (
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// NetNS is what ADD saw of a sandbox's network namespace.
+type NetNS struct {
+	// Path is CNI_NETNS.
+	Path string
+	// Inode is 0 if Path was not a network namespace. The kernel reuses it.
+	Inode uint64
+	// Cookie is never reused within a boot. It is 0 before Linux 5.14.
+	Cookie uint64
+	// ParentDev and ParentInode identify the directory that held Path.
+	ParentDev, ParentInode uint64
+	// ProcessStart is the start time of PID, in ticks, for /proc/PID/ns/net.
+	ProcessStart uint64
+	// SeenFrom is the namespaces that the plugin ran in.
+	SeenFrom Vantage
+
+	// NSID is the number by which the netns SeenFrom.Net knows this one, if
+	// HasNSID is set. The kernel drops it only when it destroys this netns.
+	NSID    int32
+	HasNSID bool
+	// HostCookie is the cookie of the netns SeenFrom.Net, or 0.
+	HostCookie uint64
+	// HostLink is the index of the host's end of the attachment's veth, or 0. The
+	// kernel reuses an NSID that it chose itself at once, but not this index.
+	HostLink int32
+}
+
+// Identified reports whether Path was a network namespace. If not, there is no sandbox to ask about.
+func (ns NetNS) Identified() bool { return ns.Inode != 0 || ns.HasNSID }
+
+// Vantage is the inodes of a process's own namespaces.
+type Vantage struct{ Mount, PID, Net uint64 }
+
+// Record is what is known of an attachment beyond its reservation files.
+type Record struct {
+	Owner  Owner
+	Boot   BootID
+	Uptime time.Duration
+	NetNS  NetNS
+	Pod    Pod
+	// Adopted is whether a collector wrote the record, for a file that had none.
+	Adopted bool
+
+	bindings []binding
+}
+
+// binding ties a record to one reservation file.
+type binding struct {
+	addr  netip.Addr
+	mtime int64
+}
+
+// Addresses returns what the attachment was given.
+func (r *Record) Addresses() []netip.Addr {
+	addrs := make([]netip.Addr, len(r.bindings))
+	for i, b := range r.bindings {
+		addrs[i] = b.addr
+	}
+	return addrs
+}
+
+// The fields of a record in file order, one to a line, for encode and decode alike.
+type (
+	textField struct {
+		key   string
+		value *string
+	}
+	numberField struct {
+		key   string
+		value *uint64
+	}
+)
+
+// recordNumbers holds the values that a Record keeps in other types than uint64.
+type recordNumbers struct{ uptime, nsid, hasNSID, hostLink, adopted uint64 }
+
+// numbersInFormat1 is how many of the number fields format 1 has.
+const numbersInFormat1 = 9
+
+func (r *Record) fields(n *recordNumbers) ([7]textField, [14]numberField) {
+	ns := &r.NetNS
+	texts := [...]textField{
+		{"id", (*string)(&r.Owner.ID)}, {"ifname", (*string)(&r.Owner.IfName)}, {"boot", (*string)(&r.Boot)},
+		{"pod-namespace", &r.Pod.Namespace}, {"pod-name", &r.Pod.Name}, {"pod-uid", (*string)(&r.Pod.UID)},
+		{"netns", &ns.Path},
+	}
+	return texts, [...]numberField{
+		{"uptime", &n.uptime}, {"netns-inode", &ns.Inode}, {"netns-cookie", &ns.Cookie},
+		{"parent-dev", &ns.ParentDev}, {"parent-inode", &ns.ParentInode}, {"process-start", &ns.ProcessStart},
+		{"from-mnt", &ns.SeenFrom.Mount}, {"from-pid", &ns.SeenFrom.PID}, {"from-net", &ns.SeenFrom.Net},
+		{"from-cookie", &ns.HostCookie}, {"has-nsid", &n.hasNSID}, {"nsid", &n.nsid},
+		{"host-link", &n.hostLink}, {"adopted", &n.adopted},
+	}
+}
+
+func bit(set bool) uint64 {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+func (r *Record) encode() []byte {
+	texts, numbers := r.fields(&recordNumbers{
+		uptime: uint64(r.Uptime), nsid: uint64(r.NetNS.NSID), hasNSID: bit(r.NetNS.HasNSID),
+		hostLink: uint64(r.NetNS.HostLink), adopted: bit(r.Adopted),
+	})
+	b := make([]byte, 0, 768)
+	for _, f := range texts {
+		b = append(strconv.AppendQuote(append(b, f.key+" "...), *f.value), '\n')
+	}
+	for _, f := range numbers {
+		b = append(strconv.AppendUint(append(b, f.key+" "...), *f.value, 10), '\n')
+	}
+	for _, bound := range r.bindings {
+		b = append(bound.addr.AppendTo(append(b, "address "...)), ' ')
+		b = append(strconv.AppendInt(b, bound.mtime, 10), '\n')
+	}
+	return b
+}
+
+// decodeRecord returns nil unless file is a whole record, of either format.
+func decodeRecord(file []byte) *Record {
+	body, format1 := recordKind.unseal(file), false
+	if body == nil {
+		body, format1 = recordKind1.unseal(file), true
+	}
+	r, rest, whole := new(Record), string(body), true
+	next := func(key string) string {
+		var line string
+		line, rest, _ = strings.Cut(rest, "\n")
+		found, value, _ := strings.Cut(line, " ")
+		whole = whole && found == key
+		return value
+	}
+	var n recordNumbers
+	texts, numbers := r.fields(&n)
+	for _, f := range texts {
+		text, err := strconv.Unquote(next(f.key))
+		// Without the clone, each record would keep its whole file in memory.
+		*f.value, whole = strings.Clone(text), whole && err == nil
+	}
+	for i, f := range numbers {
+		if format1 && i == numbersInFormat1 {
+			break
+		}
+		number, err := strconv.ParseUint(next(f.key), 10, 64)
+		*f.value, whole = number, whole && err == nil
+	}
+	for whole && rest != "" {
+		addrText, mtimeText, _ := strings.Cut(next("address"), " ")
+		addr, badAddr := netip.ParseAddr(addrText)
+		mtime, badTime := strconv.ParseInt(mtimeText, 10, 64)
+		r.bindings, whole = append(r.bindings, binding{addr, mtime}), whole && badAddr == nil && badTime == nil
+	}
+	if !whole {
+		return nil
+	}
+	r.Uptime, r.Adopted = time.Duration(n.uptime), n.adopted != 0
+	r.NetNS.NSID, r.NetNS.HasNSID, r.NetNS.HostLink = int32(n.nsid), n.hasNSID != 0, int32(n.hostLink)
+	return r
+}

@@ -1,0 +1,73 @@
+package ipam
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/store"
+)
+
+// write makes the new reservations first: until they all stand, a failure is
+// rolled back and leaves what the attachment had untouched.
+func (a *add) write(tx *store.Tx, c choice) (err error) {
+	for i, g := range c.grants {
+		if g.origin != inherited {
+			if c.grants[i].Reservation, err = tx.Reserve(g.Addr, a.owner); err != nil {
+				return err
+			}
+		}
+	}
+	given := make([]store.Reservation, len(c.grants))
+	for i, g := range c.grants {
+		if given[i] = g.Reservation; g.origin == inherited {
+			if given[i], err = tx.Renew(g.Reservation); err != nil {
+				return err
+			}
+		}
+	}
+	end := store.Ending{By: eventlog.ByReclaim, Pod: a.pod, Why: "its container started again, and got another address"}
+	for _, r := range c.dead {
+		if !slices.ContainsFunc(given, func(g store.Reservation) bool { return g.Addr == r.Addr }) {
+			_, _ = tx.Release(end, r) // if this fails, the attachment's DEL frees the address
+		}
+	}
+	if len(c.dead) > 0 {
+		tx.CountLostDEL(eventlog.ByReclaim)
+	}
+	moveCursors(tx, c.grants)
+	tx.Record(a.owner, a.netns, a.pod, given)
+	a.saveSettings(tx)
+	return nil
+}
+
+func moveCursors(tx *store.Tx, grants []grant) {
+	for i, g := range grants {
+		if g.origin == inTurn {
+			tx.SetCursor(i, g.Addr)
+		}
+	}
+}
+
+func (a *add) saveSettings(tx *store.Tx) {
+	if settings := a.conf.Save(a.saved); !bytes.Equal(settings, a.saved) {
+		tx.SaveSettings(settings)
+		a.saved = settings
+	}
+}
+
+// undo releases what write created. Nobody has learnt of the addresses.
+func (a *add) undo(ctx context.Context, c choice, why string) error {
+	return a.store.Update(ctx, a.conf.LockTimeout, func(tx *store.Tx) (errs error) {
+		for _, g := range c.grants {
+			if g.origin != inherited {
+				_, err := tx.Release(store.Ending{By: eventlog.ByAdd, Pod: a.pod, Why: why}, g.Reservation)
+				errs = errors.Join(errs, err)
+			}
+		}
+		tx.Forget(a.owner)
+		return errs
+	})
+}
