@@ -56,7 +56,7 @@ test: ## Run the tests that need only Go and namespaces
 	cd scripts/image && $(TEST) ./...
 
 race: ## Run the concurrent code under the race detector (needs a C compiler)
-	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
+	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/... ./internal/store ./internal/engine
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/...
 	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/pool
 
@@ -70,11 +70,13 @@ e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 lint: ## Run gofmt, go vet and golangci-lint on every module
 	@unformatted=$$(gofmt -l $$(ls -d */ | grep -v '^bin/\|^dist/')); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	[ -x "$(LINTER)" ] || GOBIN="$(TOOLS)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
-	for module in $(MODULES); do (cd $$module && go vet -tags e2e ./... && "$(LINTER)" run ./...) || exit 1; done
+	for module in $(MODULES); do (cd $$module && go vet -tags e2e,compat ./... && "$(LINTER)" run ./...) || exit 1; done
 
-compat: ## Check the exported Go names against those of the release
+compat: ## Check the exported Go names against each release's, and upgrade from each under running pods
 	[ -x "$(APIDIFF)" ] || GOBIN="$(TOOLS)" go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5
 	scripts/compat.sh "$(APIDIFF)"
+	scripts/released.sh
+	$(TEST) -tags compat -run TestUpgrade ./plugins/ipam-local
 
 bench: ## Measure against a plugin that stores nothing, and host-local
 	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./kubectl-ipam)
@@ -85,7 +87,7 @@ bench-controller: controller ## Measure the controller against kube-controller-m
 	go test -C controller -tags e2e -timeout 60m -run '^$$' -bench . -benchtime 1x ./e2e
 
 soak: ## Run the randomised tests 25 times as long
-	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress' ./plugins/...
+	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress|RemovalLoop' ./plugins/...
 
 # Instrumenting the AWS SDK would take the compiler many minutes and gigabytes.
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)

@@ -1,9 +1,9 @@
 #!/bin/bash
-# vm.sh DIR PHASE PROGRAM boots Debian's kernel in qemu, with no network device, and runs
-# one phase of TestOnDebiansKernel there. The guest's root is this machine's, read-only.
+# vm.sh DIR PHASE PROGRAM TESTS boots Debian's kernel in qemu, with no network device, and runs
+# one phase of the chosen tests there. The guest's root is this machine's, read-only.
 # Its /var/lib/cni is on an ext4 disk in DIR, which lasts from boot to boot.
 set -euo pipefail
-dir=$1 phase=$2 program=$3 kernel=$TESTBED_ROOT/.tools/kernel
+dir=$1 phase=$2 program=$3 tests=$4 kernel=$TESTBED_ROOT/.tools/kernel
 PATH=$PATH:/usr/sbin:/sbin
 version=$(ls "$kernel/lib/modules")
 cd "$dir"
@@ -26,20 +26,20 @@ chmod +x ramdisk/init
 (cd ramdisk && find . | cpio --quiet -o -H newc) >ramdisk.cpio
 
 cat >boot.sh <<END
-export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run/tmp TESTBED_ROOT='$TESTBED_ROOT'
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin TMPDIR=/run/tmp TESTBED_ROOT='$TESTBED_ROOT' TESTBED_BINARIES='$TESTBED_ROOT/.tools/test'
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t devtmpfs devtmpfs /dev
 mkdir /dev/shm
 for path in /run /dev/shm /opt /usr/local/bin /var/lib /var/log; do mount -t tmpfs tmpfs \$path; done
-modprobe -d '$kernel' -a virtio_blk crc32c_generic ext4 overlay bridge veth macvlan
+modprobe -d '$kernel' -a virtio_blk crc32c_generic ext4 overlay bridge veth macvlan ipvlan 8021q dummy
 mkdir /run/tmp /run/etc /run/etc-work /var/lib/cni
 mount -t overlay overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work /etc
 rm -rf /etc/cni /etc/crictl.yaml
 mount /dev/vda /var/lib/cni
 ip link set lo up
-'$program' -test.run '^TestOnDebiansKernel\$' -test.v
+'$program' -test.run '$tests' -test.v
 sync
 busybox poweroff -f
 END

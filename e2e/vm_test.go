@@ -34,8 +34,9 @@ func TestOnDebiansKernel(t *testing.T) {
 	Must(t, err)
 	dir := t.TempDir()
 	for _, phase := range []string{"main-job", "after-reboot", "after-power-cut"} {
-		out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, phase, program)).String()
+		out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, phase, program, "^TestOnDebiansKernel$")).String()
 		Contains(t, out, phasePassed)
+		Equal(t, "failures in "+out, strings.Count(out, "--- FAIL"), 0)
 		t.Log(out)
 	}
 }
@@ -45,6 +46,7 @@ func runPhase(t *testing.T, phase string) {
 	Equal(t, "cgroups", n.sh("stat -fc %T /sys/fs/cgroup"), "cgroup2fs")
 	t.Log("Linux ", n.sh("uname -r"))
 	if phase == "main-job" {
+		t.Run("VLANs", testVLANs)
 		// The machine goes down with a full range: three files are ours, and two host-local's.
 		for i, p := range n.mainJob()[:2] {
 			Must(t, n.remove(p))
@@ -81,5 +83,35 @@ func runPhase(t *testing.T, phase string) {
 		Must(t, errors.Join(err, dir.Sync()))
 		Must(t, os.WriteFile("/proc/sysrq-trigger", []byte("o"), 0))
 		time.Sleep(time.Minute)
+	}
+}
+
+// Linux 6.1 goes on with a long list of netns IDs by position, where later kernels end it.
+func TestIDListOnDebiansKernel(t *testing.T) {
+	dir := t.TempDir()
+	build := exec.Command("go", "test", "-C", Root(), "-c", "-o", dir, "./internal/kernel")
+	Equal(t, "the build", Run(t, build).Status, 0)
+	out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, "list", dir+"/kernel.test", "^TestEveryHolderIsFoundAmongMany$"))
+	Contains(t, out.String(), "--- PASS: TestEveryHolderIsFoundAmongMany")
+	t.Log(out)
+}
+
+// testVLANs runs in the virtual machine, since many a kernel for tests has no VLANs.
+func testVLANs(t *testing.T) {
+	const parents = `ip link add lan0 type dummy && ip link set lan0 up &&
+		for id in 10 20; do ip link add link lan0 name lan0.$id up type vlan id $id; done`
+	Equal(t, "making the parents", Run(t, exec.Command("sh", "-c", parents)).Status, 0)
+	for main, top := range map[Binary]string{
+		Bridge: `"type":"bridge","bridge":"vlans0","vlan":%d`, Macvlan: `"type":"macvlan","master":"lan0.%d"`,
+	} {
+		ask := func(vlan int) Reply {
+			n := NewNetwork(t, `"subnet":"10.77.0.0/24"`).WithTop(fmt.Sprintf(top, vlan)).Using(main)
+			call := n.Call(Add, fmt.Sprint(main, vlan), NewNetNS(t))
+			call.Args += ";IP=10.77.0.5"
+			return call.Run(t)
+		}
+		Equal(t, "the first", ask(10).Addrs, "10.77.0.5")
+		Equal(t, "on another VLAN", ask(20).Addrs, "10.77.0.5")
+		Contains(t, ask(10).Msg, "is not available")
 	}
 }

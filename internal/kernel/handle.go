@@ -3,6 +3,7 @@ package kernel
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"strconv"
 	"sync"
 	"unsafe"
@@ -73,9 +74,27 @@ func reopenNetNS(entry int) (handle, error) {
 	return h, nil
 }
 
-// enter runs do on a thread that is inside the netns.
+// enter runs do inside the netns. This thread goes there itself if it has the right to come
+// back, which is quicker. Otherwise another thread goes, and ends there.
 func (h handle) enter(do func() error) error {
-	return ns.WithNetNSPath(descriptorPath(int(h.fd)), func(ns.NetNS) error { return do() })
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	home, err := netns.GetFromPath(self + "/ns/net")
+	if err != nil {
+		return err
+	}
+	defer home.Close()
+	if netns.Set(home) != nil {
+		return ns.WithNetNSPath(descriptorPath(int(h.fd)), func(ns.NetNS) error { return do() })
+	} else if err := netns.Set(h.fd); err != nil {
+		return err
+	}
+	defer func() {
+		if err := netns.Set(home); err != nil { // every later question would be put to the wrong netns
+			panic(fmt.Errorf("return to this process's netns: %w", err))
+		}
+	}()
+	return do()
 }
 
 // id asks for the cookie in the cheapest way that this kernel has. The way never

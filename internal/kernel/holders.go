@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -33,29 +35,51 @@ type Question struct {
 // Holders asks the host, and each netns that has an ID here, which of the ranges' addresses it has.
 // If some can never be asked, the error is [ErrCannotAsk], and the others' answers come with it.
 func (h *Host) Holders(ctx context.Context, q Question) (Holders, error) {
-	conn, err := dial()
+	var errs errorList
+	ids, err := h.otherNSIDs(ctx, q)
+	errs.add(err)
+	ids = append(ids, noNSID)
+
+	// A socket runs one question at a time, so on a busy node a second one asks half of them.
+	const worthASecond = 64
+	var (
+		others   Holders
+		otherErr error
+		done     sync.WaitGroup
+	)
+	if half := len(ids) / 2; len(ids) >= worthASecond {
+		theirs := ids[:half]
+		done.Go(func() { others, otherErr = h.askEach(theirs, q.Ranges) })
+		ids = ids[half:]
+	}
+	holders, err := h.askEach(ids, q.Ranges)
+	done.Wait()
+	errs.add(err)
+	errs.add(otherErr)
+	for addr, more := range others {
+		holders[addr] = append(holders[addr], more...)
+	}
+	return holders, errs.err()
+}
+
+func (h *Host) askEach(ids []nsid, ranges iprange.Sets) (Holders, error) {
+	holders, family := make(Holders, len(ids)), familyOf(ranges)
+	conn, err := dialWith(addressReply)
 	if err != nil {
-		return nil, classify(err)
+		return holders, classify(err)
 	}
 	defer conn.close()
-	holders, family := Holders{}, familyOf(q.Ranges)
-	ask := func(id nsid) error {
-		found, err := conn.addresses(id, family, q.Ranges.Contains)
+	var errs errorList
+	if err := h.allowTargets(conn); err != nil {
+		errs.add(err)
+		ids = slices.DeleteFunc(ids, func(id nsid) bool { return id != noNSID })
+	}
+	for _, id := range ids {
+		found, err := conn.addresses(id, family, ranges.Contains)
 		for _, p := range found {
 			holders[p.addr] = append(holders[p.addr], Holder{int32(id), p.index})
 		}
-		return err
-	}
-	if err := ask(noNSID); err != nil {
-		return holders, classify(fmt.Errorf("list the host's addresses: %w", err))
-	} else if err := h.allowTargets(conn); err != nil {
-		return holders, classify(err)
-	}
-	var errs errorList
-	ids, err := h.otherNSIDs(ctx, conn, q)
-	errs.add(err)
-	for _, id := range ids {
-		if err := ask(id); err != nil && !errors.Is(err, errDied) && !conn.isUplink(err) {
+		if err != nil && !errors.Is(err, errDied) && (id == noNSID || !conn.isUplink(err)) {
 			errs.add(fmt.Errorf("list the addresses of the netns with ID %d: %w", id, err))
 		}
 	}
@@ -78,7 +102,12 @@ func familyOf(sets iprange.Sets) uint8 {
 func (c *rtnlConn) isUplink(err error) bool { return errors.Is(err, unix.EACCES) && c.administered() }
 
 // otherNSIDs returns the IDs of all namespaces but the host's and the new sandbox's.
-func (h *Host) otherNSIDs(ctx context.Context, conn *rtnlConn, q Question) ([]nsid, error) {
+func (h *Host) otherNSIDs(ctx context.Context, q Question) ([]nsid, error) {
+	conn, err := dial()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.close()
 	ids, whole, err := conn.listNSIDs()
 	own, ownErr := conn.nsidOfHost()
 	if err := errors.Join(err, ownErr); err != nil {
@@ -100,14 +129,11 @@ func (h *Host) otherNSIDs(ctx context.Context, conn *rtnlConn, q Question) ([]ns
 // The sandboxes on a bridge or a routed link are behind the host's veths. Any others take a walk.
 func (h *Host) nsidsOnLink(ctx context.Context, conn *rtnlConn, on link.Link) (ids []nsid, _ error) {
 	if on.Kind == link.Bridge || on.Kind == link.Routed {
-		all, err := conn.devices()
-		for _, d := range all {
-			ids = append(ids, d.peer)
-		}
+		peers, err := listInterfaces(conn, func(m message) nsid { return nsid(m.number(unix.IFLA_LINK_NETNSID)) })
 		if err != nil {
 			err = fmt.Errorf("list the host's interfaces: %w", err)
 		}
-		return ids, err
+		return slices.Collect(maps.Values(peers)), err
 	}
 	view, err := h.Look(ctx, Query{Depth: Tasks})
 	for _, ns := range view.Namespaces {

@@ -83,13 +83,16 @@ func (c *rtnlConn) device(index int32, name string) (d device, err error) {
 type devices map[int32]device
 
 // devices joins what several lists show, if one was interrupted.
-func (c *rtnlConn) devices() (all devices, err error) {
-	all = devices{}
+func (c *rtnlConn) devices() (devices, error) { return listInterfaces(c, parseDevice) }
+
+// listInterfaces returns what parse makes of each, by index.
+func listInterfaces[T device | nsid](c *rtnlConn, parse func(message) T) (all map[int32]T, err error) {
+	all = map[int32]T{}
 	r := interfaceRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, 0)
 	r.attributes = r.withNumber(unix.IFLA_EXT_MASK, withoutStats)
 	for try := range interfaceTries {
 		before := len(all)
-		err = c.ask(r, func(m message) { all[m.index()] = parseDevice(m) })
+		err = c.ask(r, func(m message) { all[m.index()] = parse(m) })
 		if !errors.Is(err, errInterrupted) {
 			break
 		} else if try > 0 && len(all) == before {

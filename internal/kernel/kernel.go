@@ -35,7 +35,7 @@ type Host struct {
 func New() *Host {
 	return &Host{
 		pinsIn: map[uint64]pinTable{}, stalled: map[string]bool{},
-		vantage: sync.OnceValue(readVantage), release: readRelease,
+		vantage: sync.OnceValue(readVantage), release: sync.OnceValue(readRelease),
 	}
 }
 

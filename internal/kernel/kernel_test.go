@@ -39,7 +39,9 @@ func TestSocketCookieTellsNamespacesApart(t *testing.T) {
 }
 
 func TestReusedPIDIsNotTheSameProcess(t *testing.T) {
-	host, p := New(), testbed.NewNetNS(t).Start()
+	ns := testbed.NewNetNS(t)
+	host, p := New(), ns.Start()
+	defer func() { p.Kill(); ns.Destroy() }()
 	was := host.Identify(p.NetNS(), "")
 	was.Cookie = 0 // as before Linux 5.14
 	testbed.Equal(t, "presence", host.Locate(was).Presence, Alive)

@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"os"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -22,15 +24,20 @@ type rtnlConn struct {
 	out, in  []byte
 }
 
-// largestReply is the most that the kernel puts in one datagram of a list.
+// The kernel makes each datagram of a list as large as the socket's largest read, within these bounds.
+// A large one takes it longer to make, even when it stays nearly empty.
 const largestReply = 32 << 10
 
-func dial() (*rtnlConn, error) {
+var addressReply = min(os.Getpagesize(), 8<<10)
+
+func dial() (*rtnlConn, error) { return dialWith(largestReply) }
+
+func dialWith(buffer int) (*rtnlConn, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
 		return nil, fmt.Errorf("open a netlink socket: %w", err)
 	}
-	return &rtnlConn{fd: fd, in: make([]byte, largestReply)}, nil
+	return &rtnlConn{fd: fd, in: make([]byte, 2*buffer)}, nil
 }
 
 func (c *rtnlConn) close() { unix.Close(c.fd) }
@@ -120,15 +127,37 @@ func (c *rtnlConn) send(r request) error {
 	return err
 }
 
+// read waits for one datagram, and takes the next too if it is there. The end of a list comes in one of its own.
+func (c *rtnlConn) read() ([]byte, error) {
+	var (
+		halves  [2]unix.Iovec
+		headers [2]struct {
+			unix.Msghdr
+			size uint32
+		}
+		half = len(c.in) / 2
+	)
+	for i := range headers {
+		halves[i].Base, headers[i].Iov, headers[i].Iovlen = &c.in[i*half], &halves[i], 1
+		halves[i].SetLen(half)
+	}
+	_, _, errno := unix.Syscall6(unix.SYS_RECVMMSG,
+		uintptr(c.fd), uintptr(unsafe.Pointer(&headers)), uintptr(len(headers)), unix.MSG_WAITFORONE, 0, 0)
+	if errno != 0 {
+		return nil, errno
+	}
+	return append(c.in[:headers[0].size], c.in[half:][:headers[1].size]...), nil
+}
+
 func (c *rtnlConn) readReplies(r request, receive func(message)) error {
 	for interrupted := error(nil); ; {
-		n, err := unix.Read(c.fd, c.in)
+		data, err := c.read()
 		if errors.Is(err, unix.EINTR) {
 			continue
 		} else if err != nil {
 			return err
 		}
-		for data := c.in[:n]; len(data) >= unix.SizeofNlMsghdr; {
+		for len(data) >= unix.SizeofNlMsghdr {
 			size, kind, flags := int(native.Uint32(data)), native.Uint16(data[4:]), native.Uint16(data[6:])
 			if size < unix.SizeofNlMsghdr || size > len(data) {
 				return errors.New("a netlink reply is too large")

@@ -55,5 +55,5 @@ func (b *bench) agent() {
 	fmt.Printf("The agent on 110 pods: %.0f ms of CPU for a run and a scrape, or %.2f%% of a core at one a minute (target 0.5)%s\n", ms(perRun), share, b.target(share < 0.5))
 	fmt.Printf("It has %.1f MiB by run 200 and %.1f MiB by run 1,000%s, and at most %.0f open files. A run adds up to %.1f MiB (target 40 together)%s\n",
 		before, after, b.target(after < before+1), slices.Max(files), child, b.target(after+child < 40))
-	destroy(namespaces)
+	testbed.DestroyAll(namespaces)
 }

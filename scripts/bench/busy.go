@@ -61,6 +61,13 @@ func (b *bench) addBallast(processes, threads int) {
 	}
 }
 
+func (b *bench) endBallast() {
+	for _, end := range b.ballast {
+		end()
+	}
+	b.ballast = nil
+}
+
 // cpu runs the commands at once, and returns the CPU time that they took together.
 func (b *bench) cpu(cmds ...*exec.Cmd) (total time.Duration) {
 	for _, cmd := range cmds {
@@ -91,14 +98,6 @@ func (b *bench) startPods(n testbed.Network, count int) (sandboxes []testbed.San
 		sandboxes, namespaces = append(sandboxes, testbed.Sandbox{Pod: name, Ready: true, Addrs: []string{addr}}), append(namespaces, ns)
 	}
 	return sandboxes, namespaces
-}
-
-func destroy(namespaces []*testbed.NetNS) {
-	var all sync.WaitGroup
-	for _, ns := range namespaces {
-		all.Go(ns.Destroy)
-	}
-	all.Wait()
 }
 
 func (b *bench) busy() {
@@ -135,11 +134,9 @@ func (b *bench) busy() {
 			row(fmt.Sprint(callers, " ADDs at once that must reclaim"), b.addsAtOnce(callers, false), b.addsAtOnce(callers, true), 5)
 		}
 	}
-	for _, end := range b.ballast {
-		end()
-	}
+	b.endBallast()
 	testbed.Must(b, unix.Unmount(mounts, unix.MNT_DETACH))
-	destroy(namespaces)
+	testbed.DestroyAll(namespaces)
 }
 
 // addsAtOnce has a range of just that many addresses, which is empty or full of dead pods.
@@ -148,7 +145,7 @@ func (b *bench) addsAtOnce(callers int, full bool) time.Duration {
 		n := testbed.NewNetwork(b, fmt.Sprintf(`"subnet":"10.3.0.0/24","rangeEnd":"10.3.0.%d","cooldown":0`, callers+1))
 		if b.pair(n); full {
 			_, dead := b.startPods(n, callers)
-			destroy(dead)
+			testbed.DestroyAll(dead)
 		}
 		for i := range callers {
 			adds = append(adds, n.Call(testbed.Add, fmt.Sprint("new-", i), b.netns).Command())

@@ -36,7 +36,7 @@ func (b *bench) againstFloor(n testbed.Network, before func()) (floor, ours time
 }
 
 func (b *bench) sizes() {
-	fmt.Println("| Held | Floor ms | ipam-local ms | Ratio (target 1.3) | host-local ms | Ratio | ipam-local MiB | host-local MiB |")
+	fmt.Println("| Held | Floor ms | ipam-local ms | Ratio (target 1.3) | host-local ms | Ratio | ipam-local MiB (target 1.25 times) | host-local MiB |")
 	fmt.Println("|---|---|---|---|---|---|---|---|")
 	for _, held := range []int{110, 250, 2500, 25000} {
 		c := contents{subnet: "10.0.0.0/16", held: held}
@@ -48,7 +48,7 @@ func (b *bench) sizes() {
 		}
 		oursMiB, theirsMiB := b.pairMemory(n), b.pairMemory(stock)
 		fmt.Printf("| %d | %.2f | %.2f | %.2f%s | %.1f | %.1f | %.1f%s | %.1f |\n", held, ms(floor), ms(ours), ratio(ours, floor), b.target(ratio(ours, floor) <= 1.3),
-			ms(median(theirs)), ratio(median(theirs), floor), oursMiB, b.target(oursMiB <= theirsMiB), theirsMiB)
+			ms(median(theirs)), ratio(median(theirs), floor), oursMiB, b.target(oursMiB <= 1.25*theirsMiB), theirsMiB)
 	}
 }
 

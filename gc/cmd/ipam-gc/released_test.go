@@ -15,11 +15,12 @@ import (
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
-// interfaceOf lists, one to a line, the flags, JSON fields and metrics of an ipam-gc binary.
-// testdata/released/ipam-gc.txt is its result for the release.
-func interfaceOf(t *testing.T, binary string) []string {
+// interfaceOf lists, one to a line, the flags, JSON fields and metrics of the ipam-gc in dir.
+// testdata/released has its result for each release.
+func interfaceOf(t *testing.T, dir Binary) []string {
 	t.Helper()
-	n, metrics := NewNetwork(t, subnet), t.TempDir()+"/gc.prom"
+	binary := (dir + Collector).Path()
+	n, metrics := NewNetwork(t, subnet).Using(dir+Plugin), t.TempDir()+"/gc.prom"
 	_, live := running(t, n, "live")
 	n.Write(t, "10.0.0.9", "router")
 	runtime, lines := NewRuntime(t, live).Flag(), map[string]bool{}
@@ -68,16 +69,22 @@ func listFields(t *testing.T, lines map[string]bool, path string, value json.Raw
 	}
 }
 
+// RECORD_RELEASE=COMMIT records the interface of a new release, once scripts/released.sh has built it.
 func TestReleasedInterfaceIsKept(t *testing.T) {
-	path := Root() + "/testdata/released/ipam-gc.txt"
-	if binary := os.Getenv("RECORD_RELEASE"); binary != "" {
-		WriteFile(t, path, strings.Join(interfaceOf(t, binary), "\n")+"\n")
+	if commit := os.Getenv("RECORD_RELEASE"); commit != "" {
+		lines := interfaceOf(t, Binary("../released/"+commit+"/bin/"))
+		WriteFile(t, Root()+"/testdata/released/"+commit+"/ipam-gc.txt", strings.Join(lines, "\n")+"\n")
 	}
-	now, released := interfaceOf(t, Collector.Path()), strings.Split(strings.TrimSpace(read(t, path)), "\n")
-	Equal(t, "the release's list is whole", len(released) > 100, true)
-	for _, line := range released {
-		if !slices.Contains(now, line) {
-			t.Error("the release had: ", line)
+	releases, err := os.ReadDir(Root() + "/testdata/released")
+	Must(t, err)
+	now := interfaceOf(t, "")
+	for _, release := range releases {
+		released := strings.Split(strings.TrimSpace(read(t, Root()+"/testdata/released/"+release.Name()+"/ipam-gc.txt")), "\n")
+		Equal(t, "the release's list is whole", len(released) > 100, true)
+		for _, line := range released {
+			if !slices.Contains(now, line) {
+				t.Error(release.Name(), " had: ", line)
+			}
 		}
 	}
 }

@@ -9,21 +9,21 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/kernel"
 )
 
-// freshFor is how long the kernel's answer stands. For it to be wrong, another sandbox must take
-// an address and then lose its file and its record, which takes at least two more processes.
-const freshFor = 5 * time.Millisecond
+// For the kernel's answer to go wrong, another sandbox must take an address and then lose its file
+// and its record. So the answer stands only if the lock was had at once, and the asking did not stall.
+const longestWait, longestAsking = 5 * time.Millisecond, 250 * time.Millisecond
 
-// answer is who had the ranges' addresses at an uptime.
+// answer is who had the ranges' addresses between two uptimes.
 type answer struct {
-	holders kernel.Holders
-	at      time.Duration
+	holders     kernel.Holders
+	from, until time.Duration
 }
 
 // look asks the kernel. Where the question can never be answered, ADD goes on as host-local would.
 func (a *add) look(ctx context.Context) (answer, error) {
-	at := a.Clock().Uptime
+	from := a.Clock().Uptime
 	holders, err := a.Kernel.Holders(ctx, kernel.Question{Ranges: a.conf.Sets, Sandbox: a.netns, Link: a.conf.Link})
-	return answer{holders, at}, mustRetry(err)
+	return answer{holders, from, a.Clock().Uptime}, mustRetry(err)
 }
 
 // giveIDs makes the sandboxes that host-local started visible to look, if the network has no state.
@@ -46,7 +46,7 @@ func mustRetry(err error) error {
 // confirm asks again if the answer grew old before the files were written, as in a wait for the
 // lock. Asking before the lock instead could go on for ever, since others take the lock meanwhile.
 func (a *add) confirm(ctx context.Context, before answer, chosen choice) error {
-	if chosen.at-before.at <= freshFor {
+	if chosen.at-before.until <= longestWait && before.until-before.from <= longestAsking {
 		return nil
 	}
 	now, err := a.look(ctx)
