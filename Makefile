@@ -1,7 +1,8 @@
 PREFIX      ?= /usr/local
 CNI_BIN_DIR ?= /opt/cni/bin
-# A tag such as v1.2.3, else 1.0.0 and the commit. Nomad refuses a plugin below 0.4.0.
-VERSION     ?= $(shell git describe --tags --match 'v[1-9]*' 2>/dev/null || echo 1.0.0+g$$(git rev-parse --short HEAD 2>/dev/null || echo 0))
+# The file VERSION is the one place that has the version. Only `make release` leaves the commit off it.
+RELEASE     := $(shell cat VERSION)
+VERSION     ?= $(RELEASE)+g$(shell git rev-parse --short HEAD 2>/dev/null || echo 0)
 
 # An image's tag cannot have a plus sign.
 IMAGE_TAG   ?= $(subst +,_,$(VERSION:v%=%))
@@ -22,7 +23,7 @@ GO_BUILD_CONTROLLER = go build -C controller -ldflags '-s -w -X main.version=$(V
 INSTALL   = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' CNI_BIN_DIR='$(CNI_BIN_DIR)' BIN=bin
 
 .DEFAULT_GOAL := build
-.PHONY: help build controller demo test race e2e lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag manifests compat clean
+.PHONY: help build controller demo test race e2e lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag manifests compat release cluster clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
@@ -33,9 +34,9 @@ build: ## Build bin/ipam-local and bin/ipam-gc, with man pages and completions
 	@cp packaging/ipam-* deploy/chart/alerts.yaml $(SHARE)/
 	@GOARCH= go run ./gc/internal/manpages $(SHARE)
 
-controller: ## Build bin/ipam-controller and bin/kubectl-ipam
+controller: ## Build bin/ipam-controller, bin/ipam-monitor and bin/kubectl-ipam
 	$(GO_BUILD_CONTROLLER) -o ../bin/ipam-controller .
-	$(GO_BUILD_CONTROLLER) -o ../bin/kubectl-ipam ./kubectl-ipam
+	$(GO_BUILD_CONTROLLER) -o ../bin/ ./ipam-monitor ./kubectl-ipam
 
 image: ## Build the agent's and the controller's images into dist/; PUSH=REPOSITORY also pushes them
 	IMAGE_TAG='$(IMAGE_TAG)' ARCHES='$(ARCHES)' PUSH='$(PUSH)' OUT='$(or $(OUT),dist)' IMAGES='$(or $(IMAGES),agent controller)' \
@@ -44,7 +45,9 @@ image: ## Build the agent's and the controller's images into dist/; PUSH=REPOSIT
 image-tag: ## Print the images' tag
 	@echo $(IMAGE_TAG)
 
-manifests: ## Render the chart into the plain manifests in deploy/ (needs helm)
+manifests: ## Bring the chart up to date with VERSION and its values, and render it into deploy/ (needs helm)
+	sed -i -E 's/^(version|appVersion): .*/\1: $(RELEASE)/' deploy/chart/Chart.yaml
+	cp deploy/chart/values.yaml deploy/chart/defaults.yaml
 	PATH="$$PATH:$(TOOLS)/kube/bin" scripts/manifests.sh deploy
 
 demo: ## Leak addresses and collect them, in private namespaces
@@ -58,12 +61,13 @@ test: ## Run the tests that need only Go and namespaces
 race: ## Run the concurrent code under the race detector (needs a C compiler)
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/... ./internal/store ./internal/engine
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/...
-	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/pool
+	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/pool ./internal/ec2prefix ./internal/monitor
 
 e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	scripts/e2e-setup.sh
 	$(MAKE) dist controller
 	$(MAKE) image
+	scripts/released.sh --image
 	$(TEST) -tags e2e -timeout 60m ./e2e
 	cd controller && $(TEST) -tags e2e -timeout 20m ./e2e
 
@@ -82,16 +86,16 @@ bench: ## Measure against a plugin that stores nothing, and host-local
 	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./kubectl-ipam)
 	go run ./scripts/bench $(BENCH)
 
-bench-controller: controller ## Measure the controller against kube-controller-manager (needs root)
+bench-controller: controller ## Measure the controller against kube-controller-manager, and the monitor (needs root)
 	scripts/e2e-setup.sh
-	go test -C controller -tags e2e -timeout 60m -run '^$$' -bench . -benchtime 1x ./e2e
+	go test -C controller -tags e2e -timeout 90m -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./e2e
 
 soak: ## Run the randomised tests 25 times as long
 	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress|RemovalLoop' ./plugins/...
 
 # Instrumenting the AWS SDK would take the compiler many minutes and gigabytes.
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)
-	@grep -rHo --include='*_test.go' '^func Fuzz[A-Za-z]*' . | while IFS=: read -r file target; do \
+	@grep -rHo --exclude-dir=.tools --include='*_test.go' '^func Fuzz[A-Za-z]*' . | while IFS=: read -r file target; do \
 		go test -C "$$(dirname $$file)" -gcflags='github.com/aws/...=-d=libfuzzer=0' -run '^$$' -fuzz "^$${target#func }$$" -fuzztime $(or $(FUZZTIME),10s) || exit 1; done
 
 mutants: ## Remove each safety rule in turn, and check that a test fails
@@ -108,6 +112,17 @@ uninstall: ## Remove what install put in place
 dist: build ## Build tarballs, .debs and .rpms for amd64 and arm64 into dist/
 	[ -x "$(NFPM)" ] || GOBIN="$(TOOLS)" go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 	VERSION='$(VERSION)' GO_BUILD="$(GO_BUILD)" SHARE=$(SHARE) NFPM="$(NFPM)" scripts/dist.sh
+
+release: ## Build all that a release has into dist/; PUSH=REPOSITORY pushes it, and KEY=FILE signs it
+	scripts/conda-tools.sh syft cosign
+	$(MAKE) dist image VERSION=$(RELEASE)
+	VERSION=$(RELEASE) PUSH='$(PUSH)' KEY='$(KEY)' scripts/release.sh
+
+cluster: ## Run three nodes in private namespaces until interrupted (needs root)
+	scripts/e2e-setup.sh
+	$(MAKE) controller image ARCHES=$$(go env GOARCH)
+	go test -c -tags e2e -o $(TOOLS)/cluster ./e2e
+	E2E_CLUSTER='$(IMAGE_TAG)' exec $(TOOLS)/cluster
 
 clean: ## Remove all that was built or fetched
 	rm -rf bin dist .tools

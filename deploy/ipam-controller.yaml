@@ -2,7 +2,7 @@
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: ipam-controller, namespace: kube-system }
+metadata: {name: ipam-controller, namespace: "kube-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -14,17 +14,15 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: ipam-controller}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: ipam-controller}
-subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: kube-system }]
+subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: "kube-system"}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
-metadata: {name: ipam-controller, namespace: kube-system }
+metadata: {name: ipam-controller, namespace: "kube-system"}
 rules:
-  # RBAC cannot limit a create to one name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-controller], verbs: [get, update]}
 ---
-# Events about Nodes live in the default namespace.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: ipam-controller-events, namespace: default}
@@ -33,19 +31,19 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
-metadata: {name: ipam-controller, namespace: kube-system }
+metadata: {name: ipam-controller, namespace: "kube-system"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: ipam-controller}
-subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: kube-system }]
+subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: "kube-system"}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: ipam-controller-events, namespace: default}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: ipam-controller-events}
-subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: kube-system }]
+subjects: [{kind: ServiceAccount, name: ipam-controller, namespace: "kube-system"}]
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: ipam-controller, namespace: kube-system }
+metadata: {name: ipam-controller, namespace: "kube-system"}
 spec:
   replicas: 2
   # The host ports keep the replicas on separate nodes, so on a small cluster a rolling
@@ -53,28 +51,31 @@ spec:
   strategy: {type: Recreate}
   selector: {matchLabels: {app.kubernetes.io/name: ipam-controller}}
   template:
-    metadata: {labels: {app.kubernetes.io/name: ipam-controller}}
+    metadata:
+      labels: {"app.kubernetes.io/name":"ipam-controller"}
     spec:
       serviceAccountName: ipam-controller
       priorityClassName: system-cluster-critical
-      # No node has a pod network, cluster DNS or a Ready condition until this has run.
       hostNetwork: true
       dnsPolicy: Default
-      nodeSelector: {kubernetes.io/os: linux}
+      enableServiceLinks: false
+      nodeSelector: {"kubernetes.io/os":"linux"}
       tolerations:
-        - {key: node-role.kubernetes.io/control-plane, effect: NoSchedule}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: node-role.kubernetes.io/master, operator: Exists}
+        - {key: node-role.kubernetes.io/etcd, operator: Exists}
+        - {key: CriticalAddonsOnly, operator: Exists}
         - {key: node.kubernetes.io/not-ready, operator: Exists}
         - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
-        - {key: CriticalAddonsOnly, operator: Exists}
+        - {key: node.cluster.x-k8s.io/uninitialized, operator: Exists}
+        - {key: node.cilium.io/agent-not-ready, operator: Exists}
+        - {key: "status-taint.cluster-autoscaler.kubernetes.io/ipam-full", operator: Exists}
       containers:
         - name: ipam-controller
-          ports:
-            - {name: metrics, containerPort: 10380}
-            - {name: probes, containerPort: 10381}
-          livenessProbe: {httpGet: {path: /healthz, port: probes}}
-          readinessProbe: {httpGet: {path: /readyz, port: probes}}
-          resources: {"requests":{"cpu":"10m","memory":"150Mi"}}
+          image: "localhost/ipam-controller:1.1.0"
+          imagePullPolicy: IfNotPresent
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
@@ -82,8 +83,12 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
-          image: "localhost/ipam-controller:1.0.0"
-          imagePullPolicy: IfNotPresent
+          ports:
+            - {name: metrics, containerPort: 10380}
+            - {name: probes, containerPort: 10381}
+          livenessProbe: {httpGet: {path: /healthz, port: probes}}
+          readinessProbe: {httpGet: {path: /readyz, port: probes}}
+          resources: {"requests":{"cpu":"10m","memory":"150Mi"}}
           args:
             - --metrics-bind-address=:10380
             - --health-probe-bind-address=:10381

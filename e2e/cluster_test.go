@@ -5,6 +5,8 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"strings"
 	"testing"
 
@@ -13,7 +15,8 @@ import (
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
-const apiAddress = "10.77.0.1"
+// The tests' own netns stands in for kube-proxy, and passes on what comes to the API server's ClusterIP.
+const apiAddress, clusterIP = "10.77.0.1", "10.96.0.1"
 
 // cluster is a machine with a whole control plane, and nodes that are machines of their
 // own. A bridge in the tests' private netns joins them. Commands run on the first.
@@ -30,7 +33,44 @@ func newCluster(t *testing.T) *cluster {
 	t.Cleanup(func() { Must(t, netlink.LinkDel(c.lan)) })
 	c.connect(c.machine, apiAddress)
 	c.sh(`"$TESTBED_ROOT"/e2e/kube.sh api-server ` + apiAddress + `; "$TESTBED_ROOT"/e2e/kube.sh managers`)
+	for _, cidr := range []string{"10.77.0.254/24", clusterIP + "/32"} {
+		addr, err := netlink.ParseAddr(cidr)
+		Must(t, errors.Join(err, netlink.AddrAdd(c.lan, addr)))
+	}
+	listener, err := net.Listen("tcp", clusterIP+":443")
+	Must(t, err)
+	c.passToAPIServer(listener)
 	return c
+}
+
+func (c *cluster) passToAPIServer(listener net.Listener) {
+	c.t.Cleanup(func() { listener.Close() })
+	pass := func(to, from net.Conn) { _, _ = io.Copy(to, from); to.Close(); from.Close() }
+	go func() {
+		for client, err := listener.Accept(); err == nil; client, err = listener.Accept() {
+			if server, err := net.Dial("tcp", apiAddress+":6443"); err != nil {
+				client.Close()
+			} else {
+				go pass(server, client)
+				go pass(client, server)
+			}
+		}
+	}()
+}
+
+// addNode starts one with stock host-local, and the images in the archives that the pattern matches.
+func (c *cluster) addNode(name, subnet, archives string) *node {
+	c.t.Helper()
+	n := bareNode(c.t, conflist(bridge, HostLocal, `"subnet":"`+subnet+`"`))
+	n.startRuntime()
+	n.load(archives)
+	c.join(name, n)
+	return n
+}
+
+func (n *node) load(archives string) {
+	n.t.Helper()
+	n.sh(`for archive in ` + archives + `; do ctr -n k8s.io images import $archive; done`)
 }
 
 func (c *cluster) connect(m *machine, address string) {
@@ -38,17 +78,18 @@ func (c *cluster) connect(m *machine, address string) {
 	veth := netlink.NewVeth(netlink.NewLinkAttrs())
 	veth.Name, veth.MasterIndex, veth.PeerName, veth.PeerNamespace = fmt.Sprint("to", m.anchorPID), c.lan.Attrs().Index, "uplink", netlink.NsPid(m.anchorPID)
 	Must(c.t, errors.Join(netlink.LinkAdd(veth), netlink.LinkSetUp(veth)))
-	m.sh("ip addr add " + address + "/24 dev uplink; ip link set uplink up")
+	m.sh("ip addr add " + address + "/24 dev uplink; ip link set uplink up; ip route add " + clusterIP + " dev uplink")
 }
 
 // join starts the kubelet of a node whose runtime is up, or starts it again after a
 // reboot. The name ends in a digit.
-func (c *cluster) join(name string, n *node) {
+func (c *cluster) join(name string, n *node, flags ...string) {
 	c.t.Helper()
 	address := "10.77.0.1" + name[len(name)-1:]
 	c.nodes[name] = n
 	c.connect(n.machine, address)
-	n.sh(fmt.Sprintf(`cp %s/kubeconfig $KUBECONFIG; "$TESTBED_ROOT"/e2e/kube.sh kubelet %s %s`, c.dir, name, address))
+	n.sh(fmt.Sprintf(`cp %s/kubeconfig $KUBECONFIG; "$TESTBED_ROOT"/e2e/kube.sh kubelet %s %s %s`,
+		c.dir, name, address, strings.Join(flags, " ")))
 }
 
 // createPod leaves it to the scheduler to put the pod on the node.

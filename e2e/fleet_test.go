@@ -3,24 +3,16 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
-	"os/exec"
 	"regexp"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
 
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
-
-func makeIn(t *testing.T, args ...string) string {
-	t.Helper()
-	out := Run(t, exec.Command("make", append([]string{"-s", "-C", Root()}, args...)...))
-	Equal(t, out.String(), out.Status, 0)
-	return strings.TrimSpace(out.Stdout)
-}
 
 func readFile(t *testing.T, path string) string {
 	t.Helper()
@@ -29,13 +21,17 @@ func readFile(t *testing.T, path string) string {
 	return string(data)
 }
 
-// helm runs a command that changes the release, and waits until every agent has the change.
-func (c *cluster) helm(command string) {
+// helm runs a command on the release.
+func (c *cluster) helm(command string) string {
 	c.t.Helper()
-	c.sh("export HELM_CACHE_HOME=$NODE/helm HELM_CONFIG_HOME=$NODE/helm; cd $TESTBED_ROOT; helm -n kube-system " + command)
-	if !strings.HasPrefix(command, "uninstall") {
-		c.sh("kubectl -n kube-system rollout status daemonset ipam-agent --timeout 3m")
-	}
+	out, err := c.tryHelm(command)
+	Must(c.t, err)
+	return out
+}
+
+// E2E_HELM names another helm, such as one of version 3.
+func (c *cluster) tryHelm(command string) (string, error) {
+	return c.try("export HELM_CACHE_HOME=$NODE/helm HELM_CONFIG_HOME=$NODE/helm; ${E2E_HELM:-helm} -n kube-system " + command + " 2>&1")
 }
 
 // awaitMetrics reads them through the API server, as an admin with only kubectl would.
@@ -45,115 +41,292 @@ func (c *cluster) awaitMetrics(node, pattern string) string {
 		kubectl get --raw /api/v1/namespaces/kube-system/pods/$pod:10382/proxy/metrics >$NODE/metrics; grep -q '` + pattern + `' $NODE/metrics; cat $NODE/metrics`)
 }
 
-// n1 and n2 are exhausted, and n3 is not. Once they are set up, the admin has only helm and kubectl.
+const registry = "127.0.0.1:5000/ipam"
+
+// fleet is the cluster that the steps of TestFleet share. Once it is set up, the admin has only helm and kubectl.
+type fleet struct {
+	*cluster
+	version, stock string
+	// dist has the release, and others the digests of two more agents.
+	dist   string
+	others map[string]string
+	// old has the address of a pod on each node that is older than the chart, and is pinged throughout.
+	old map[string]string
+}
+
+// upgrade returns what kubectl ipam wait prints.
+func (f *fleet) upgrade(flags string) string {
+	f.t.Helper()
+	f.startUpgrade(flags)
+	return f.sh("kubectl ipam wait --timeout 5m")
+}
+
+func (f *fleet) startUpgrade(flags string) {
+	f.t.Helper()
+	f.helm("upgrade ipam oci://" + registry + "/ipam-local --plain-http --version " + f.version + " --reuse-values " + flags)
+}
+
+func (f *fleet) revision() string {
+	return regexp.MustCompile(`REVISION: (\d+)`).FindStringSubmatch(f.helm("status ipam"))[1]
+}
+
+func (f *fleet) hasStock(node string) bool {
+	return readFile(f.t, f.nodes[node].path("/opt/cni/bin/host-local")) == f.stock
+}
+
+func (f *fleet) awaitRow(node, pattern string) {
+	f.t.Helper()
+	f.await("kubectl get ipamnodes -o wide | tee /dev/stderr | grep -E '^" + node + " +" + pattern + "'")
+}
+
+// Each step goes on from where the one before it has left the cluster. n1 has five addresses.
 func TestFleet(t *testing.T) {
-	tag, next := makeIn(t, "image-tag"), t.TempDir()
-	makeIn(t, "image", "VERSION=1.99.0", "IMAGES=agent", "ARCHES="+runtime.GOARCH, "OUT="+next)
-	c, stock := newCluster(t), readFile(t, HostLocal.Path())
+	f := &fleet{cluster: newCluster(t), stock: readFile(t, HostLocal.Path()), old: map[string]string{}}
+	f.version = strings.TrimSpace(readFile(t, Root()+"/VERSION"))
+	for _, step := range []struct {
+		name string
+		run  func()
+	}{
+		{"a release", f.release}, {"the nodes", f.startNodes}, {"the earlier chart", f.installEarlier}, {"observe", f.observe},
+		{"a viewer", f.view}, {"collect", f.collect}, {"a full node", f.overfill}, {"a broken release", f.breakRelease},
+		{"a canary", f.canary}, {"replace", f.replace}, {"the dashboard", f.dashboard}, {"pools", f.pools},
+		{"a dead node", f.loseNode}, {"uninstall", f.uninstall},
+	} {
+		start := time.Now()
+		step.run()
+		t.Logf("%s: %.0f s", step.name, time.Since(start).Seconds())
+	}
+}
+
+func (f *fleet) startNodes() {
+	for name, subnet := range map[string]string{"n1": "10.88.1.0/29", "n2": "10.88.2.0/27", "n3": "10.88.3.0/27"} {
+		f.addNode(name, subnet, f.archives())
+		f.createPod("old-"+name, name)
+	}
+	for name, n := range f.nodes {
+		f.old[name] = f.addressOf("old-" + name)
+		n.sh("busybox ping -c1 -W5 " + f.old[name])
+		n.daemon("ping", "busybox ping -i 0.2 "+f.old[name])
+	}
+	for i := 3; i <= 6; i++ {
+		f.nodes["n1"].files().Write(f.t, fmt.Sprint("10.88.1.", i), Owned(fmt.Sprint("lost", i)))
+	}
+	f.createPod("stuck", "n1")
+	f.await("kubectl describe pod stuck | grep 'no IP addresses available'")
+}
+
+func (f *fleet) archives() string {
+	return f.dist + "/*.oci.tar " + f.dir + `/agent-*/*.oci.tar "$TESTBED_ROOT"/.tools/released/281a80d/dist/*.oci.tar`
+}
+
+func (f *fleet) disks() (all string) {
 	for _, name := range []string{"n1", "n2", "n3"} {
-		n := bareNode(t, conflist(bridge, HostLocal, `"subnet":"10.88.`+name[1:]+`.0/29"`))
-		n.startRuntime()
-		n.sh(`for archive in "$TESTBED_ROOT"/dist/*.oci.tar ` + next + `/*.tar; do ctr -n k8s.io images import $archive; done`)
-		c.join(name, n)
-		c.createPod("old-"+name, name)
+		// host-local's own failed ADDs go on meanwhile, and change only times.
+		all += f.nodes[name].sh("find /var/lib/cni/networks /opt/cni /etc/cni -type f | sort | xargs stat -c '%n %i %s'")
 	}
-	old := map[string]string{}
-	for name, n := range c.nodes {
-		old[name] = c.addressOf("old-" + name)
-		n.sh("busybox ping -c1 -W5 " + old[name])
-		n.daemon("ping", "busybox ping -i 0.2 "+old[name])
-	}
-	for _, name := range []string{"n1", "n2"} {
-		for i := 3; i <= 6; i++ {
-			c.nodes[name].files().Write(t, fmt.Sprint("10.88.", name[1:], ".", i), Owned(fmt.Sprint("lost", i)))
-		}
-		c.createPod("stuck-"+name, name)
-		c.await("kubectl describe pod stuck-" + name + " | grep 'no IP addresses available'")
-	}
-	disks := func() (all string) {
-		for _, name := range []string{"n1", "n2", "n3"} {
-			// host-local's own failed ADDs go on meanwhile, and change only times.
-			all += c.nodes[name].sh("find /var/lib/cni/networks /opt/cni -type f | sort | xargs stat -c '%n %i %s'")
-		}
-		return all
-	}
-	before, started := disks(), time.Now()
+	return all
+}
 
-	c.helm("install ipam deploy/chart --set-string image.tag=" + tag + " --set agent.interval=2s,controller.enabled=true,controller.replicas=1," +
-		"controller.apiServer.host=" + apiAddress + ",'controller.clusterCIDRs={10.244.0.0/16}'")
-	status := c.sh("kubectl ipam status")
-	t.Log("\n" + status)
-	Equal(t, status, regexp.MustCompile(`\nn1 +podnet +100% +5 +0 +5 +4 +0 +host-local.*\nn2 +podnet +100% .*\nn3 +podnet +20% `).MatchString(status), true)
-	Contains(t, c.sh("kubectl ipam collect --dry-run"), "3 of 3 nodes answered; would release 8")
-	Contains(t, c.sh("kubectl ipam list old-n2"), "n2", old["n2"], "live")
-	Equal(t, "the nodes in observe", disks(), before)
+func (f *fleet) installEarlier() {
+	before := f.disks()
+	f.helm(`install ipam "$TESTBED_ROOT"/.tools/released/281a80d/deploy/chart --set agent.interval=5s`)
+	Contains(f.t, f.sh("kubectl ipam wait"), "3 of 3 live nodes", "3 in observe")
+	Contains(f.t, f.sh("kubectl ipam list old-n2"), "n2", f.old["n2"], "live")
+	f.upgrade("--set image.repository=" + registry)
+	f.helm("rollback ipam 1")
+	f.sh("kubectl ipam wait")
+	Contains(f.t, f.sh("kubectl -n kube-system get daemonset -o wide"), "localhost/ipam-agent:1.0.0")
+	f.upgrade("--set image.repository=" + registry)
+	Equal(f.t, "the nodes in observe", f.disks(), before)
+}
 
-	c.helm("upgrade ipam deploy/chart --reuse-values --set mode=collect")
-	stuck := c.addressOf("stuck-n2")
-	c.addressOf("stuck-n1")
-	t.Logf("every pod runs %.0f s after helm install", time.Since(started).Seconds())
+func (f *fleet) observe() {
+	status := f.sh("kubectl ipam status")
+	Equal(f.t, status, regexp.MustCompile(`\nn1 +podnet +100% +5 +0 +5 +4 +0 +host-local.*\nn2 +podnet +3% `).MatchString(status), true)
+	Contains(f.t, f.sh("kubectl ipam collect --dry-run"), "3 of 3 nodes answered; would release 4")
+	f.awaitRow("n1", "100% +5 +0 +4 +1 +observe +host-local +Answering")
+	f.awaitRow("n3", "3%")
+	f.t.Log("\n" + f.sh("kubectl get ipamnodes"))
+	Contains(f.t, f.sh("kubectl ipam release 10.88.1.3 --node n1 --dry-run"), "would release 1")
+
+	// The advice works as it is printed.
+	check := Run(f.t, f.command("kubectl", "ipam", "check"))
+	Contains(f.t, check.String(), "exit 1", "[leaked]", "2 of 3 nodes are in order")
+	_, remedy, _ := strings.Cut(check.Stdout, "remedy: run: ")
+	Contains(f.t, f.sh(strings.Split(remedy, "\n")[0]+" --dry-run"), "1 of 1 nodes answered; would release 4")
+}
+
+func (f *fleet) view() {
+	f.sh(`kubectl create serviceaccount on-call; kubectl create clusterrolebinding on-call --clusterrole ipam-viewer --serviceaccount default:on-call
+		cp $KUBECONFIG $NODE/viewer; kubectl --kubeconfig $NODE/viewer config set-credentials e2e --token $(kubectl create token on-call)`)
+	as := func(command string) string { return f.sh("KUBECONFIG=$NODE/viewer " + command + " 2>&1 || true") }
+	Contains(f.t, as("kubectl ipam status"), "n1    podnet   100%   5     0        5         4", "counts are at most a minute old")
+	Contains(f.t, as("kubectl ipam check"), "[leaked]", "2 of 3 nodes are in order")
+	Contains(f.t, as("kubectl ipam list"), "takes the right to exec")
+	Equal(f.t, "may exec", as("kubectl auth can-i create pods --subresource exec -n kube-system"), "no")
+}
+
+func (f *fleet) collect() {
+	f.upgrade("--set mode=collect,agent.logHistory=true")
+	f.addressOf("stuck")
+	f.sh("kubectl delete pod stuck")
+	f.await("kubectl describe node n1 | grep 'PodAddressPressure *False'")
+}
+
+// The scheduler likes n1 best, and knows nothing of its five addresses.
+const crowd = `{"apiVersion":"apps/v1","kind":"Deployment","metadata":{"name":"crowd"},"spec":{"replicas":7,"selector":{"matchLabels":{"app":"crowd"}},
+"template":{"metadata":{"labels":{"app":"crowd"}},"spec":{"terminationGracePeriodSeconds":1,"automountServiceAccountToken":false,
+"containers":[{"name":"a","image":"` + image + `","imagePullPolicy":"Never"}],
+"affinity":{"nodeAffinity":{"preferredDuringSchedulingIgnoredDuringExecution":[{"weight":100,
+"preference":{"matchExpressions":[{"key":"kubernetes.io/hostname","operator":"In","values":["n1"]}]}}]}}}}}}`
+
+func (f *fleet) overfill() {
+	const running = "kubectl get pods --field-selector status.phase=Running,spec.nodeName=n1 -o jsonpath='{.items[*].metadata.uid}'"
+	f.sh("kubectl apply -f - <<<'" + crowd + "'")
+	f.await(`test $(` + running + ` | wc -w) = 5; kubectl get pods -o wide | grep 'ContainerCreating.* n1 '`)
+	f.await("kubectl describe node n1 | grep 'PodAddressPressure *True.*has 5 of its 5 in use'")
+	before, taints := f.sh(running), "kubectl get node n1 -o jsonpath='{.spec.taints}'"
+	Equal(f.t, "taints in report", f.sh(taints), "")
+
+	start := time.Now()
+	f.startUpgrade("--set monitor.onFull=evict")
+	f.await("kubectl get deployment crowd | grep 7/7")
+	f.t.Logf("every pod runs %.0f s after the upgrade to evict", time.Since(start).Seconds())
+	Contains(f.t, f.sh(taints), "ipam-full")
+	Equal(f.t, "the pods that ran", f.sh(running), before)
+	Equal(f.t, "the monitor's RBAC lacks something", strings.Contains(f.sh("kubectl -n kube-system logs deployment/ipam-monitor"), "is forbidden"), false)
+
+	f.startUpgrade("--set monitor.onFull=report")
+	Equal(f.t, "taints back in report", f.sh(taints), "")
+	f.startUpgrade("--set monitor.onFull=taint")
+	f.await(taints + " | grep ipam-full")
+	f.sh("kubectl delete deployment crowd")
+	f.await(`test -z "$(` + taints + `)"`)
+}
+
+func (f *fleet) breakRelease() {
+	good := f.revision()
+	f.startUpgrade("--set mode=replace,agent.maxUnavailable=1,image.digests.agent=" + f.others["broken"])
+	Contains(f.t, Run(f.t, f.command("kubectl", "ipam", "wait")).String(), "exit 1", "failed: node n", "it fails on", "still has the earlier agent", "0 of 3 live")
+	out, err := f.tryHelm("test ipam --logs")
+	Contains(f.t, fmt.Sprint(err != nil, out), "true", "failed: node n")
+	for name := range f.nodes {
+		Equal(f.t, name+" has stock", f.hasStock(name), true)
+	}
+	f.helm("rollback ipam " + good)
+	f.sh("kubectl ipam wait")
+}
+
+func (f *fleet) canary() {
+	f.sh("kubectl label node n2 ipam=canary")
+	Contains(f.t, f.upgrade("--set canary.mode=replace,canary.nodeSelector.ipam=canary,canary.pluginDefaults.cooldownPolicy=bestEffort"), "2 in collect; 1 in replace")
+	Equal(f.t, "stock on n1, n2 and n3", fmt.Sprint(f.hasStock("n1"), f.hasStock("n2"), f.hasStock("n3")), "true false true")
+	f.createPod("new", "n2")
+	f.addressOf("new")
+	Contains(f.t, f.sh("kubectl ipam status --node n2 -o json | tr -d ' \n'"), `{"key":"cooldownPolicy","value":"bestEffort","from":"defaults"}`)
+
+	f.sh("kubectl label node n2 ipam-; kubectl label node n3 ipam=canary")
+	Contains(f.t, f.sh("kubectl ipam wait"), "2 in collect; 1 in replace")
+	Equal(f.t, "stock on n1, n2 and n3", fmt.Sprint(f.hasStock("n1"), f.hasStock("n2"), f.hasStock("n3")), "true true false")
+	Equal(f.t, "n2's files", f.nodes["n2"].sh("ls /etc/cni"), "net.d")
+}
+
+func (f *fleet) replace() {
+	Contains(f.t, f.upgrade("--set mode=replace,pluginDefaults.cooldownPolicy=bestEffort"), "3 in replace")
+	Contains(f.t, f.helm("test ipam --logs"), "3 of 3 live nodes")
+	Equal(f.t, "nodes with ours", strings.Count(f.sh("kubectl ipam status"), "ipam-local "+f.version), 3)
+	Contains(f.t, f.sh("kubectl ipam check"), "3 of 3 nodes are in order")
+	Contains(f.t, f.sh("kubectl ipam history "+f.old["n2"]+" --at 0s"), "\nn2  ", "default/old-n2")
+
+	f.nodes["n1"].sh(`cd /opt/cni/bin; cp "$TESTBED_ROOT"/.tools/test/host-local upgraded; mv upgraded host-local`)
+	metrics := f.awaitMetrics("n1", "^ipam_gc_plugin_drifts_total 1")
+	Contains(f.t, metrics, `ipam_gc_plugin_info{plugin="ipam-local"`, `version="`+f.version+`"`)
+	Equal(f.t, "a pod's name in the metrics", strings.Contains(metrics, "old-n1"), false)
+	f.sh("promtool check metrics <$NODE/metrics")
+	for _, name := range regexp.MustCompile(`ipam_gc_\w+`).FindAllString(readFile(f.t, Root()+"/deploy/chart/alerts.yaml"), -1) {
+		Contains(f.t, metrics, "# TYPE "+name+" ")
+	}
+	f.await("kubectl describe node n1 | grep IPAMPluginDrift")
+
+	// A remedy for a shell on the node works through kubectl too.
+	f.nodes["n3"].sh("sed -i s,/27,/26, " + confFile)
+	_, remedy, _ := strings.Cut(f.sh("kubectl ipam check --node n3 || true"), "remedy: run: ")
+	Contains(f.t, f.sh(strings.Split(remedy, "\n")[0]), "ip addr del 10.88.3.1/27 dev cni0")
+	f.sh("kubectl ipam check --node n3")
+}
+
+// dashboard runs each query of the dashboard, and the monitor's alert, against a Prometheus that scrapes the cluster.
+func (f *fleet) dashboard() {
+	f.write(f.dir+"/prometheus.yaml", `{global: {scrape_interval: 1s}, scrape_configs: [{job_name: ipam, static_configs: [{targets:
+		["10.77.0.11:10382", "10.77.0.12:10382", "10.77.0.13:10382", "10.77.0.11:10383", "10.77.0.12:10383", "10.77.0.13:10383"]}]}]}`)
+	defer f.kill(f.daemon("prometheus", "prometheus --config.file $NODE/prometheus.yaml --storage.tsdb.path $NODE/tsdb --web.listen-address 127.0.0.1:9090"))
+	var dashboard struct {
+		Panels []struct{ Targets []struct{ Expr string } }
+	}
+	Must(f.t, json.Unmarshal([]byte(readFile(f.t, Root()+"/deploy/chart/dashboard.json")), &dashboard))
+	queries := []string{"sum(ipam_monitor_agent_up) == 3", "ipam_monitor_info"}
+	for _, panel := range dashboard.Panels {
+		for _, target := range panel.Targets {
+			queries = append(queries, target.Expr)
+		}
+	}
+	Equal(f.t, "the dashboard has queries", len(queries) > 10, true)
+	for _, query := range queries {
+		f.await("promtool query instant http://127.0.0.1:9090 '" + query + "' | grep '=>'")
+	}
+}
+
+// pools adds a node whose containerd takes its range from its podCIDR, as in the docs.
+func (f *fleet) pools() {
+	const page = "docs/controller.md"
+	f.upgrade(`--set controller.enabled=true,controller.replicas=1 --set-json 'controller.pools=[
+		{"name":"edge","cidrs":["10.9.0.0/20"],"maskSizes":["auto"],"nodeSelector":{"tier":"edge"}},{"name":"main","cidrs":["10.244.0.0/16"]}]'`)
+	f.await(`test $(kubectl get nodes -o jsonpath='{.items[*].spec.podCIDR}' | grep -o 10.244.[0-2].0/24 | sort -u | wc -l) = 3`)
+	n := bareNode(f.t, "")
+	n.write("/etc/containerd/config.toml", containerdConfig+CodeBlocks(f.t, page, "toml")[0])
+	n.write("/etc/containerd/cni.template", strings.Replace(CodeBlocks(f.t, page, "gotemplate")[0], "ipam-local", "host-local", 1))
+	n.startRuntime()
+	n.load(f.archives())
+	f.join("n4", n, "--max-pods=30", "--node-labels=tier=edge")
+	Equal(f.t, "its block", f.await("kubectl get node n4 -o jsonpath='{.spec.podCIDR}' | grep ."), "10.9.0.0/26")
+	f.await("kubectl ipam wait | grep '4 in replace'")
+	f.createPod("edge", "n4")
+	Equal(f.t, "its pod's address", f.addressOf("edge"), "10.9.0.2")
+	Equal(f.t, "the controller's RBAC lacks something", strings.Contains(f.sh("kubectl -n kube-system logs deployment/ipam-controller"), "is forbidden"), false)
+}
+
+func (f *fleet) loseNode() {
 	moment := time.Now().Format(time.RFC3339Nano)
-	c.await(`test $(kubectl get nodes -o jsonpath='{.items[*].spec.podCIDR}' | grep -o 10.244.[0-2].0/24 | sort -u | wc -l) = 3`)
-	Equal(t, "the controller's RBAC lacks something", strings.Contains(c.sh("kubectl -n kube-system logs deployment/ipam-controller"), "is forbidden"), false)
+	f.await("kubectl -n kube-system logs -l app.kubernetes.io/name=ipam-agent --tail -1 --prefix --timestamps >$NODE/saved.log; grep default/edge $NODE/saved.log")
+	f.nodes["n4"].halt()
+	delete(f.nodes, "n4")
+	Contains(f.t, f.sh("cat $NODE/saved.log $NODE/saved.log | kubectl ipam history 10.9.0.2 --at "+moment+" --from -"), "\nn4  ", "default/edge")
+	Contains(f.t, Run(f.t, f.command("kubectl", "ipam", "status", "--timeout=10s")).String(), "exit 1", "\nn1  ", "kubectl ipam: node n4: ")
+	f.awaitRow("n4", ".*Silent")
+	f.await("kubectl get node n4 | grep NotReady")
 
-	c.helm("upgrade ipam deploy/chart --reuse-values --set mode=replace")
-	Equal(t, "nodes with ours", strings.Count(c.sh("kubectl ipam status"), "ipam-local 1."), 3)
-	c.sh("kubectl delete pod stuck-n2")
-	c.createPod("new", "n2")
-	c.addressOf("new")
-	Contains(t, c.sh("kubectl ipam history "+stuck+" --at "+moment), "\nn2  ", "default/stuck-n2")
-	// On n2, the new pod may have had to wait for the cooldown, which check would report.
-	Contains(t, c.sh("kubectl ipam check --node n1 --node n3"), "2 of 2 nodes are in order")
-
-	c.nodes["n1"].sh(`cd /opt/cni/bin; cp "$TESTBED_ROOT"/.tools/test/host-local upgraded; mv upgraded host-local`)
-	metrics := c.awaitMetrics("n1", "^ipam_gc_plugin_drifts_total 1")
-	Contains(t, metrics, `ipam_gc_plugin_info{plugin="ipam-local"`)
-	Equal(t, "a pod's name in the metrics", strings.Contains(metrics, "old-n1"), false)
-	c.sh("promtool check metrics <$NODE/metrics")
-	for _, name := range regexp.MustCompile(`ipam_gc_\w+`).FindAllString(readFile(t, Root()+"/deploy/chart/alerts.yaml"), -1) {
-		Contains(t, metrics, "# TYPE "+name+" ")
-	}
-
-	c.helm("upgrade ipam deploy/chart --reuse-values --set image.tag=1.99.0,controller.enabled=false")
-	Equal(t, "nodes with the new version", strings.Count(c.sh("kubectl ipam status"), "ipam-local 1.99.0"), 3)
-	c.helm("rollback ipam 3")
-	status = c.sh("kubectl ipam status")
-	Equal(t, status, fmt.Sprint(strings.Count(status, "ipam-local 1."), strings.Count(status, "1.99.0")), "3 0")
-	c.helm("rollback ipam 2")
-	for name, n := range c.nodes {
-		Equal(t, name+" has the stock binary", readFile(t, n.path("/opt/cni/bin/host-local")) == stock, true)
-		Equal(t, "its plugins", n.sh("ls -A /opt/cni/bin | xargs"), "bridge host-local loopback ptp")
-		Equal(t, "the old pod's address", c.addressOf("old-"+name), old[name])
-		replies := regexp.MustCompile(`seq=(\d+)`).FindAllStringSubmatch(readFile(t, n.dir+"/ping.log"), -1)
-		Equal(t, "no ping was lost", fmt.Sprint(len(replies) > 100, replies[len(replies)-1][1]), fmt.Sprint(true, fmt.Sprint(len(replies)-1)))
-	}
-
-	c.nodes["n3"].halt()
-	partial := Run(t, c.command("kubectl", "ipam", "status", "--timeout=10s"))
-	Contains(t, partial.String(), "exit 1", "\nn1  ", "\nn2  ", "kubectl ipam: node n3: ")
-
-	c.helm("uninstall ipam")
-	c.await("! kubectl -n kube-system get pods -o wide | grep -w -e n1 -e n2")
-	c.createPod("last", "n1")
-	c.addressOf("last")
-	Equal(t, "the stock binary", readFile(t, c.nodes["n1"].path("/opt/cni/bin/host-local")) == stock, true)
+	// With one node at a time, the dead one alone would stall the update.
+	before := f.revision()
+	Contains(f.t, f.upgrade("--set controller.enabled=false,agent.maxUnavailable=1,image.digests.agent="+f.others["next"]), "dead: node n4", "3 of 3 live")
+	status := func() string { return f.sh("kubectl ipam status --node n1,n2,n3") }
+	Equal(f.t, "nodes with the next version", strings.Count(status(), "ipam-local 1.99.0"), 3)
+	f.helm("rollback ipam " + before)
+	f.sh("kubectl ipam wait")
+	Equal(f.t, "nodes that are back", strings.Count(status(), "ipam-local "+f.version), 3)
 }
 
-func TestManifestsAreCurrent(t *testing.T) {
-	m := newMachine(t)
-	m.sh(`cd "$TESTBED_ROOT"; scripts/manifests.sh $NODE; for f in $NODE/*.yaml; do diff $f deploy/ >&2; done; helm lint deploy/chart`)
-	Contains(t, m.sh(`helm template "$TESTBED_ROOT"/deploy/chart --set podMonitor.enabled=true,alerts.enabled=true`), "kind: PodMonitor", "kind: PrometheusRule", "alert: IPAMPluginDrift")
-	for values, message := range map[string]string{"mode=replce": "observe", "agent.intervall=1m": "intervall", "controller.enabled=true": "clusterCIDRs"} {
-		Contains(t, m.sh(`! helm template "$TESTBED_ROOT"/deploy/chart --set `+values+" 2>&1"), message)
+func (f *fleet) uninstall() {
+	f.helm("uninstall ipam")
+	Contains(f.t, f.sh("kubectl get events --field-selector reason=IPAMLocalNotRemoved"), "node/n4", "was not reached")
+	f.await("! kubectl -n kube-system get pods -o wide | grep -w -e n1 -e n2 -e n3")
+	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
+	for name, n := range f.nodes {
+		Equal(f.t, name+" has stock", f.hasStock(name), true)
+		Equal(f.t, "its files", n.sh("(ls -A /opt/cni/bin; ls -A /etc/cni) | xargs"), "bridge host-local loopback ptp net.d")
+		Equal(f.t, "the old pod's address", f.addressOf("old-"+name), f.old[name])
+		replies := regexp.MustCompile(`seq=(\d+)`).FindAllStringSubmatch(readFile(f.t, n.dir+"/ping.log"), -1)
+		Equal(f.t, "no ping was lost", fmt.Sprint(len(replies) > 100, replies[len(replies)-1][1]), fmt.Sprint(true, fmt.Sprint(len(replies)-1)))
 	}
-}
-
-func TestImagesAreReproducible(t *testing.T) {
-	again := t.TempDir()
-	makeIn(t, "image", "OUT="+again)
-	for _, name := range []string{"/ipam-agent.oci.tar", "/ipam-controller.oci.tar"} {
-		archive := readFile(t, again+name)
-		Equal(t, name+" is the same", archive == readFile(t, Root()+"/dist"+name), true)
-		Equal(t, "both architectures", strings.Contains(archive, `"architecture":"amd64"`) && strings.Contains(archive, `"architecture":"arm64"`), true)
-	}
+	f.createPod("last", "n1")
+	f.addressOf("last")
 }

@@ -44,6 +44,10 @@ for path in etc/cni opt/cni etc/systemd/system usr/local/lib/systemd; do
 	mkdir -p /$path "$dir/disk/own/$path"
 	mount --bind "$dir/disk/own/$path" /$path
 done
+for path in usr/lib/cni usr/libexec/cni etc/kubernetes; do # the overlays have brought the machine's back
+	mkdir -p "$dir/disk/own/$path"
+	[ ! -d /$path ] || mount --bind "$dir/disk/own/$path" /$path
+done
 rm -f /etc/crictl.yaml /etc/default/ipam-gc
 
 umount -R /sys/fs/cgroup

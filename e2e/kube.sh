@@ -3,7 +3,7 @@
 #
 #   kube.sh api-server ADDRESS [FLAG...]   etcd and kube-apiserver; writes $KUBECONFIG
 #   kube.sh managers                       the scheduler and the controller manager
-#   kube.sh kubelet NAME ADDRESS
+#   kube.sh kubelet NAME ADDRESS [FLAG...]
 set -eu
 mkdir -p "$NODE/kube"
 cd "$NODE/kube"
@@ -56,7 +56,7 @@ kubelet() {
 		imageGCHighThresholdPercent: 100
 		evictionHard: {memory.available: 100Mi}
 	END
-	start kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --hostname-override "$1" --node-ip "$2"
+	start kubelet --config kubelet.yaml --kubeconfig "$KUBECONFIG" --hostname-override "$1" --node-ip "$2" "${@:3}"
 }
 
 "$@"

@@ -25,6 +25,9 @@ func TestMain(m *testing.M) {
 	if guestPhase() != "" { // the whole virtual machine is the test's own
 		os.Exit(m.Run())
 	}
+	if os.Getenv(clusterVar) != "" {
+		runClusterByHand()
+	}
 	Main(m.Run)
 }
 
@@ -104,7 +107,7 @@ func (m *machine) inCgroups(args ...string) *exec.Cmd {
 	cmd := exec.Command("sh", append([]string{"-c", join, "sh"}, args...)...)
 	cmd.Env = append(os.Environ(), "GROUPS_TO_JOIN="+strings.Join(m.cgroups, " "), "NODE="+m.dir, "TESTBED_ROLE=",
 		"KUBECONFIG="+m.dir+"/kubeconfig", "KUBECACHEDIR="+m.dir+"/kubecache",
-		"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:"+Root()+"/.tools:"+Root()+"/bin:"+Root()+"/.tools/kube/bin:"+os.Getenv("PATH"))
+		"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:"+Root()+"/.tools:"+Root()+"/bin:"+Root()+"/.tools/kube/bin:"+Root()+"/.tools/conda/bin:"+os.Getenv("PATH"))
 	return cmd
 }
 

@@ -98,7 +98,7 @@ func TestIDListOnDebiansKernel(t *testing.T) {
 
 // testVLANs runs in the virtual machine, since many a kernel for tests has no VLANs.
 func testVLANs(t *testing.T) {
-	const parents = `ip link add lan0 type dummy && ip link set lan0 up &&
+	const parents = `mkdir -p /run/netns && ip link add lan0 type dummy && ip link set lan0 up &&
 		for id in 10 20; do ip link add link lan0 name lan0.$id up type vlan id $id; done`
 	Equal(t, "making the parents", Run(t, exec.Command("sh", "-c", parents)).Status, 0)
 	for main, top := range map[Binary]string{

@@ -8,6 +8,8 @@ trap 'rm -rf "$work"' EXIT
 mkdir -p dist
 rm -f dist/ipam-local* dist/SHA256SUMS
 export PACKAGE_VERSION="${VERSION#v}"
+# With the commit's time on every file, two builds give the same bytes.
+export SOURCE_DATE_EPOCH="${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || date +%s)}"
 
 for GOARCH in amd64 arm64; do
 	export GOARCH
@@ -16,7 +18,7 @@ for GOARCH in amd64 arm64; do
 	eval "$GO_BUILD" -o '"$work/$name/bin/"' ./plugins/ipam-local ./gc/cmd/ipam-gc
 	cp -r "$SHARE" "$work/$name/share"
 	cp -r packaging/install.sh LICENSE README.md docs "$work/$name/"
-	tar -C "$work" --owner=0 --group=0 --sort=name -czf "dist/$name.tar.gz" "$name"
+	tar -C "$work" --owner=0 --group=0 --sort=name --mtime="@$SOURCE_DATE_EPOCH" -czf "dist/$name.tar.gz" "$name"
 
 	tree=$work/$GOARCH
 	env -u BIN -u SHARE DESTDIR="$tree" PREFIX=/usr CNI_BIN_DIR=/opt/cni/bin "$work/$name/install.sh" >/dev/null

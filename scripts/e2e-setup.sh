@@ -44,6 +44,7 @@ unpack() {
 unpack prometheus promtool 2>/dev/null || unpack prometheus prometheus
 ln -sf prometheus/usr/bin/promtool "$tools/promtool"
 unpack podman podman conmon golang-github-containers-common golang-github-containers-image libgpgme11 libsubid4 libassuan0 libgpg-error0 libdevmapper1.02.1 libglib2.0-0
+unpack rootless slirp4netns libslirp0 uidmap catatonit
 unpack kernel "$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')"
 for modules in "$tools"/kernel/lib/modules/*; do
 	[ -e "$modules/modules.dep" ] || depmod -b "$tools/kernel" "${modules##*/}"
@@ -57,3 +58,8 @@ if [ ! -x "$tools/kube/bin/helm" ]; then
 	rm -rf "$tools/kube"
 	micromamba create -y -q -p "$tools/kube" -c conda-forge kubernetes-server kubernetes-node kubernetes-client kubernetes-helm etcd
 fi
+
+scripts/conda-tools.sh nomad prometheus cosign syft
+
+# A test builds a release on a machine with no route out.
+for module in . controller scripts/image; do go -C $module mod download; done

@@ -13,13 +13,16 @@ for image in $IMAGES; do
 		export GOARCH
 		case $image in
 		agent) eval "$GO_BUILD" -o '"$work/$image/$GOARCH/"' ./plugins/ipam-local ./gc/cmd/ipam-gc ;;
-		controller) eval "$GO_BUILD_CONTROLLER" -o '"$work/$image/$GOARCH/ipam-controller"' . ;;
+		controller)
+			eval "$GO_BUILD_CONTROLLER" -o '"$work/$image/$GOARCH/ipam-controller"' .
+			eval "$GO_BUILD_CONTROLLER" -o '"$work/$image/$GOARCH/ipam-monitor"' ./ipam-monitor
+			;;
 		esac
 	done
 	case $image in
 	agent) set -- "$work/$image" ipam-gc ipam-local ;;
-	controller) set -- -user 65532:65532 "$work/$image" ipam-controller ;;
+	controller) set -- -user 65532:65532 "$work/$image" ipam-controller ipam-monitor ;;
 	esac
-	"$work/image" -name "$repository/ipam-$image:$IMAGE_TAG" -out "$OUT/ipam-$image.oci.tar" ${PUSH:+-push} "$@"
+	"$work/image" -name "$repository/ipam-$image:$IMAGE_TAG" -out "$OUT/ipam-$image.oci.tar" ${PUSH:+-push} "$@" >"$OUT/ipam-$image.digest"
 	echo "$OUT/ipam-$image.oci.tar is $repository/ipam-$image:$IMAGE_TAG${PUSH:+, and has been pushed}"
 done

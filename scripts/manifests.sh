@@ -1,12 +1,15 @@
 #!/bin/sh
-# Renders the chart into the plain manifests, in the directory $1.
+# manifests.sh DIR [CHART] renders the chart into the plain manifests, which have no hooks.
 set -eu
-render() { helm template ipam deploy/chart --namespace kube-system "$@" | grep -v '^# Source:'; }
+chart=${2:-deploy/chart}
+render() { helm template ipam "$chart" --namespace kube-system --no-hooks "$@" | grep -v '^# Source:'; }
+heading="# Rendered from deploy/chart by \`make manifests\`. Set the image and the"
 {
-	echo "# Rendered from deploy/chart by \`make manifests\`. Set the image and the mode before you apply it."
+	echo "$heading mode before you apply it."
 	render
 } >"$1/ipam-agent.yaml"
 {
-	echo "# Rendered from deploy/chart by \`make manifests\`. Set the image and the CIDRs before you apply it."
-	render --set 'agent.enabled=false,controller.enabled=true,controller.clusterCIDRs={10.244.0.0/16,fd00:244::/48},controller.serviceCIDRs={10.96.0.0/12}'
+	echo "$heading CIDRs before you apply it."
+	render --set 'agent.enabled=false,controller.enabled=true' \
+		--set 'controller.clusterCIDRs={10.244.0.0/16,fd00:244::/48},controller.serviceCIDRs={10.96.0.0/12}'
 } >"$1/ipam-controller.yaml"

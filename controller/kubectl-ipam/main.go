@@ -30,7 +30,8 @@ func run(args []string, stdout, stderr io.Writer) int {
 		Use: "kubectl-ipam", Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl ipam"},
 		Short: "See and heal the pod addresses of every node",
 		Long: `kubectl ipam runs ipam-gc in the agent's pod on each node, and joins the answers. It needs
-the rights to list nodes, and to list and exec into pods in the agents' namespace.
+the rights to list nodes, and to list and exec into pods in the agents' namespace. Without
+the right to exec, status and check answer from the IPAMNodes.
 
 A node that cannot be asked is named and makes the exit status 1. The others are still shown.`,
 		Version: version, SilenceErrors: true, SilenceUsage: true,

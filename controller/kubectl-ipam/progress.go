@@ -19,7 +19,7 @@ type progress struct {
 	stopped     sync.WaitGroup
 }
 
-func newProgress(w io.Writer) *progress {
+func newProgress(w io.Writer, doing string) *progress {
 	p := &progress{quit: make(chan struct{})}
 	interval, erase, end := 5*time.Second, "", "\n"
 	if f, ok := w.(*os.File); ok && term.IsTerminal(int(f.Fd())) && os.Getenv("TERM") != "dumb" {
@@ -29,7 +29,7 @@ func newProgress(w io.Writer) *progress {
 		for {
 			select {
 			case <-time.After(interval):
-				fmt.Fprintf(w, "%sasking the nodes: %d of %d done%s", erase, p.done.Load(), p.total.Load(), end)
+				fmt.Fprintf(w, "%s%s: %d of %d done%s", erase, doing, p.done.Load(), p.total.Load(), end)
 			case <-p.quit:
 				fmt.Fprint(w, erase)
 				return

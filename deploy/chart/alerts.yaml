@@ -2,17 +2,20 @@ groups:
   - name: ipam-local
     rules:
       - alert: IPAMRangeNearlyFull
-        expr: ipam_gc_addresses{state="free"} / ignoring(state) ipam_gc_capacity_addresses < 0.1
+        # A network of one address is meant to be full.
+        expr: ipam_gc_addresses{state="free"} / ignoring(state) (ipam_gc_capacity_addresses > 1) < 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "Less than 10% of range set {{ $labels.range_set }} of {{ $labels.network }} is free on {{ $labels.instance }}. Run ipam-gc status there."
+          description: "Run: kubectl ipam check --node {{ $labels.instance }}"
       - alert: IPAMAddressConflict
         expr: ipam_gc_conflicts > 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "An address of {{ $labels.network }} has two users on {{ $labels.instance }}. Run ipam-gc list there."
+          description: "Run: kubectl ipam list conflict --node {{ $labels.instance }}"
       - alert: IPAMLastingOrphans
         # A run that cannot ask the runtime counts none.
         expr: max_over_time(ipam_gc_orphans[5m]) > 0
@@ -20,19 +23,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Forgotten sandboxes hold addresses of {{ $labels.network }} on {{ $labels.instance }}. Run ipam-gc --teardown-orphans there."
+          description: "Run: kubectl ipam collect --teardown-orphans --node {{ $labels.instance }}"
       - alert: IPAMCollectorStopped
         expr: time() - ipam_gc_last_success_timestamp_seconds > 900
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "ipam-gc has not succeeded for 15 minutes on {{ $labels.instance }}. See journalctl -u ipam-gc there, or the agent's log."
+          description: "Run: kubectl ipam check --node {{ $labels.instance }}"
       - alert: IPAMAddsRefused
         # A repeated ADD or a bad request is the caller's mistake, and keeps no other pod waiting.
-        expr: sum without (cause) (increase(ipam_gc_refused_adds_total{cause=~"full|cooling|lock-timeout"}[10m])) > 0
+        expr: sum without (cause) (increase(ipam_gc_refused_adds_total{cause=~"full|cooling|lock-timeout|no-answer"}[10m])) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
           summary: "Pods were refused an address of {{ $labels.network }} on {{ $labels.instance }}. Run ipam-gc status there."
+          description: "Run: kubectl ipam check --node {{ $labels.instance }}"
       - alert: IPAMKeepsLosingDELs
         # One reboot loses many at once, so it takes losses in each of three hours.
         expr: >-
@@ -42,6 +48,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "DELs of {{ $labels.network }} keep being lost on {{ $labels.instance }}. Run ipam-gc history --since 3h there."
+          description: "Run: kubectl ipam history --since 3h --node {{ $labels.instance }}"
       - alert: IPAMPluginDrift
         # The agent mends it within a run, so the second part tells of drift that is over.
         expr: ipam_gc_plugin_drift > 0 or time() - (ipam_gc_plugin_last_drift_timestamp_seconds > 0) < 1800
@@ -49,3 +56,56 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Something put stock host-local back on {{ $labels.instance }}. Run ipam-gc plugin status there."
+          description: "Run: kubectl ipam check --node {{ $labels.instance }}"
+      - alert: IPAMLeaksPileUp
+        # A collector frees each leak within a run, so these are on a node that only observes.
+        expr: ipam_gc_reservations{verdict="leaked"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nothing frees the leaked addresses of {{ $labels.network }} on {{ $labels.instance }}."
+          description: "Set the chart's mode to collect, or run: kubectl ipam collect --node {{ $labels.instance }}"
+      - alert: IPAMDefaultsIgnored
+        expr: ipam_gc_defaults_file_broken > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The defaults file on {{ $labels.instance }} is broken, so the plugin ignores it."
+          description: "Run: kubectl ipam check --node {{ $labels.instance }}"
+      - alert: IPAMAgentGone
+        # The agent's own series go with it, so the monitor tells.
+        expr: max by (node) (ipam_monitor_agent_up) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.node }} does not answer."
+          description: "Run: kubectl get ipamnode -o wide {{ $labels.node }}"
+      - alert: IPAMMonitorGone
+        expr: count(max_over_time(ipam_monitor_info[1d])) unless count(ipam_monitor_agent_up)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No monitor hears from the agents, so the IPAMNodes and taints are out of date."
+          description: "Run: kubectl get pods -A -l 'app.kubernetes.io/name in (ipam-monitor, ipam-agent)'"
+      - alert: IPAMNodesWaiting
+        expr: max(ipam_controller_waiting_nodes) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Nodes are waiting for pod CIDRs, and can start no pod."
+          description: "Run: kubectl get events -n default --field-selector reportingComponent=ipam-controller,type=Warning"
+      - alert: IPAMNodesOverlap
+        expr: max(ipam_controller_overlapping_nodes) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Nodes have pod CIDRs that overlap."
+          description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs --sort-by .spec.podCIDR"
+      - alert: IPAMPoolNearlyFull
+        expr: >-
+          min by (pool) (ipam_controller_pool_nodes_left / (ipam_controller_pool_nodes_left + ipam_controller_pool_nodes)) < 0.15
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Less than 15% of pool {{ $labels.pool }} is left for new Nodes."
+          description: "Add one to the chart's controller.pools. To see the Nodes' blocks, run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"

@@ -138,7 +138,9 @@ func (p *pass) claimsByNetwork() [][]claim {
 		}
 		for _, i := range p.report.networksFor(entry, named[entry.Network]) {
 			for _, addr := range entry.Addrs {
-				if isUnreserved(i, entry.Owner, addr) {
+				// A plugin may keep its files where its config does not say, as Antrea does.
+				hasFile := func(network int) bool { return !isUnreserved(network, entry.Owner, addr) }
+				if !slices.ContainsFunc(named[entry.Network], hasFile) {
 					claims[i] = append(claims[i], claim{addr, entry.Owner, entry.Pod, source, p.cachedNetNS(entry.Owner.ID, false)})
 				}
 			}

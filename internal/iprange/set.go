@@ -18,14 +18,20 @@ type Range struct {
 // Set is a range set: disjoint ranges of one family, of which an attachment
 // gets one address, less the excluded addresses.
 type Set struct {
-	Ranges  []Range
-	Exclude Spans
+	Ranges []Range
+	// Exclude is never handed out in turn. RequestOnly is the part of it that goes to an ADD that asks for it.
+	Exclude, RequestOnly Spans
 }
 
-// RangeOf returns the range that holds a.
+// RangeOf returns the range that holds a, or in whose subnet it can be requested.
 func (s Set) RangeOf(a netip.Addr) (Range, bool) {
 	if i := s.position(a); i >= 0 {
 		return s.Ranges[i], true
+	}
+	if _, listed := s.RequestOnly.Find(a); listed {
+		if i := slices.IndexFunc(s.Ranges, func(r Range) bool { return HostsOf(r.Subnet).Contains(a) }); i >= 0 {
+			return s.Ranges[i], true
+		}
 	}
 	return Range{}, false
 }
@@ -34,8 +40,18 @@ func (s Set) position(a netip.Addr) int {
 	return slices.IndexFunc(s.Ranges, func(r Range) bool { return r.Contains(a) })
 }
 
-// Contains reports whether a lies in one of the ranges.
-func (s Set) Contains(a netip.Addr) bool { return s.position(a) >= 0 }
+// InRange reports whether a lies in one of the ranges.
+func (s Set) InRange(a netip.Addr) bool { return s.position(a) >= 0 }
+
+// Contains reports whether a lies in one of the ranges, or can be requested.
+func (s Set) Contains(a netip.Addr) bool { _, in := s.RangeOf(a); return in }
+
+// OnRequest reports whether a goes only to an ADD that asks for it.
+func (s Set) OnRequest(a netip.Addr) bool {
+	_, listed := s.RequestOnly.Find(a)
+	r, in := s.RangeOf(a)
+	return listed && in && a != r.Gateway
+}
 
 // Usable reports whether a may be handed out: in range, no gateway, not excluded.
 func (s Set) Usable(a netip.Addr) bool {
@@ -86,6 +102,17 @@ type Sets []Set
 // Contains reports whether a lies in a range of one of the sets.
 func (ss Sets) Contains(a netip.Addr) bool {
 	return slices.ContainsFunc(ss, func(s Set) bool { return s.Contains(a) })
+}
+
+// Subnets returns the addresses of all the ranges' subnets.
+func (ss Sets) Subnets() Spans {
+	var subnets []Span
+	for _, set := range ss {
+		for _, r := range set.Ranges {
+			subnets = append(subnets, SpanOf(r.Subnet))
+		}
+	}
+	return Merge(subnets)
 }
 
 // String has the form that host-local's error messages use.

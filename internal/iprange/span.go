@@ -112,3 +112,32 @@ func (ss Spans) Without(a netip.Addr) Spans {
 	}
 	return slices.Replace(ss, i, i+1, rest...)
 }
+
+// Minus returns a new set, of the addresses that other lacks.
+func (ss Spans) Minus(other Spans) (rest Spans) {
+	for _, s := range ss {
+		for _, gap := range other[other.search(s.First):] {
+			if !s.First.IsValid() || s.Last.Less(gap.First) {
+				break
+			} else if s.First.Less(gap.First) {
+				rest = append(rest, Span{s.First, gap.First.Prev()})
+			}
+			s.First = gap.Last.Next()
+		}
+		if s.First.IsValid() && !s.Last.Less(s.First) {
+			rest = append(rest, s)
+		}
+	}
+	return rest
+}
+
+// HostsOf returns a subnet less its network and broadcast addresses. One of up to two addresses has neither.
+func HostsOf(subnet netip.Prefix) Span {
+	s := SpanOf(subnet)
+	if subnet.Bits() > s.First.BitLen()-2 {
+		return s
+	} else if s.First = s.First.Next(); s.First.Is4() {
+		s.Last = s.Last.Prev()
+	}
+	return s
+}

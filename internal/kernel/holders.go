@@ -117,10 +117,9 @@ func (h *Host) otherNSIDs(ctx context.Context, q Question) ([]nsid, error) {
 		var more []nsid
 		more, err = h.nsidsOnLink(ctx, conn, q.Link)
 		ids = append(ids, more...)
-		slices.Sort(ids)
-		ids = slices.Compact(ids)
 	}
-	return slices.DeleteFunc(ids, func(id nsid) bool {
+	slices.Sort(ids) // Linux 6.1 repeats the last ID if one is added while it sends the list
+	return slices.DeleteFunc(slices.Compact(ids), func(id nsid) bool {
 		return id == noNSID || id == own || (q.Sandbox.HasNSID && id == nsid(q.Sandbox.NSID))
 	}), err
 }
@@ -142,4 +141,12 @@ func (h *Host) nsidsOnLink(ctx context.Context, conn *rtnlConn, on link.Link) (i
 		}
 	}
 	return ids, err
+}
+
+// CanAsk returns an [ErrCannotAsk] if [Host.Holders] can never be answered in this process, and otherwise nil.
+func (h *Host) CanAsk() error {
+	if _, err := h.askEach([]nsid{noNSID}, nil); errors.Is(err, ErrCannotAsk) {
+		return err
+	}
+	return nil
 }

@@ -34,11 +34,15 @@ func (h *Host) CheckPlace(runtimePIDs []int) error {
 	switch {
 	case os.Getpid() == 1, notInitialNetNS == nil && h.vantage().PID != initialPIDNamespace:
 		return errors.New("this process is in a container's PID namespace")
-	case !mostlyInOurNetNS("/proc/1"):
+	case !InNetNSOfInit():
 		return errors.New("this process is not in the network namespace of process 1")
 	}
 	return nil
 }
+
+// InNetNSOfInit reports whether this process is in the netns of process 1. On Talos that
+// is the machine's netns, though process 1 is not the machine's first.
+func InNetNSOfInit() bool { return mostlyInOurNetNS("/proc/1") }
 
 // mostlyInOurNetNS asks every thread, because a runtime moves single threads, even its
 // first, into its sandboxes.

@@ -10,8 +10,7 @@ import (
 
 const module = "github.com/ipamlocal/ipam-local/"
 
-// Each top-level folder may import only those before it. The test bed, which nothing
-// that is shipped imports, may import the store.
+// Each top-level folder may import only those before it. Nothing that is shipped imports the test bed.
 func TestImportsRunOneWay(t *testing.T) {
 	order := []string{"internal", "store", "gc", "plugins", "scripts"}
 	out, err := exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...").Output()
@@ -28,7 +27,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		paths := strings.Fields(line)
 		from := paths[0]
 		for _, to := range paths[1:] {
-			if !strings.HasPrefix(to, module) || (from == testbed && to == module+"store") {
+			if !strings.HasPrefix(to, module) {
 				continue
 			}
 			if checked++; rank(to) > rank(from) || rank(to) < 0 || (to == testbed && !strings.HasPrefix(from, module+"scripts/")) {

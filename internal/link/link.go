@@ -2,6 +2,8 @@
 // on its own link, so isolated networks may share a subnet.
 package link
 
+import "strconv"
+
 // Kind is how a link joins its interfaces.
 type Kind uint8
 
@@ -62,3 +64,11 @@ func (l Link) routed() bool { return l.Kind == Routed || l.HostRoutes }
 
 // Known reports whether l says which link it is.
 func (l Link) Known() bool { return l.Kind == Routed || l.Name != "" }
+
+// GatewayLink is the interface on which the bridge plugin puts the gateway of a bridge or its VLAN.
+func (l Link) GatewayLink() string {
+	if l.VLAN != 0 {
+		return l.Name + "." + strconv.Itoa(l.VLAN)
+	}
+	return l.Name
+}

@@ -111,10 +111,10 @@ func readRequests(key string, raw rawJSON) ([]netip.Addr, error) {
 			return nil, err
 		}
 		if text == "" {
-			return nil, &Error{Msg: "cannot understand ip: IP <nil> not v4 nor v6", Details: key + " has an empty entry"}
+			return nil, refuse(key, "cannot understand ip: IP <nil> not v4 nor v6", key+" has an empty entry")
 		}
 		if err := (*request)(&addrs[i]).UnmarshalText([]byte(text)); err != nil {
-			return nil, &Error{Msg: key + ": " + err.Error()}
+			return nil, unparsable(key, err.Error(), `an address such as "10.0.0.5"`)
 		}
 	}
 	return addrs, nil

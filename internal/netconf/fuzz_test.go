@@ -21,14 +21,14 @@ func FuzzConfig(f *testing.F) {
 		_, _ = ValidAttachments(data)
 		uses, _ := Uses(data)
 		for _, use := range uses {
-			_, _ = use.Settings(nil, []netip.Prefix{netip.MustParsePrefix("10.1.0.0/24")})
+			_, _ = use.Settings(nil, []netip.Prefix{netip.MustParsePrefix("10.1.0.0/24")}, Defaults{})
 			_, _, _ = use.Problems(), use.IgnoredKeys(), use.OurKeysInUse()
 		}
-		c, err := Parse(data)
+		c, err := Parse(data, Defaults{})
 		if err != nil || len(c.Sets) == 0 {
 			return
 		}
-		if where, err := Locate(data); err != nil || where != c.Location {
+		if where, err := Locate(data, Defaults{}); err != nil || where != c.Location {
 			t.Fatalf("ADD uses %v, and DEL %v: %v", c.Location, where, err)
 		}
 		for _, set := range c.Sets {
@@ -41,7 +41,7 @@ func FuzzConfig(f *testing.F) {
 }
 
 func FuzzSettings(f *testing.F) {
-	c, err := Parse([]byte(seedConfig))
+	c, err := Parse([]byte(seedConfig), Defaults{})
 	if err != nil {
 		f.Fatal(err)
 	}

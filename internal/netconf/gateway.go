@@ -22,12 +22,11 @@ func checkNoGateway(plugin object, sets []iprange.Set) error {
 			isUsable := func(s iprange.Set) bool { return s.Usable(own) }
 			switch main := plugin.text("type"); {
 			case main == "ptp":
-				return &Error{Msg: fmt.Sprintf(`ptp needs a gateway, and %s has "gateway": "none"`, r.Subnet), Details: "remove that key"}
+				return refuse("ipam", fmt.Sprintf(`ptp needs a gateway, and %s has "gateway": "none"`, r.Subnet), "remove that key")
 			case main == "bridge" && (plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway")) && slices.ContainsFunc(sets, isUsable):
-				return &Error{
-					Msg:     fmt.Sprintf(`bridge takes %s as its own address, and with "gateway": "none" a pod would get it too`, own),
-					Details: "remove that key, or isGateway and isDefaultGateway",
-				}
+				return refuse("ipam",
+					fmt.Sprintf(`bridge takes %s as its own address, and with "gateway": "none" a pod would get it too`, own),
+					"remove that key, or isGateway and isDefaultGateway")
 			}
 		}
 	}

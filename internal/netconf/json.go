@@ -45,9 +45,13 @@ func (o object) text(key string) string {
 
 func (o object) isTrue(key string) bool { return string(o.get(key)) == "true" }
 
-// invalid names a key, its value and what would be right.
-func invalid(key string, value rawJSON, want string) *Error {
-	return &Error{Msg: fmt.Sprintf("invalid %s %s: %s", key, clip(value), want)}
+func (o object) encode() rawJSON {
+	fields := make(map[string]json.RawMessage, len(o))
+	for key, value := range o {
+		fields[key] = json.RawMessage(value)
+	}
+	text, _ := json.Marshal(fields) // each value was decoded from valid JSON
+	return text
 }
 
 // clip keeps a value that is quoted in a message to one short line.
@@ -94,7 +98,7 @@ func checkLength(key string, raw rawJSON, limit int) error {
 		return nil
 	}
 	if items, _ := decode[[]skipped](key, raw, ""); len(items) > limit {
-		return &Error{Msg: fmt.Sprintf("%s has %d entries; the limit is %d", key, len(items), limit)}
+		return refuse(key, fmt.Sprintf("%s has %d entries; the limit is %d", key, len(items), limit), "")
 	}
 	return nil
 }

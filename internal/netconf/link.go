@@ -43,15 +43,25 @@ func linkOf(plugin object) link.Link {
 	return link.Link{Kind: link.Other, Name: strconv.FormatUint(digest.Sum64(), 16)}
 }
 
-// Link returns what the plugin attaches its pods to.
-func (u Usage) Link() link.Link {
-	if u.Main != "flannel" {
-		return linkOf(u.plugin)
+// Attachment is how a main plugin joins its pods to the host.
+type Attachment struct {
+	Link link.Link
+	// Routed is whether the host gets a route to the pods. ForcesAddress is the key forceAddress of bridge.
+	Routed, ForcesAddress bool
+}
+
+// Attachment goes by flannel's delegate, which is a bridge with a gateway unless it says otherwise.
+func (u Usage) Attachment() Attachment {
+	plugin := u.plugin
+	if u.Main == "flannel" {
+		delegate, _ := asObject("delegate", u.plugin.get("delegate"))
+		plugin = object{"type": rawJSON(`"bridge"`), "isGateway": rawJSON("true")}
+		maps.Copy(plugin, delegate)
 	}
-	delegate, _ := asObject("delegate", u.plugin.get("delegate"))
-	withDefault := object{"type": rawJSON(`"bridge"`)}
-	maps.Copy(withDefault, delegate)
-	return linkOf(withDefault)
+	a := Attachment{Link: linkOf(plugin), ForcesAddress: plugin.isTrue("forceAddress")}
+	isGateway := plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway")
+	a.Routed = a.Link.Kind == link.Routed || (a.Link.Kind == link.Bridge && isGateway)
+	return a
 }
 
 // linkInFormat2 reads a line such as `segment bridge="cni0",100`.

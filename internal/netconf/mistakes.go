@@ -9,53 +9,43 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 )
 
-// Mistake is a part of a config that is well formed, and cannot do what it was written
-// for. ipam-gc check reports these, and the plugin does not look for them.
-type Mistake struct {
-	// Key leads from the plugin to the value.
-	Key, Message, Remedy string
-}
-
-// Mistakes returns those of a plugin that uses host-local's files.
-func (u Usage) Mistakes() (found []Mistake) {
+// Mistakes returns the parts of a config that are well formed, and cannot do what they
+// were written for. ipam-gc check reports these, and the plugin does not look for them.
+func (u Usage) Mistakes() (found []Fault) {
 	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
 	if !u.Named && passesIPAMOn(u.Main) && len(ipam) > 0 {
-		found = append(found, Mistake{"ipam.type", "it is missing, so no IPAM plugin is run", `add "type": "ipam-local"`})
+		found = append(found, Fault{"ipam.type", "it is missing, so no IPAM plugin is run", `add "type": "ipam-local"`})
 	}
 	for _, key := range []string{"rangeStart", "rangeEnd", "gateway"} {
 		if ipam.get(key) != nil && ipam.get("subnet") == nil && passesIPAMOn(u.Main) {
-			found = append(found, Mistake{"ipam." + key, "it is ignored, as there is no subnet beside it", "move it into the range that it is for"})
+			found = append(found, Fault{"ipam." + key, "it is ignored, as there is no subnet beside it", "move it into the range that it is for"})
 		}
 	}
 	routes, _ := asList("", ipam.get("routes"), MaxRoutes)
 	for i, raw := range routes {
 		if route, _ := asObject("", raw); route != nil && route.get("dst") == nil {
-			found = append(found, Mistake{"ipam.routes[" + strconv.Itoa(i) + "]", "it has no dst, so the main plugin cannot read the result", `write it as {"dst": "0.0.0.0/0"}`})
+			found = append(found, Fault{"ipam.routes[" + strconv.Itoa(i) + "]", "it has no dst, so the main plugin cannot read the result", `write it as {"dst": "0.0.0.0/0"}`})
 		}
 	}
 	return append(found, u.mistakesInExclude(ipam)...)
 }
 
-func (u Usage) mistakesInExclude(ipam object) (found []Mistake) {
+func (u Usage) mistakesInExclude(ipam object) (found []Fault) {
 	sets := u.OwnRanges()
-	var subnets []iprange.Span
 	for _, set := range sets {
-		if set.Capacity() == 0 {
-			found = append(found, Mistake{"ipam", fmt.Sprintf("the gateway and ipam.exclude leave no address to give in %s", set), "exclude less, or widen the range"})
-		}
-		for _, r := range set.Ranges {
-			subnets = append(subnets, iprange.SpanOf(r.Subnet))
+		if set.Capacity() == 0 && len(set.RequestOnly) == 0 {
+			found = append(found, Fault{"ipam", fmt.Sprintf("the gateway and ipam.exclude leave no address to give in %s", set), "exclude less, or widen the range"})
 		}
 	}
-	if len(sets) == 0 || u.takesRuntimeRanges() || u.NeedsPodCIDRs() { // the file does not show every subnet
+	if len(sets) == 0 || !u.ShowsEverySubnet() {
 		return found
 	}
-	known := iprange.Merge(subnets)
+	known := iprange.Sets(sets).Subnets()
 	excludes, _ := asList("", ipam.get("exclude"), MaxExcludes)
 	for i, item := range excludes {
-		if span, err := excludedSpan(i, item); err == nil {
+		if span, err := addressSpan("", item); err == nil {
 			if _, inside := known.Overlapping(span); !inside {
-				found = append(found, Mistake{"ipam.exclude[" + strconv.Itoa(i) + "]", clip(item) + " lies in none of the network's subnets, so it protects nothing", "correct it, or remove it"})
+				found = append(found, Fault{itemKey("exclude", i), clip(item) + " lies in none of the network's subnets, so it protects nothing", "correct it, or remove it"})
 			}
 		}
 	}

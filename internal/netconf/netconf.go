@@ -5,6 +5,7 @@ package netconf
 import (
 	"cmp"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -68,36 +69,17 @@ type Config struct {
 	Routes              []*types.Route
 	ResolvConf          string
 	Requested           []netip.Addr
-	Reclaim             bool
 	StatusFailsWhenFull bool
-	// PolicyIsSet is false if Policy is only the default, which depends on the caller.
-	PolicyIsSet bool
 }
 
 // Settings is the part of a config that decides which addresses can be had.
 type Settings struct {
-	Sets     []iprange.Set
-	Cooldown time.Duration
-	Policy   Policy
+	Sets []iprange.Set
 	// Link is what the main plugin attaches pods to.
 	Link link.Link
-	Keeping
-}
-
-// Error is a config that cannot be used. Msg is host-local's message, where
-// host-local has one.
-type Error struct{ Msg, Details string }
-
-func (e *Error) Error() string {
-	if e.Details == "" {
-		return e.Msg
-	}
-	return e.Msg + "; " + e.Details
-}
-
-// NoRanges is ADD's answer to a config that has none.
-func NoRanges() *Error {
-	return &Error{Msg: "no IP ranges specified", Details: "set ipam.subnet or ipam.ranges, or have the runtime pass ipRanges"}
+	Tuning
+	// Unasked is why the ADD that saved these could not ask the kernel, or "".
+	Unasked string
 }
 
 // document is a config with its location read and the rest untouched.
@@ -114,7 +96,7 @@ func open(data []byte) (doc document, err error) {
 		return doc, err
 	}
 	if doc.ipam == nil {
-		return doc, &Error{Msg: "IPAM config missing 'ipam' key"}
+		return doc, refuse("ipam", "IPAM config missing 'ipam' key", "")
 	}
 	name, err := asString("name", doc.top.get("name"))
 	if err != nil {
@@ -138,21 +120,20 @@ func dataDir(ipam object) (string, error) {
 
 // Locate reads only where the reservations are. Nothing else in a config may
 // stand in the way of a DEL, so a bad value of any other key gives its default.
-func Locate(data []byte) (Location, error) {
+func Locate(data []byte, defaults Defaults) (Location, error) {
 	doc, err := open(data)
 	if err != nil {
 		return Location{}, err
 	}
-	doc.LockTimeout, _ = duration(doc.ipam, "lockTimeout", DefaultLockTimeout)
-	doc.Options.Sticky, _ = duration(doc.ipam, "sticky", 0)
-	doc.Options.HistorySize, _ = historySize(doc.ipam.get("history"))
+	tuning, _ := readTuning(doc.ipam, defaults, doc.Network)
+	doc.LockTimeout, doc.Options = tuning.LockWait, tuning.Keeping
 	return doc.Location, nil
 }
 
 // ParseForStatus checks only our own keys. host-local's STATUS passes whatever the
 // config, and runtimes send it before anyone has filled in a subnet such as
 // "usePodCidr". Ranges that cannot be read are left out.
-func ParseForStatus(data []byte) (*Config, error) {
+func ParseForStatus(data []byte, defaults Defaults) (*Config, error) {
 	doc, err := open(data)
 	if err != nil {
 		return new(Config), nil
@@ -162,11 +143,11 @@ func ParseForStatus(data []byte) (*Config, error) {
 	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig, "1.1.0"); err != nil {
 		c.Sets = nil
 	}
-	return c, firstError(c.readOurKeys(doc.ipam))
+	return c, firstError(c.readOurKeys(doc.ipam, defaults))
 }
 
 // Parse checks a whole config. It may have no ranges: only ADD needs them.
-func Parse(data []byte) (*Config, error) {
+func Parse(data []byte, defaults Defaults) (*Config, error) {
 	doc, err := open(data)
 	if err != nil {
 		return nil, err
@@ -186,7 +167,8 @@ func Parse(data []byte) (*Config, error) {
 	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig, c.CNIVersion); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(firstError(c.readOurKeys(doc.ipam)), firstError(c.readResultKeys(doc.ipam)), checkNoGateway(doc.top, c.Sets)); err != nil {
+	errs := slices.Concat(c.readOurKeys(doc.ipam, defaults), c.readResultKeys(doc.ipam), strayRequestOnly(doc.ipam, c.Sets))
+	if err := cmp.Or(firstError(errs), checkNoGateway(doc.top, c.Sets)); err != nil {
 		return nil, err
 	}
 	return c, nil

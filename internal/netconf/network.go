@@ -3,6 +3,8 @@ package netconf
 import (
 	"bytes"
 	"cmp"
+	"encoding/json"
+	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -165,6 +167,18 @@ func MultusCacheDir(data []byte) string {
 	return top.text("cniDir")
 }
 
+// MultusBinDir returns where a Multus config looks for plugins before the runtime's directories, or "".
+func MultusBinDir(data []byte) string {
+	top, _ := asObject("network config", data)
+	plugins, _ := asList("", top.get("plugins"), maxPlugins)
+	for _, raw := range append(plugins, data) {
+		if plugin, _ := asObject("", raw); strings.HasPrefix(plugin.text("type"), "multus") {
+			return cmp.Or(plugin.text("binDir"), platform.BinDir)
+		}
+	}
+	return ""
+}
+
 // The subnets that Calico replaces by the node's pod CIDRs, in any case of letters.
 const (
 	podCIDRv4 = `"usepodcidr"`
@@ -216,17 +230,43 @@ func replaceFold(text rawJSON, old, replacement string) (replaced rawJSON) {
 
 // Settings reads the plugin's ranges. ipRanges are those that the runtime passed, and
 // podCIDRs those that flannel or Calico would fill in. Either may be nil.
-func (u Usage) Settings(ipRanges []byte, podCIDRs []netip.Prefix) (Settings, error) {
+func (u Usage) Settings(ipRanges []byte, podCIDRs []netip.Prefix, defaults Defaults) (Settings, error) {
 	ipam, err := u.ipamWith(podCIDRs)
 	if err != nil {
 		return Settings{}, err
 	}
-	c := Config{Settings: Settings{Link: u.Link()}}
+	c := Config{Location: Location{Network: u.Network}, Settings: Settings{Link: u.Attachment().Link}}
 	if c.Sets, err = rangeSets(ipam, object{"ipRanges": ipRanges}, "1.0.0"); err != nil {
 		return Settings{}, err
 	}
-	if err := firstError(c.readOurKeys(ipam)); err != nil && u.Ours { // host-local ignores them
+	if err := firstError(c.readOurKeys(ipam, defaults)); err != nil && u.Ours { // host-local ignores them
 		return Settings{}, err
 	}
 	return c.Settings, nil
+}
+
+// AsCalled returns the config that the IPAM plugin would get, but with another data directory.
+// Documentation prefixes stand in for ranges that only a real call brings.
+func (u Usage) AsCalled(dataDir string, podCIDRs []netip.Prefix) []byte {
+	if len(podCIDRs) == 0 {
+		podCIDRs = samplePodCIDRs()
+	}
+	ipam, _ := u.ipamWith(podCIDRs)
+	call, fields := maps.Clone(u.plugin), maps.Clone(ipam)
+	if fields == nil {
+		fields = object{}
+	}
+	maps.DeleteFunc(fields, func(key string, _ rawJSON) bool { return strings.EqualFold(key, "dataDir") })
+	maps.DeleteFunc(call, func(key string, _ rawJSON) bool { return containsFold([]string{"ipam", "name", "cniVersion"}, key) })
+	text := func(s string) rawJSON { quoted, _ := json.Marshal(s); return quoted }
+	fields["dataDir"], fields["type"] = text(dataDir), text("host-local")
+	call["name"], call["cniVersion"], call["ipam"] = text(string(u.Network)), text(u.CNIVersion), fields.encode()
+	if u.takesRuntimeRanges() {
+		call["runtimeConfig"] = rawJSON(`{"ipRanges":[[{"subnet":"192.0.2.0/24"}]]}`)
+	}
+	return call.encode()
+}
+
+func samplePodCIDRs() []netip.Prefix {
+	return []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24"), netip.MustParsePrefix("2001:db8::/64")}
 }

@@ -18,27 +18,40 @@ import (
 
 // OurKeys returns the keys under ipam that host-local ignores.
 func OurKeys() []string {
-	return []string{"cooldown", "cooldownPolicy", "exclude", "history", "lockTimeout", "reclaim", "statusFailsWhenFull", "sticky"}
+	return slices.Sorted(slices.Values(append(TuningKeys(), "exclude", "requestOnly", "statusFailsWhenFull")))
 }
 
 // readOurKeys returns an error or nil for each of them, so that a check can list all that is wrong.
-func (c *Config) readOurKeys(ipam object) []error {
-	var errs [8]error
-	c.Cooldown, errs[0] = duration(ipam, "cooldown", DefaultCooldown)
-	c.LockTimeout, errs[1] = duration(ipam, "lockTimeout", DefaultLockTimeout)
-	c.Policy, errs[2] = policy(ipam.get("cooldownPolicy"))
-	c.PolicyIsSet = ipam.get("cooldownPolicy") != nil
-	c.Reclaim, errs[3] = boolean(ipam, "reclaim", true)
-	c.StatusFailsWhenFull, errs[4] = boolean(ipam, "statusFailsWhenFull", false)
-	c.Sticky, errs[5] = duration(ipam, "sticky", 0)
-	c.HistorySize, errs[6] = historySize(ipam.get("history"))
-	c.Options = c.Keeping
-	var exclude iprange.Spans
-	exclude, errs[7] = excluded(ipam.get("exclude"))
+func (c *Config) readOurKeys(ipam object, defaults Defaults) (errs []error) {
+	c.Tuning, errs = readTuning(ipam, defaults, c.Network)
+	c.LockTimeout, c.Options = c.LockWait, c.Keeping
+	var err error
+	c.StatusFailsWhenFull, err = boolean("statusFailsWhenFull", ipam.get("statusFailsWhenFull"), false)
+	exclude, excludeErrs := addressList(ipam, "exclude")
+	requestOnly, requestErrs := addressList(ipam, "requestOnly")
+	skipped := iprange.Merge(slices.Concat(exclude, requestOnly))
+	onRequest := iprange.Merge(requestOnly).Minus(iprange.Merge(exclude))
 	for i := range c.Sets {
-		c.Sets[i].Exclude = exclude
+		c.Sets[i].Exclude, c.Sets[i].RequestOnly = skipped, onRequest
 	}
-	return errs[:]
+	return slices.Concat(errs, []error{err}, excludeErrs, requestErrs)
+}
+
+// strayRequestOnly refuses each entry that lies in none of the subnets, if those are known.
+func strayRequestOnly(ipam object, sets []iprange.Set) (errs []error) {
+	list, _ := asList("", ipam.get("requestOnly"), MaxExcludes)
+	if len(list) == 0 || len(sets) == 0 {
+		return nil
+	}
+	subnets := iprange.Sets(sets).Subnets()
+	for i, item := range list {
+		key := itemKey("requestOnly", i)
+		span, err := addressSpan(key, item)
+		if around, _ := subnets.Find(span.First); err == nil && !around.Contains(span.Last) {
+			errs = append(errs, invalid(key, item, "want an address or a CIDR that lies in one of the network's subnets"))
+		}
+	}
+	return errs
 }
 
 // readResultKeys reads host-local's keys that only go into the result.
@@ -66,8 +79,7 @@ func textOrNumber(raw rawJSON) string {
 
 // duration reads a Go duration, or a number of seconds with or without quotes. With
 // an error it returns fallback.
-func duration(ipam object, key string, fallback time.Duration) (time.Duration, error) {
-	raw := ipam.get(key)
+func duration(key string, raw rawJSON, fallback time.Duration) (time.Duration, error) {
 	if raw == nil {
 		return fallback, nil
 	}
@@ -98,8 +110,7 @@ func historySize(raw rawJSON) (int64, error) {
 	return eventlog.DefaultSize, invalid("ipam.history", raw, `want a size from "64KiB" to "4GiB", such as "16MiB", "16MB" or a number of bytes, or 0 for none`)
 }
 
-func boolean(ipam object, key string, fallback bool) (bool, error) {
-	raw := ipam.get(key)
+func boolean(key string, raw rawJSON, fallback bool) (bool, error) {
 	if raw == nil {
 		return fallback, nil
 	}
@@ -114,25 +125,25 @@ func policy(raw rawJSON) (Policy, error) {
 	if p := Policy(text); err == nil && (p == Strict || p == BestEffort || p == Wait) {
 		return p, nil
 	}
-	return "", invalid("ipam.cooldownPolicy", raw, `want "strict", "wait" or "bestEffort"`)
+	return Strict, invalid("ipam.cooldownPolicy", raw, `want "strict", "wait" or "bestEffort"`)
 }
 
-func excluded(raw rawJSON) (iprange.Spans, error) {
-	list, err := asList("ipam.exclude", raw, MaxExcludes)
-	if err != nil {
-		return nil, err
-	}
-	spans := make([]iprange.Span, len(list))
+func itemKey(list string, i int) string { return "ipam." + list + "[" + strconv.Itoa(i) + "]" }
+
+// addressList reads a list of addresses and CIDRs, and returns an error for each entry that is wrong.
+func addressList(ipam object, key string) (spans []iprange.Span, errs []error) {
+	list, err := asList("ipam."+key, ipam.get(key), MaxExcludes)
 	for i, item := range list {
-		if spans[i], err = excludedSpan(i, item); err != nil {
-			return nil, err
+		if span, err := addressSpan(itemKey(key, i), item); err != nil {
+			errs = append(errs, err)
+		} else {
+			spans = append(spans, span)
 		}
 	}
-	return iprange.Merge(spans), nil
+	return spans, append(errs, err)
 }
 
-func excludedSpan(i int, item rawJSON) (iprange.Span, error) {
-	key := "ipam.exclude[" + strconv.Itoa(i) + "]"
+func addressSpan(key string, item rawJSON) (iprange.Span, error) {
 	text, err := asString(key, item)
 	if a, ok := parseAddr(text); ok || err != nil {
 		return iprange.One(a), err

@@ -18,7 +18,7 @@ func (u Usage) Problems() (problems []error) {
 	var samples []netip.Prefix
 	// Documentation prefixes stand in for the node's. Calico fills them in only for host-local.
 	if u.Main == "flannel" || (u.NeedsPodCIDRs() && !u.Ours && (u.Main == "calico" || !passesIPAMOn(u.Main))) {
-		samples = []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24"), netip.MustParsePrefix("2001:db8::/64")}
+		samples = samplePodCIDRs()
 	}
 	ipam, err := u.ipamWith(samples)
 	if err != nil {
@@ -34,12 +34,10 @@ func (u Usage) Problems() (problems []error) {
 		}
 	}
 	_, err = requested(u.plugin, nil)
-	problems = slices.Concat(problems, []error{err}, c.readResultKeys(ipam), c.readOurKeys(ipam))
+	problems = slices.Concat(problems, []error{err}, c.readResultKeys(ipam), c.readOurKeys(ipam, Defaults{}))
 	problems = append(problems, checkNoGateway(u.plugin, c.Sets))
-	excludes, _ := asList("ipam.exclude", ipam.get("exclude"), MaxExcludes)
-	for i, item := range excludes {
-		_, err := excludedSpan(i, item)
-		problems = append(problems, err)
+	if u.ShowsEverySubnet() {
+		problems = append(problems, strayRequestOnly(ipam, c.Sets)...)
 	}
 	listed := map[string]bool{}
 	return slices.DeleteFunc(problems, func(err error) bool {
@@ -56,6 +54,9 @@ func (u Usage) takesRuntimeRanges() bool {
 	return capabilities.isTrue("ipRanges")
 }
 
+// ShowsEverySubnet is false if the runtime or the main plugin adds some to each call.
+func (u Usage) ShowsEverySubnet() bool { return !u.takesRuntimeRanges() && !u.NeedsPodCIDRs() }
+
 // OwnRanges returns the range sets that the config itself spells out, if they are valid.
 func (u Usage) OwnRanges() []iprange.Set {
 	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
@@ -66,7 +67,7 @@ func (u Usage) OwnRanges() []iprange.Set {
 	if c.Sets, err = rangeSets(ipam, nil, "1.0.0"); err != nil {
 		return nil
 	}
-	c.readOurKeys(ipam) // for exclude; Problems reports what is wrong
+	c.readOurKeys(ipam, Defaults{}) // for exclude; Problems reports what is wrong
 	return c.Sets
 }
 

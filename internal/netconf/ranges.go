@@ -1,6 +1,7 @@
 package netconf
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -46,6 +47,7 @@ func rangeSets(ipam, runtimeConfig object, cniVersion string) ([]iprange.Set, er
 		var problem *Error
 		if sets[i], problem = checkSet(ranges); problem != nil {
 			problem.Msg = fmt.Sprintf("invalid range set %d: %s", i, problem.Msg)
+			problem.Key = cmp.Or(problem.Key, "ipam.ranges")
 			return nil, problem
 		}
 	}
@@ -68,7 +70,7 @@ func readSets(key string, raw rawJSON, budget *int) ([][]writtenRange, error) {
 			return nil, err
 		}
 		if *budget -= max(len(items), 1); *budget < 0 {
-			return nil, &Error{Msg: fmt.Sprintf("%s has too many ranges; the limit is %d in all", key, MaxRanges)}
+			return nil, refuse(key, fmt.Sprintf("%s has too many ranges; the limit is %d in all", key, MaxRanges), "")
 		}
 		set := make([]writtenRange, len(items))
 		for j, item := range items {
@@ -94,7 +96,7 @@ func readRange(key string, fields object) (w writtenRange, err error) {
 			return w, err
 		}
 		if w.subnet, err = netip.ParsePrefix(text); err != nil {
-			return w, &Error{Msg: key + ".subnet: invalid CIDR address: " + clip(text), Details: `want a subnet such as "10.0.0.0/24"`}
+			return w, unparsable(key+".subnet", "invalid CIDR address: "+clip(text), `a subnet such as "10.0.0.0/24"`)
 		}
 	}
 	if w.start, err = readAddr(key, fields, "rangeStart"); err != nil {
@@ -116,11 +118,11 @@ func readAddr(key string, fields object, name string) (netip.Addr, error) {
 	}
 	a, ok := parseAddr(text)
 	if !ok {
-		want := `want an address such as "10.0.0.1"`
+		want := `an address such as "10.0.0.1"`
 		if name == "gateway" {
 			want += `, or "none"`
 		}
-		return a, &Error{Msg: key + "." + name + ": invalid IP address: " + clip(text), Details: want}
+		return a, unparsable(key+"."+name, "invalid IP address: "+clip(text), want)
 	}
 	return a, nil
 }
@@ -129,14 +131,14 @@ func readAddr(key string, fields object, name string) (netip.Addr, error) {
 func (w writtenRange) check() (iprange.Range, *Error) {
 	r := iprange.Range{Subnet: w.subnet, Gateway: w.gateway}
 	fail := func(field, want, msg string) (iprange.Range, *Error) {
-		return r, &Error{Msg: msg, Details: "set " + w.key + "." + field + " to " + want}
+		return r, refuse(w.key+"."+field, msg, "set "+w.key+"."+field+" to "+want)
 	}
 	base := w.subnet.Addr()
 	// A subnet of one or two addresses has no network or broadcast address.
 	tiny := w.subnet.Bits() > base.BitLen()-2
 	switch {
 	case !w.subnet.IsValid():
-		return r, &Error{Msg: "IP <nil> not v4 nor v6", Details: w.key + `.subnet is missing; add one, such as "10.0.0.0/24"`}
+		return r, refuse(w.key+".subnet", "IP <nil> not v4 nor v6", w.key+`.subnet is missing; add one, such as "10.0.0.0/24"`)
 	case tiny && !w.noGateway:
 		return fail("subnet", `a subnet of four addresses or more, or add "gateway": "none"`, fmt.Sprintf("Network %s too small to allocate from", w.subnet))
 	case base.Is4In6():
@@ -152,12 +154,7 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 	case r.Gateway.Is4() != base.Is4():
 		return fail("gateway", "an address of the subnet's family", fmt.Sprintf("gateway %s not in network %s", r.Gateway, w.subnet))
 	}
-	if r.Span = iprange.SpanOf(w.subnet); !tiny {
-		r.First = base.Next()
-		if base.Is4() {
-			r.Last = r.Last.Prev() // the broadcast address
-		}
-	}
+	r.Span = iprange.HostsOf(w.subnet)
 	if w.start.IsValid() {
 		if !w.subnet.Contains(w.start) || (w.end.IsValid() && w.end.Is4() == base.Is4() && w.end.Less(w.start)) {
 			return fail("rangeStart", "an address in the subnet, and not after rangeEnd", fmt.Sprintf("RangeStart %s not in network %s", w.start, w.subnet))
@@ -179,7 +176,7 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 func checkSet(written []writtenRange) (iprange.Set, *Error) {
 	var set iprange.Set
 	if len(written) == 0 {
-		return set, &Error{Msg: "empty range set", Details: "each list in ranges needs a subnet"}
+		return set, refuse("", "empty range set", "each list in ranges needs a subnet")
 	}
 	for _, w := range written {
 		r, problem := w.check()
@@ -188,13 +185,15 @@ func checkSet(written []writtenRange) (iprange.Set, *Error) {
 		}
 		set.Ranges = append(set.Ranges, r)
 		if r.First.Is4() != set.Ranges[0].First.Is4() {
-			return set, &Error{Msg: "mixed address families", Details: fmt.Sprintf("give %s.subnet %s a range set of its own", w.key, w.subnet)}
+			return set, refuse(w.key+".subnet", "mixed address families",
+				fmt.Sprintf("give %s.subnet %s a range set of its own", w.key, w.subnet))
 		}
 	}
 	for i, a := range set.Ranges {
 		for j := i + 1; j < len(set.Ranges); j++ {
 			if b := set.Ranges[j]; a.Overlaps(b.Span) {
-				return set, &Error{Msg: fmt.Sprintf("subnets %s and %s overlap", a, b), Details: "give " + written[i].key + " and " + written[j].key + " addresses of their own"}
+				return set, refuse(written[i].key, fmt.Sprintf("subnets %s and %s overlap", a, b),
+					"give "+written[i].key+" and "+written[j].key+" addresses of their own")
 			}
 		}
 	}
@@ -210,17 +209,16 @@ func checkTogether(sets []iprange.Set, cniVersion string) error {
 	}
 	if v4 > 1 || len(sets)-v4 > 1 {
 		if ok, _ := version.GreaterThanOrEqualTo(cniVersion, "0.3.0"); !ok {
-			return &Error{
-				Msg:     fmt.Sprintf("CNI version %v does not support more than 1 address per family", cniVersion),
-				Details: "raise cniVersion to 0.3.0 or later",
-			}
+			return refuse("ipam", fmt.Sprintf("CNI version %v does not support more than 1 address per family", cniVersion),
+				"raise cniVersion to 0.3.0 or later")
 		}
 	}
 	for i, a := range sets {
 		for j := i + 1; j < len(sets); j++ {
 			for _, r := range a.Ranges {
 				if slices.ContainsFunc(sets[j].Ranges, func(o iprange.Range) bool { return r.Overlaps(o.Span) }) {
-					return &Error{Msg: fmt.Sprintf("range set %d overlaps with %d", i, j), Details: "let only one range set have the addresses " + r.String()}
+					return refuse("ipam", fmt.Sprintf("range set %d overlaps with %d", i, j),
+						"let only one range set have the addresses "+r.String())
 				}
 			}
 		}

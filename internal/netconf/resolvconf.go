@@ -20,7 +20,7 @@ func (c *Config) DNS() (types.DNS, error) {
 	}
 	data, err := textfile.Read(c.ResolvConf, MaxResolvConf)
 	if err != nil {
-		return types.DNS{}, &Error{Msg: clipError(err), Details: "see ipam.resolvConf"}
+		return types.DNS{}, refuse("ipam.resolvConf", clipError(err), "see ipam.resolvConf")
 	}
 	return parseResolvConf(string(data)), nil
 }

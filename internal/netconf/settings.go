@@ -2,11 +2,11 @@ package netconf
 
 import (
 	"bytes"
+	"errors"
 	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
@@ -71,11 +71,15 @@ func SavedLinks(saved []byte) []link.Link {
 
 // Encode renders s as the lines that ADD leaves in the store for reports.
 func (s Settings) Encode() []byte {
-	b := []byte("cooldown " + s.Cooldown.String() + "\npolicy " + string(s.Policy) +
-		"\nhistory " + strconv.FormatInt(s.HistorySize, 10) + "\nsticky " + s.Sticky.String() + "\n")
+	var b []byte
+	for _, setting := range s.List() {
+		b = append(b, "setting "+setting.Key+" "+setting.Value+" "+string(setting.Origin)+"\n"...)
+	}
+	if s.Unasked != "" {
+		b = append(b, "unasked "+oneField(s.Unasked)+"\n"...)
+	}
 	if l := s.Link; l.Kind != link.Unknown {
-		name := strings.ReplaceAll(strconv.QuoteToASCII(l.Name), " ", `\x20`)
-		b = append(b, "link "+linkKinds[l.Kind]+" "+name+" "+strconv.Itoa(l.VLAN)+"\n"...)
+		b = append(b, "link "+linkKinds[l.Kind]+" "+oneField(l.Name)+" "+strconv.Itoa(l.VLAN)+"\n"...)
 	}
 	for _, set := range s.Sets {
 		b = append(b, "set\n"...)
@@ -91,28 +95,57 @@ func (s Settings) Encode() []byte {
 		for _, span := range s.Sets[0].Exclude {
 			b = append(b, "exclude "+span.First.String()+" "+span.Last.String()+"\n"...)
 		}
+		for _, span := range s.Sets[0].RequestOnly {
+			b = append(b, "request-only "+span.First.String()+" "+span.Last.String()+"\n"...)
+		}
 	}
 	return b
+}
+
+func oneField(text string) string { return strings.ReplaceAll(strconv.QuoteToASCII(text), " ", `\x20`) }
+
+// decodeSetting reads a key, its value and, if there is one, its origin.
+func (t *Tuning) decodeSetting(fields []string) error {
+	i := slices.IndexFunc(tunables[:], func(t tunable) bool { return t.key == fields[0] })
+	if i < 0 {
+		return errors.New("unknown setting")
+	} else if len(fields) > 2 {
+		t.Origins[i] = Origin(fields[2])
+	}
+	if fields[0] == "reclaim" {
+		return tunables[i].read(t, rawJSON(fields[1]))
+	}
+	return tunables[i].read(t, rawJSON(strconv.Quote(fields[1])))
+}
+
+// SavedKeeping is for a call other than ADD. Its config may be the one that was saved at the ADD of an
+// old pod, so it must not shrink what the last ADD has set.
+func SavedKeeping(own Keeping, saved []byte) Keeping {
+	tuning, _, _ := bytes.Cut(saved, []byte("\nset\n")) // the ranges take longer to read
+	last, _ := DecodeSettings(append(slices.Clip(tuning), '\n'))
+	if saved == nil || last.Policy == "" {
+		return own
+	}
+	return Keeping{HistorySize: last.HistorySize, Sticky: max(last.Sticky, own.Sticky)}
 }
 
 // DecodeSettings reads the last ADD's settings, and reports whether they are whole.
 func DecodeSettings(data []byte) (Settings, bool) {
 	data, _, _ = bytes.Cut(data, []byte(earlierLine))
 	var (
-		s       = Settings{Keeping: Keeping{HistorySize: eventlog.DefaultSize}} // format 1 has no such line
-		err     error
-		exclude []iprange.Span
+		s                    Settings
+		err                  error
+		exclude, requestOnly []iprange.Span
 	)
+	s.HistorySize, s.Reclaim, s.LockWait = eventlog.DefaultSize, true, DefaultLockTimeout // earlier formats lack these
 	for line := range strings.Lines(string(data)) {
 		f := strings.Fields(line)
 		span, isSpan := spanIn(f)
 		switch {
-		case len(f) == 2 && f[0] == "cooldown":
-			s.Cooldown, err = time.ParseDuration(f[1])
-		case len(f) == 2 && f[0] == "sticky":
-			s.Sticky, err = time.ParseDuration(f[1])
-		case len(f) == 2 && f[0] == "history":
-			s.HistorySize, err = strconv.ParseInt(f[1], 10, 64)
+		case len(f) >= 3 && f[0] == "setting":
+			err = s.decodeSetting(f[1:])
+		case len(f) == 2 && (f[0] == "cooldown" || f[0] == "sticky" || f[0] == "history"): // of earlier formats
+			err = s.decodeSetting(f)
 		case len(f) == 2 && f[0] == "segment":
 			s.Link = linkInFormat2(f[1])
 		case len(f) == 4 && f[0] == "link":
@@ -121,6 +154,10 @@ func DecodeSettings(data []byte) (Settings, bool) {
 			s.Link.VLAN, err = strconv.Atoi(f[3])
 		case len(f) == 2 && f[0] == "policy":
 			s.Policy = Policy(f[1])
+		case len(f) == 2 && f[0] == "unasked":
+			s.Unasked, err = strconv.Unquote(f[1])
+		case len(f) == 3 && f[0] == "request-only" && isSpan:
+			requestOnly = append(requestOnly, span)
 		case len(f) == 1 && f[0] == "set":
 			s.Sets = append(s.Sets, iprange.Set{})
 		case len(f) == 3 && f[0] == "exclude" && isSpan:
@@ -140,12 +177,12 @@ func DecodeSettings(data []byte) (Settings, bool) {
 			return Settings{}, false
 		}
 	}
-	merged := iprange.Merge(exclude)
+	merged, onRequest := iprange.Merge(exclude), iprange.Merge(requestOnly)
 	for i := range s.Sets {
 		if len(s.Sets[i].Ranges) == 0 {
 			return Settings{}, false
 		}
-		s.Sets[i].Exclude = merged
+		s.Sets[i].Exclude, s.Sets[i].RequestOnly = merged, onRequest
 	}
 	return s, len(s.Sets) > 0
 }

@@ -45,7 +45,10 @@ func Systems() []System {
 			Name: "MicroK8s", Sockets: []string{microK8s + "/common/run/containerd.sock"},
 			ConfDirs: []string{microK8s + "/current/args/cni-network"}, BinDirs: []string{microK8s + "/current/opt/cni/bin"},
 		},
-		// Talos and kind have these too. kind's config names its data directory.
+		// OpenShift has /usr/libexec/cni too, which is read-only, and from which its plugins are copied.
+		{Name: "OpenShift", ConfDirs: []string{"/etc/kubernetes/cni/net.d"}, BinDirs: []string{"/var/lib/cni/bin"}},
+		{Name: "GKE", BinDirs: []string{"/home/kubernetes/bin"}},
+		// AKS, Talos and kind have these too. kind's config names its data directory.
 		{Name: "containerd", Sockets: []string{"/run/containerd/containerd.sock"}, ConfDirs: []string{ConfDir}, BinDirs: []string{BinDir}, CacheDirs: []string{CacheDir}},
 		{Name: "k0s", Sockets: []string{"/run/k0s/containerd.sock"}},
 		{Name: "CRI-O", Sockets: []string{"/run/crio/crio.sock"}},

@@ -15,9 +15,9 @@ import (
 
 const (
 	countersName = "counters"
-	// countersWait is how long a caller waits for another's update of the
-	// counters. After that it gives up its count, and not its call.
-	countersWait = time.Second
+	// sideWait is how long a caller waits for another's update of the counters or the
+	// history. After that it gives up its own update, and not its call.
+	sideWait = time.Second
 )
 
 // Counters returns the network's totals. They start again from zero if the side
@@ -43,7 +43,7 @@ func (s *side) addCounts(counts map[eventlog.Counter]uint64) {
 	if len(counts) == 0 || s.top(true) == nil {
 		return
 	}
-	held, err := lockFile(context.Background(), s.dir, countersName, time.Now().Add(countersWait))
+	held, err := lockFile(context.Background(), s.dir, countersName, time.Now().Add(sideWait))
 	if err != nil {
 		return
 	}
@@ -62,7 +62,7 @@ func (s *side) addCounts(counts map[eventlog.Counter]uint64) {
 
 // overwrite replaces a file's text and keeps its inode, which a caller may have locked.
 func (d *dir) overwrite(name string, data []byte) {
-	if fd, st, err := d.open(name, unix.O_WRONLY); err == nil {
+	if fd, st, err := d.open(name, unix.O_WRONLY|unix.O_CREAT); err == nil {
 		if writeAt(fd, data, 0) == nil && st.Size > int64(len(data)) {
 			_ = unix.Ftruncate(fd, int64(len(data)))
 		}

@@ -63,6 +63,15 @@ func (d *dir) wrap(op, name string, err error) error {
 	return &fs.PathError{Op: op, Path: filepath.Join(d.path, name), Err: err}
 }
 
+// passOwnerOn gives a new entry to the directory's owner. A rootless engine could
+// not read what a collection as root has left in its store otherwise.
+func (d *dir) passOwnerOn(fd int) {
+	var st unix.Stat_t
+	if unix.Fstat(d.fd, &st) == nil && st.Uid != 0 {
+		_ = unix.Fchown(fd, int(st.Uid), int(st.Gid)) // only root may
+	}
+}
+
 // sub opens a subdirectory, or returns nil.
 func (d *dir) sub(name string, create bool) *dir {
 	if d == nil {
@@ -72,7 +81,9 @@ func (d *dir) sub(name string, create bool) *dir {
 	fd, err := openAt(d.fd, name, flags, 0)
 	if create && errors.Is(err, unix.ENOENT) {
 		_ = unix.Mkdirat(d.fd, name, 0o700) // the second open tells
-		fd, err = openAt(d.fd, name, flags, 0)
+		if fd, err = openAt(d.fd, name, flags, 0); err == nil {
+			d.passOwnerOn(fd)
+		}
 	}
 	if err != nil {
 		return nil
@@ -142,6 +153,8 @@ func (d *dir) open(name string, flags int) (fd int, st unix.Stat_t, err error) {
 	if err != nil {
 		unix.Close(fd)
 		return -1, st, d.wrap("open", name, err)
+	} else if flags&unix.O_CREAT != 0 && st.Size == 0 && st.Nlink == 1 {
+		d.passOwnerOn(fd)
 	}
 	return fd, st, nil
 }
@@ -198,6 +211,7 @@ func (d *dir) create(name string, data []byte) error {
 	if err != nil {
 		return d.wrap("create", name, err)
 	}
+	d.passOwnerOn(fd)
 	err = writeAt(fd, data, 0)
 	if closeErr := unix.Close(fd); err == nil {
 		err = closeErr

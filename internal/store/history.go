@@ -1,12 +1,9 @@
 package store
 
 import (
-	"bytes"
-	"io"
-	"iter"
-	"os"
-	"slices"
+	"context"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -46,43 +43,70 @@ func (s *Store) LogRefusal(owner Owner, pod Pod, cause eventlog.Counter) {
 	side.appendHistory(stampEvent(e, s.clock()).Append(nil))
 }
 
+// fileSize is the most that one file of the history may have. The history leaves three
+// quarters of a small filesystem to the reservations, and to whatever else is there.
+func (s *side) fileSize(d *dir) int64 {
+	size := s.store.options.HistorySize
+	var fs unix.Statfs_t
+	if unix.Fstatfs(d.fd, &fs) == nil && fs.Blocks > 0 {
+		size = min(size, int64(fs.Blocks)*int64(fs.Bsize)/4) //nolint:unconvert // Bsize is narrower on some machines
+	}
+	return size / historyFiles
+}
+
 func (s *side) appendHistory(lines []byte) {
-	fileSize := s.store.options.HistorySize / historyFiles
-	if fileSize <= 0 || len(lines) == 0 {
+	if s.store.options.HistorySize <= 0 || len(lines) == 0 || s.top(true) == nil {
 		return
 	}
-	d := s.top(true)
-	if d == nil {
+	d := s.dir
+	fileSize := s.fileSize(d)
+	if appendIfItFits(d, lines, fileSize) {
 		return
 	}
-	const flags = unix.O_WRONLY | unix.O_APPEND | unix.O_CREAT
-	fd, st, err := d.open(historyName, flags)
-	if err == nil && st.Size > 0 && st.Size+int64(len(lines)) > fileSize {
-		unix.Close(fd)
-		rotateHistory(d, s.store.options.HistorySize-fileSize)
-		fd, st, err = d.open(historyName, flags)
+	// Refused ADDs hold no lock. Without turns, each of them would rotate the files.
+	unlock, err := d.lock(context.Background(), time.Now().Add(sideWait))
+	if err != nil {
+		return
 	}
+	defer unlock()
+	if appendIfItFits(d, lines, fileSize) {
+		return
+	} else if st, err := d.stat(historyName); err == nil && st.Size > 0 {
+		rotateHistory(d, fileSize*(historyFiles-1))
+	}
+	fd, st, err := d.open(historyName, unix.O_WRONLY|unix.O_APPEND|unix.O_CREAT)
 	if err != nil {
 		return
 	}
 	defer unix.Close(fd)
-	if st.Size == 0 {
+	if st.Size == 0 { // else the rotation failed, and the log must not grow
 		// A batch that is larger than a whole file keeps its newest events.
-		tooMany := int64(len(eventlog.Heading)+len(lines)) - fileSize
-		lines = append([]byte(eventlog.Heading), lines[max(tooMany, 0):]...)
-	} else if st.Size+int64(len(lines)) > fileSize {
-		return // the rotation failed, and the log must not grow
+		tooMany := min(max(int64(len(eventlog.Heading)+len(lines))-fileSize, 0), int64(len(lines)))
+		_, _ = unix.Write(fd, append([]byte(eventlog.Heading), lines[tooMany:]...))
 	}
-	_, _ = unix.Write(fd, lines)
+}
+
+// appendIfItFits reports false if the newest file is full, or has yet to be started.
+func appendIfItFits(d *dir, lines []byte, fileSize int64) bool {
+	fd, st, err := d.open(historyName, unix.O_WRONLY|unix.O_APPEND)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	fits := st.Size > 0 && st.Size+int64(len(lines)) <= fileSize
+	if fits {
+		_, _ = unix.Write(fd, lines)
+	}
+	return fits
 }
 
 // rotateHistory ages every file by one place, and drops the oldest files until the
 // rest fit in room. More than one goes if the admin has made the history smaller.
 func rotateHistory(d *dir, room int64) {
-	kept := 0
+	kept, slack := 0, room/historyFiles/2 // writers that met at the end of a file may each have added a line
 	for ; kept < historyFiles-1; kept++ {
-		st, err := d.stat(historyFile(kept))
-		if room -= st.Size; err != nil || room < 0 {
+		st, _ := d.stat(historyFile(kept)) // a kill during a rotation leaves a gap
+		if room -= st.Size; room < -slack {
 			break
 		}
 	}
@@ -92,59 +116,5 @@ func rotateHistory(d *dir, room int64) {
 		} else {
 			_ = unix.Renameat(d.fd, historyFile(age), d.fd, historyFile(age+1))
 		}
-	}
-}
-
-// History yields the log in chunks of whole lines, the oldest first. A chunk is
-// valid only until the next. It takes no lock.
-func (s *Store) History() iter.Seq[[]byte] {
-	return func(yield func([]byte) bool) {
-		files := s.openHistory()
-		defer func() {
-			for _, f := range files {
-				f.Close()
-			}
-		}()
-		buf := make([]byte, 128<<10)
-		for _, f := range slices.Backward(files) {
-			if !yieldLines(f, buf, yield) {
-				return
-			}
-		}
-	}
-}
-
-// openHistory opens all the files, the newest first, before any is read. A rotation
-// meanwhile can show a file under two names, but cannot hide one.
-func (s *Store) openHistory() (files []*os.File) {
-	side := s.side()
-	defer side.close()
-	d, opened := side.top(false), map[uint64]bool{}
-	for age := 0; d != nil && age < historyFiles; age++ {
-		fd, st, err := d.open(historyFile(age), unix.O_RDONLY)
-		if err == nil && opened[st.Ino] {
-			unix.Close(fd)
-		} else if err == nil {
-			opened[st.Ino], files = true, append(files, os.NewFile(uintptr(fd), historyFile(age)))
-		}
-	}
-	return files
-}
-
-func yieldLines(r io.Reader, buf []byte, yield func([]byte) bool) bool {
-	for carried := 0; ; {
-		n, err := io.ReadFull(r, buf[carried:])
-		chunk := buf[:carried+n]
-		end := bytes.LastIndexByte(chunk, '\n')
-		if err != nil || end <= 0 { // the end of the file, or damage with no newline in it
-			end = len(chunk)
-		}
-		if !yield(chunk[:end]) {
-			return false
-		}
-		if err != nil {
-			return true
-		}
-		carried = copy(buf, chunk[end:])
 	}
 }

@@ -61,6 +61,11 @@ func openOrMakeDir(path string) (*dir, error) {
 		if err = os.MkdirAll(path, 0o755); err == nil {
 			d, err = openDir(path)
 		}
+		parent, _ := openDir(filepath.Dir(path))
+		defer parent.close()
+		if parent != nil && err == nil {
+			parent.passOwnerOn(d.fd)
+		}
 	}
 	return d, err
 }
@@ -108,6 +113,8 @@ func openLock(ctx context.Context, d *dir, name string, deadline time.Time) (fil
 	if isAbsent(err) {
 		if entry, err = openAt(d.fd, name, unix.O_RDONLY|unix.O_CREAT|openFlags, 0o750); isAbsent(err) {
 			err = errReplaced // the directory has been removed
+		} else if err == nil {
+			d.passOwnerOn(entry)
 		}
 	}
 	if err != nil {
@@ -175,19 +182,27 @@ func (l fileLock) wait(ctx context.Context, deadline time.Time) error {
 	return err
 }
 
-// removeUnusableLock removes a link, FIFO or socket that has the lock's name. Callers
-// take turns on the directory, or one could remove the good lock that another has
-// just made. go-filemutex cannot open a directory, so this is a plain flock.
-func removeUnusableLock(ctx context.Context, d *dir, name string, deadline time.Time) error {
-	for unix.Flock(d.fd, unix.LOCK_EX|unix.LOCK_NB) != nil {
+// lock takes a plain flock on the directory, which go-filemutex cannot open.
+func (d *dir) lock(ctx context.Context, deadline time.Time) (unlock func(), _ error) {
+	for errors.Is(unix.Flock(d.fd, unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
 		if time.Now().After(deadline) {
-			return os.ErrDeadlineExceeded
+			return nil, os.ErrDeadlineExceeded
 		} else if ctx.Err() != nil {
-			return ctx.Err()
+			return nil, ctx.Err()
 		}
 		time.Sleep(time.Millisecond)
 	}
-	defer func() { _ = unix.Flock(d.fd, unix.LOCK_UN) }()
+	return func() { _ = unix.Flock(d.fd, unix.LOCK_UN) }, nil
+}
+
+// removeUnusableLock removes a link, FIFO or socket that has the lock's name. Callers
+// take turns on the directory, or one could remove the good lock that another has just made.
+func removeUnusableLock(ctx context.Context, d *dir, name string, deadline time.Time) error {
+	unlock, err := d.lock(ctx, deadline)
+	if err != nil {
+		return err
+	}
+	defer unlock()
 	st, err := d.stat(name)
 	if kind := st.Mode & unix.S_IFMT; err == nil && kind != unix.S_IFREG && kind != unix.S_IFDIR {
 		if err := d.remove(name); err != nil {
@@ -195,4 +210,26 @@ func removeUnusableLock(ctx context.Context, d *dir, name string, deadline time.
 		}
 	}
 	return errReplaced
+}
+
+// LockIsStuck reports whether another process has had the network's lock for two seconds on end. It changes nothing.
+func (s *Store) LockIsStuck(ctx context.Context) bool {
+	fd, err := openAt(unix.AT_FDCWD, filepath.Join(s.Dir(), lockName), unix.O_RDONLY|openFlags, 0)
+	if err != nil {
+		return false
+	}
+	// A wait in the kernel gets its turn even among busy ADDs.
+	free := make(chan struct{})
+	go func() {
+		_ = restart(func() error { return unix.Flock(fd, unix.LOCK_SH) })
+		_, _ = unix.Flock(fd, unix.LOCK_UN), unix.Close(fd)
+		close(free)
+	}()
+	select {
+	case <-free:
+	case <-ctx.Done():
+	case <-time.After(2 * time.Second):
+		return true
+	}
+	return false
 }

@@ -35,6 +35,7 @@ func (tx *Tx) linkUnnamed(name string, data []byte) error {
 		return tx.dir.wrap("create", name, err)
 	}
 	defer unix.Close(fd)
+	tx.dir.passOwnerOn(fd)
 	if err := writeAt(fd, data, 0); err != nil {
 		return tx.dir.wrap("write", name, err)
 	}

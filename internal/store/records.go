@@ -83,7 +83,8 @@ func (tx *Tx) writeRecord(old, record *Record) {
 	x := tx.loadIndex()
 	x.markDirty()
 	if d := tx.side.recordsDir(true); d != nil {
-		_ = d.recreate(recordOf(record.Owner).fileName(), recordKind.seal(record.encode()))
+		name, text := recordOf(record.Owner).fileName(), recordKind.seal(record.encode())
+		_ = makingRoom(tx.Store().spareHistory, func() error { return d.recreate(name, text) })
 	}
 	if old != nil {
 		forEachEntry(old, x.drop)

@@ -15,6 +15,8 @@ const (
 	// sideRoot cannot be a network's name, since those start with a letter or digit.
 	sideRoot     = ".ipam-local"
 	settingsName = "settings"
+	// FollowedNote has how far the agent has printed the history.
+	FollowedNote = "followed"
 	// maxSideText is above the settings of the largest config that is accepted.
 	maxSideText = 8 << 20
 )
@@ -155,4 +157,20 @@ func (tx *Tx) ReadNote(name, kind string) []byte { return tx.side.readText(name,
 // WriteNote replaces what [Tx.ReadNote] returns.
 func (tx *Tx) WriteNote(name, kind string, body []byte) {
 	tx.side.replace(name, textKind(kind).seal(body))
+}
+
+// ReadNote is [Tx.ReadNote] without the lock.
+func (s *Store) ReadNote(name, kind string) []byte {
+	side := s.side()
+	defer side.close()
+	return side.readText(name, textKind(kind))
+}
+
+// OverwriteNote needs no lock, and is for a note that has one writer. A crash can lose the note.
+func (s *Store) OverwriteNote(name, kind string, body []byte) {
+	side := s.side()
+	defer side.close()
+	if d := side.top(false); d != nil {
+		d.overwrite(name, textKind(kind).seal(body))
+	}
 }

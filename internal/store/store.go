@@ -95,7 +95,14 @@ func (s *Store) Dir() string { return filepath.Join(s.dataDir, string(s.network)
 // If change fails or panics, the reservations that it made are removed; what it
 // released stays released. Waiting for the lock ends with a *LockTimeoutError.
 func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change func(*Tx) error) (err error) {
-	d, held, err := lockNetwork(ctx, s.Dir(), lockTimeout)
+	var (
+		d    *dir
+		held fileLock
+	)
+	err = makingRoom(s.spareState, func() (err error) {
+		d, held, err = lockNetwork(ctx, s.Dir(), lockTimeout)
+		return err
+	})
 	if err != nil {
 		return err
 	}
@@ -182,4 +189,20 @@ func (s *Store) Cooling(cooldown time.Duration) *Cooling {
 	defer side.close()
 	cooling, _ := side.readCooling(s.clock(), cooldown)
 	return cooling
+}
+
+// Newest returns, without the lock, a text that changes whenever the reservations do, and when the newest was made.
+func (s *Store) Newest() (state string, made time.Time) {
+	d, err := openDir(s.Dir())
+	if err != nil {
+		return "", made
+	}
+	defer d.close()
+	addrs, _ := listAddresses(d)
+	var newest int64
+	for _, a := range addrs {
+		st, _ := d.stat(a.String())
+		newest = max(newest, st.Ctim.Nano())
+	}
+	return fmt.Sprint(len(addrs), " ", newest), time.Unix(0, newest)
 }

@@ -44,12 +44,8 @@ func (s *Store) Exclusively(ctx context.Context, job Job, timeout time.Duration,
 // NoteStart records the start of a run of job that has now ended. Call it inside
 // [Store.Exclusively].
 func (s *Store) NoteStart(job Job, started Instant) {
-	side := s.side()
-	defer side.close()
-	if d := side.top(false); d != nil {
-		text := string(started.Boot) + " " + strconv.FormatInt(int64(started.Uptime), 10)
-		d.overwrite(string(job), jobKind.seal([]byte(text)))
-	}
+	text := string(started.Boot) + " " + strconv.FormatInt(int64(started.Uptime), 10)
+	s.OverwriteNote(string(job), string(jobKind), []byte(text))
 }
 
 // StartedAfter reports whether the last finished run of job began after uptime,

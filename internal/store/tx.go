@@ -194,7 +194,14 @@ func (tx *Tx) LastScan() uint64 { return tx.loadIndex().scanned }
 func (tx *Tx) Reserve(addr netip.Addr, owner Owner) (Reservation, error) {
 	r, x := Reservation{Addr: addr, Owner: owner}, tx.loadIndex()
 	x.markDirty()
-	if err := tx.publish(addr.String(), encodeOwner(owner)); err != nil {
+	err := makingRoom(tx.Store().spareState, func() error {
+		err := tx.publish(addr.String(), encodeOwner(owner))
+		if isFull(err) {
+			tx.letGo()
+		}
+		return err
+	})
+	if err != nil {
 		x.valid = false // someone wrote without the lock, or debris may be left
 		return r, err
 	}

@@ -3,17 +3,23 @@
 package testbed
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/platform"
 )
 
 // T is the part of testing.TB that the demo can also provide.
@@ -96,13 +102,27 @@ func isolate() (int, error) {
 		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
 		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
 	}
-	err = cmd.Run()
+	if err = cmd.Start(); err == nil {
+		passSignalsTo(cmd.Process)
+		err = cmd.Wait()
+	}
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		return exit.ExitCode(), nil
 	} else if err != nil {
 		return 0, fmt.Errorf("make private namespaces (this takes root, or unprivileged user namespaces): %w", err)
 	}
 	return 0, nil
+}
+
+// passSignalsTo lets the innermost process decide what an interrupt means, so that the others live to clean up.
+func passSignalsTo(p *os.Process) {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, unix.SIGINT, unix.SIGTERM, unix.SIGHUP)
+	go func() {
+		for s := range signals {
+			_ = p.Signal(s) // it may have ended
+		}
+	}()
 }
 
 func beInit() (int, error) {
@@ -116,6 +136,7 @@ func beInit() (int, error) {
 	if err := cmd.Start(); err != nil {
 		return 0, err
 	}
+	passSignalsTo(cmd.Process)
 	for {
 		var status unix.WaitStatus
 		if pid, _ := unix.Wait4(-1, &status, 0, nil); pid == cmd.Process.Pid {
@@ -131,7 +152,8 @@ func furnish() error {
 	if err := unix.Mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
 		return err
 	}
-	for _, dir := range []string{"/run", "/var/lib", "/var/snap", "/etc/cni"} {
+	usual := []string{"/run", "/var/lib", "/var/snap", "/etc/cni", "/opt/cni"}
+	for _, dir := range slices.Concat(usual, platform.BinDirs(), platform.ConfDirs()) {
 		if err := hide(dir, Root(), os.TempDir(), filepath.Dir(os.Args[0])); err != nil {
 			return fmt.Errorf("hide %s: %w", dir, err)
 		}
@@ -169,6 +191,32 @@ func hide(dir string, keep ...string) error {
 		}
 	}
 	return nil
+}
+
+// Shadow lets a test make entries in dir, such as /etc/cni, which the machine may lack and must not get.
+// Until the test ends, dir is a tmpfs with a link to each of the machine's entries but those hidden.
+func Shadow(t T, dir string, hidden ...string) {
+	t.Helper()
+	entries, err := os.ReadDir(dir)
+	Must(t, err)
+	own := t.TempDir()
+	Must(t, errors.Join(unix.Mount("tmpfs", own, "tmpfs", 0, "mode=755"), os.Mkdir(own+"/.machine", 0o755)))
+	Must(t, unix.Mount(dir, own+"/.machine", "", unix.MS_BIND|unix.MS_REC, ""))
+	for _, e := range entries {
+		if target, _ := os.Readlink(filepath.Join(dir, e.Name())); !slices.Contains(hidden, e.Name()) {
+			Must(t, os.Symlink(cmp.Or(target, ".machine/"+e.Name()), filepath.Join(own, e.Name())))
+		}
+	}
+	Must(t, unix.Mount(own, dir, "", unix.MS_MOVE, ""))
+	t.Cleanup(func() { Must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+}
+
+// NodeDefaults gives the node a defaults file until the test ends, and returns its path.
+func NodeDefaults(t T, text string) string {
+	t.Helper()
+	Shadow(t, "/etc", "cni")
+	WriteFile(t, netconf.DefaultsFile, text)
+	return netconf.DefaultsFile
 }
 
 const bootIDFile = "/run/boot_id"

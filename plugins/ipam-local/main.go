@@ -16,6 +16,7 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
 	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/release"
 	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
@@ -31,6 +32,7 @@ func main() {
 	signal.Ignore(syscall.SIGPIPE)
 	readCache := func() ([]engine.CacheEntry, error) { return cnicache.Read() }
 	plugin := ipam.Plugin{Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), ReadCache: readCache}
+	plugin.Defaults, _ = netconf.ReadDefaults() // ipam-gc check reports a broken file
 	verb := func(run func(context.Context, *skel.CmdArgs) error) func(*skel.CmdArgs) error {
 		return func(args *skel.CmdArgs) error { return ipam.CNIError(run(context.Background(), args)) }
 	}

@@ -4,7 +4,7 @@
 //
 //	image -name NAME:TAG -out FILE [-push] [-user UID] DIR BINARY...
 //
-// DIR has a directory for each architecture. The first binary is the entry point.
+// DIR has a directory for each architecture. The first binary is the entry point. It prints the image's digest.
 package main
 
 import (
@@ -51,6 +51,8 @@ func main() {
 		fmt.Fprintln(os.Stderr, "image:", err)
 		os.Exit(1)
 	}
+	digest, _ := index.Digest() // the archive has it
+	fmt.Println(digest)
 }
 
 func buildIndex(dir string, binaries []string, user string) (v1.ImageIndex, error) {
@@ -117,8 +119,16 @@ func writeArchive(index v1.ImageIndex, reference, out string) error {
 	if err != nil {
 		return err
 	}
-	if err := path.AppendIndex(index, layout.WithAnnotations(map[string]string{"io.containerd.image.name": reference, "org.opencontainers.image.ref.name": reference})); err != nil {
+	digest, err := index.Digest()
+	if err != nil {
 		return err
+	}
+	// kubelet finds an imported image by its digest only if it has that name too.
+	for _, name := range []string{reference, reference[:strings.LastIndexByte(reference, ':')] + "@" + digest.String()} {
+		names := map[string]string{"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name}
+		if err := path.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
+			return err
+		}
 	}
 	var archive bytes.Buffer
 	w := tar.NewWriter(&archive)

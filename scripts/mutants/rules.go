@@ -95,6 +95,6 @@ var rules = []rule{
 	{"lease", controller + "/allocator.go", "!a.term.Current()", "false", nodesNeverOverlap},
 	{"deposed-leader", "controller/internal/lease/lease.go", "l.renewed.Swap(nil) != nil", "l.renewed.Swap(nil) != nil && false", nodesNeverOverlap},
 	{"deleted-lease", "controller/internal/lease/lease.go", "start.Sub(*rivalSeen) < Duration", "false", test{"controller/internal/lease", "TestDeletedLeaseMakesNoSecondLeader"}},
-	{"patch-in-doubt", controller + "/allocator.go", "a.hold(node.Name, holding{node.UID, cidrs, node.ResourceVersion})", "a.ledger.Release(owner)", nodesNeverOverlap},
+	{"patch-in-doubt", controller + "/allocator.go", "a.hold(node.Name, holding{uid: node.UID, cidrs: cidrs, inDoubtAt: node.ResourceVersion})", "a.ledger.Release(owner)", nodesNeverOverlap},
 	{"live-read", controller + "/allocator.go", "a.cluster.Live(ctx, name)", "a.cluster.Cached(ctx, name)", nodesNeverOverlap},
 }

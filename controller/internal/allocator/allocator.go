@@ -1,4 +1,4 @@
-// Package allocator gives each Node one block from each source. The Nodes are the
+// Package allocator gives each Node one block of each family. The Nodes are the
 // only state: all that is kept here is rebuilt from them at start.
 package allocator
 
@@ -17,22 +17,6 @@ import (
 
 	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
 	"github.com/ipamlocal/ipam-local/controller/internal/pool"
-)
-
-// Source reserves one family's block for a Node in the ledger.
-type Source func(context.Context, *pool.Ledger, nodes.Node) (netip.Prefix, error)
-
-// FromPool returns the Source that cuts blocks from p.
-func FromPool(p pool.Pool) Source {
-	return func(_ context.Context, ledger *pool.Ledger, node nodes.Node) (netip.Prefix, error) {
-		return ledger.Take(p, pool.Owner(node.Name))
-	}
-}
-
-// A Source wraps these.
-var (
-	ErrNotYet = errors.New("waiting")
-	ErrNever  = errors.New("skipped")
 )
 
 // Cluster is the part of nodes.API that is used here.
@@ -60,13 +44,15 @@ type holding struct {
 	// inDoubtAt is the resourceVersion that guards a patch of unknown outcome. It is
 	// empty once the Node is known to have the CIDRs.
 	inDoubtAt string
+	// maxPods is the Node's, as it was when its blocks were last compared with it.
+	maxPods int64
 }
 
 // Allocator reconciles Nodes, each in one worker at a time.
 type Allocator struct {
 	cluster Cluster
 	term    Term
-	sources []Source
+	Plan
 	ledger  pool.Ledger
 	enqueue func(name string)
 
@@ -77,12 +63,16 @@ type Allocator struct {
 	assignments, releases atomic.Uint64
 }
 
-// New returns an Allocator. The first source is that of the primary family.
-func New(cluster Cluster, term Term, sources []Source, services []netip.Prefix) *Allocator {
-	a := &Allocator{cluster: cluster, term: term, sources: sources, holdings: map[string]holding{}, waiting: map[string]nodes.Reason{}}
-	a.ledger.Record(pool.Services, services)
+// New returns an Allocator that has counted no Node yet.
+func New(cluster Cluster, term Term, plan Plan) *Allocator {
+	a := &Allocator{cluster: cluster, term: term, Plan: plan, holdings: map[string]holding{}, waiting: map[string]nodes.Reason{}}
+	a.ledger.Follow(plan.Pools)
+	a.ledger.Record(pool.Services, plan.Services)
 	return a
 }
+
+// Wake has a Node looked at again. Only what [Allocator.Run] has called may call it.
+func (a *Allocator) Wake(name string) { a.enqueue(name) }
 
 // Reconcile brings one Node and the ledger into line.
 func (a *Allocator) Reconcile(ctx context.Context, request reconcile.Request) (result reconcile.Result, err error) {
@@ -113,12 +103,14 @@ func (a *Allocator) Reconcile(ctx context.Context, request reconcile.Request) (r
 	}
 
 	switch {
-	case node.UID == "" || (holds && held.inDoubtAt == ""):
+	case node.UID == "" || (holds && held.inDoubtAt == "" && (held.maxPods == node.MaxPods || len(node.CIDRs) == 0)):
 	case len(node.CIDRs) > 0:
 		a.record(ctx, node)
 	case !node.Deleting:
 		if err := a.assign(ctx, node, held); err != nil {
-			return reconcile.Result{}, a.explain(ctx, node, err)
+			// Unlike a plain success, this keeps the wait between tries growing.
+			asking := reconcile.Result{Requeue: errors.Is(err, ErrAsking)} //nolint:staticcheck
+			return asking, a.explain(ctx, node, err)
 		}
 	}
 	return result, nil
@@ -131,15 +123,14 @@ func (a *Allocator) assign(ctx context.Context, node nodes.Node, held holding) e
 	if !a.term.Current() {
 		return errors.New("the leader's lease has not been renewed in time")
 	}
-	for _, take := range a.sources[len(cidrs):] {
-		block, err := take(ctx, &a.ledger, node)
-		if err != nil {
+	var err error
+	if len(cidrs) == 0 {
+		if cidrs, err = a.take(ctx, node); err != nil {
 			a.ledger.Release(owner)
 			return err
 		}
-		cidrs = append(cidrs, block)
 	}
-	err := a.cluster.Assign(ctx, node, cidrs)
+	err = a.cluster.Assign(ctx, node, cidrs)
 	switch {
 	case err == nil:
 		node.CIDRs = cidrs
@@ -150,7 +141,7 @@ func (a *Allocator) assign(ctx context.Context, node nodes.Node, held holding) e
 	case errors.Is(err, nodes.ErrRefused) && held.inDoubtAt == "":
 		a.ledger.Release(owner)
 	default:
-		a.hold(node.Name, holding{node.UID, cidrs, node.ResourceVersion})
+		a.hold(node.Name, holding{uid: node.UID, cidrs: cidrs, inDoubtAt: node.ResourceVersion})
 	}
 	return err
 }
@@ -163,7 +154,13 @@ func (a *Allocator) hold(name string, h holding) {
 
 // record notes the CIDRs that a Node has, whoever set them.
 func (a *Allocator) record(ctx context.Context, node nodes.Node) {
-	a.hold(node.Name, holding{uid: node.UID, cidrs: node.CIDRs})
+	a.hold(node.Name, holding{uid: node.UID, cidrs: node.CIDRs, maxPods: node.MaxPods})
+	for _, cidr := range node.CIDRs {
+		if room := pool.Usable(cidr); room < float64(node.MaxPods) {
+			a.cluster.Tell(node, nodes.TooSmall, fmt.Sprintf("pod CIDR %s has room for %.0f pods, and kubelet may start %d; "+
+				"lower its maxPods, or delete the Node and let a pool with larger blocks serve it", cidr, room, node.MaxPods))
+		}
+	}
 	if others := a.ledger.Record(pool.Owner(node.Name), node.CIDRs); len(others) > 0 {
 		note := fmt.Sprintf("pod CIDRs %v overlap those of %v; they cannot be changed, so drain and delete a Node", node.CIDRs, others)
 		log.FromContext(ctx).Error(nil, note)
@@ -188,21 +185,18 @@ func (a *Allocator) release(ctx context.Context, name string, held holding) {
 
 // explain tells the Node why it has no CIDRs, and returns err if a retry may help.
 func (a *Allocator) explain(ctx context.Context, node nodes.Node, err error) error {
-	reason := nodes.Failed
-	switch {
-	case errors.Is(err, ErrNever):
+	reason := reasonFor(err)
+	if reason == nodes.Skipped {
 		log.FromContext(ctx).Info(err.Error())
-		a.cluster.Tell(node, nodes.Skipped, err.Error())
+		a.cluster.Tell(node, reason, err.Error())
 		return nil
-	case errors.Is(err, ErrNotYet):
-		reason = nodes.Waiting
-	case errors.Is(err, pool.ErrExhausted):
-		reason = nodes.Exhausted
 	}
 	a.mu.Lock()
 	a.waiting[node.Name] = reason
 	a.mu.Unlock()
-	if !apierrors.IsConflict(err) { // routine while a kubelet registers
+	if errors.Is(err, ErrAsking) {
+		return nil
+	} else if !apierrors.IsConflict(err) { // routine while a kubelet registers
 		a.cluster.Tell(node, reason, err.Error())
 	}
 	return err

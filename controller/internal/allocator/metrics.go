@@ -1,13 +1,17 @@
 package allocator
 
 import (
+	"cmp"
+	"net/netip"
+	"slices"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 )
 
 // Metrics returns the collectors that describe the Allocator and its pools.
-func (a *Allocator) Metrics(pools []pool.Pool) []prometheus.Collector {
+func (a *Allocator) Metrics() []prometheus.Collector {
 	const namespace = "ipam_controller"
 	gauge := func(name, help string, labels prometheus.Labels, value func() float64) prometheus.Collector {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Namespace: namespace, Name: name, Help: help, ConstLabels: labels}, value)
@@ -19,17 +23,32 @@ func (a *Allocator) Metrics(pools []pool.Pool) []prometheus.Collector {
 		counter("assignments_total", "Nodes that were given their CIDRs.", a.assignments.Load),
 		counter("releases_total", "Nodes whose blocks were freed.", a.releases.Load),
 		gauge("overlapping_nodes", "Nodes that share addresses with another Node or with the services.", nil, func() float64 { return float64(a.ledger.Overlapping()) }),
-		gauge("waiting_nodes", "Nodes whose assignment has failed and will be tried again.", nil, func() float64 {
+		gauge("waiting_nodes", "Nodes that have no CIDRs yet, and will be tried again.", nil, func() float64 {
 			a.mu.Lock()
 			defer a.mu.Unlock()
 			return float64(len(a.waiting))
 		}),
 	}
-	for _, p := range pools {
-		labels := prometheus.Labels{"pool": p.CIDR.String()}
+	counted := map[netip.Prefix]bool{}
+	for _, p := range a.Pools {
+		byName := prometheus.Labels{"pool": p.Name}
+		fullest := func() pool.Use {
+			return slices.MinFunc(a.ledger.UseOf(p), func(x, y pool.Use) int { return cmp.Compare(x.Left, y.Left) })
+		}
 		all = append(all,
-			gauge("capacity_blocks", "Blocks in the pool.", labels, p.Capacity),
-			gauge("used_blocks", "Blocks of the pool that Nodes or services hold.", labels, func() float64 { return a.ledger.Used(p) }))
+			gauge("pool_nodes", "Nodes that have a block of the pool.", byName, func() float64 { return float64(fullest().Nodes) }),
+			gauge("pool_nodes_left", "How many more Nodes fit. With auto, Nodes as large as the pool's largest.", byName,
+				func() float64 { return fullest().Left }))
+		for i, r := range p.Ranges {
+			if counted[r.CIDR] {
+				continue
+			}
+			counted[r.CIDR] = true
+			byCIDR, cut := prometheus.Labels{"pool": r.CIDR.String()}, func() pool.Range { return a.ledger.UseOf(p)[i].Range }
+			all = append(all,
+				gauge("capacity_blocks", "Blocks in the pool.", byCIDR, func() float64 { return cut().Capacity() }),
+				gauge("used_blocks", "Blocks of the pool that Nodes or services hold.", byCIDR, func() float64 { return a.ledger.Used(cut()) }))
+		}
 	}
 	return all
 }

@@ -3,6 +3,7 @@ package allocator
 import (
 	"context"
 	"errors"
+	"reflect"
 	"slices"
 	"time"
 
@@ -23,7 +24,7 @@ import (
 )
 
 const (
-	// workers is enough to reach the client's rate limit while some wait for EC2.
+	// workers is enough to reach the client's rate limit.
 	workers     = 16
 	firstWait   = 100 * time.Millisecond
 	longestWait = 30 * time.Second
@@ -113,9 +114,9 @@ func enqueuer() handler.TypedEventHandler[*corev1.Node, reconcile.Request] {
 		CreateFunc: func(_ context.Context, e event.TypedCreateEvent[*corev1.Node], q queue) { add(q, e.Object) },
 		DeleteFunc: func(_ context.Context, e event.TypedDeleteEvent[*corev1.Node], q queue) { add(q, e.Object) },
 		UpdateFunc: func(_ context.Context, e event.TypedUpdateEvent[*corev1.Node], q queue) {
-			was, is := e.ObjectOld, e.ObjectNew
-			if was.UID != is.UID || was.Spec.PodCIDR != is.Spec.PodCIDR || was.Spec.ProviderID != is.Spec.ProviderID {
-				add(q, is)
+			was, is := nodes.Of(e.ObjectOld), nodes.Of(e.ObjectNew)
+			if was.ResourceVersion = is.ResourceVersion; !reflect.DeepEqual(was, is) {
+				add(q, e.ObjectNew)
 			}
 		},
 	}

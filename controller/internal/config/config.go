@@ -2,15 +2,17 @@
 package config
 
 import (
-	"cmp"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
+	"maps"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/boot"
 	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 )
 
@@ -33,15 +35,10 @@ func FamilyOf(prefix netip.Prefix) Family {
 
 // Config is the checked flags.
 type Config struct {
-	Kubeconfig     string
-	LeaderElect    bool
-	LeaseNamespace string
-	QPS            float64
-	Burst          int
-	MetricsAddress string
-	ProbeAddress   string
-	Version        bool
+	boot.Flags
+	DryRun bool
 
+	// Pools are those of --pools, and then that of --cluster-cidrs.
 	Pools    []pool.Pool
 	Services []netip.Prefix
 	// EC2 means that IPv6 blocks are delegated prefixes.
@@ -52,6 +49,7 @@ type Config struct {
 const usage = `ipam-controller gives each Node its pod CIDRs.
 
   ipam-controller --cluster-cidrs 10.244.0.0/16,fd00:244::/48 --service-cidrs 10.96.0.0/12
+  ipam-controller --pools pools.yaml --dry-run
   ipam-controller --cluster-cidrs 10.244.0.0/16 --ipv6-source ec2-prefix --primary-family ipv6
 
 `
@@ -59,7 +57,7 @@ const usage = `ipam-controller gives each Node its pod CIDRs.
 // Parse reads args. For --help it writes to help, and returns flag.ErrHelp.
 func Parse(args []string, help io.Writer) (c Config, err error) {
 	flags := flag.NewFlagSet("", flag.ContinueOnError)
-	flags.SetOutput(io.Discard)
+	c.Add(flags)
 	list := func(name, usage string) *[]string {
 		items := new([]string)
 		flags.Func(name, usage, func(value string) error {
@@ -68,105 +66,141 @@ func Parse(args []string, help io.Writer) (c Config, err error) {
 		})
 		return items
 	}
-	cidrs := list("cluster-cidrs", "the pools, at most one of each family, as `CIDR,CIDR`")
+	cidrs := list("cluster-cidrs", "a last pool, for every Node, with at most one of each family, as `CIDR,CIDR`")
+	poolsFile := flags.String("pools", "", "a YAML or JSON `FILE` of pools, which may select Nodes by label")
+	flags.BoolVar(&c.DryRun, "dry-run", false, "print each pool's use and what each waiting Node would get, and write nothing")
 	masks := list("node-cidr-mask-sizes", "the mask of a Node's block, one for each cluster CIDR, as `BITS,BITS` (default 24 for IPv4, 64 for IPv6)")
 	services := list("service-cidrs", "never handed out, as `CIDR,CIDR`")
 	source := flags.String("ipv6-source", "pool", "where IPv6 blocks come from: `pool|ec2-prefix`")
 	primary := flags.String("primary-family", "", "which CIDR comes first: `ipv4|ipv6` (default: that of the first cluster CIDR)")
-	flags.StringVar(&c.Kubeconfig, "kubeconfig", "", "the cluster's `FILE` (default: $KUBECONFIG, ~/.kube/config, then the pod's service account)")
-	flags.BoolVar(&c.LeaderElect, "leader-elect", true, "work only while holding the Lease")
-	flags.StringVar(&c.LeaseNamespace, "leader-elect-namespace", "kube-system", "the `NAMESPACE` of the Lease")
-	flags.Float64Var(&c.QPS, "kube-api-qps", 50, "`REQUESTS` a second for Nodes, and as many for Events")
-	flags.IntVar(&c.Burst, "kube-api-burst", 100, "`REQUESTS` in a burst")
-	flags.StringVar(&c.MetricsAddress, "metrics-bind-address", "0", "serve /metrics on `HOST:PORT`; 0 is off")
-	flags.StringVar(&c.ProbeAddress, "health-probe-bind-address", "0", "serve /healthz and /readyz on `HOST:PORT`; 0 is off")
-	flags.BoolVar(&c.Version, "version", false, "print the version")
-
-	switch err := flags.Parse(args); {
-	case errors.Is(err, flag.ErrHelp):
-		var defaults strings.Builder
-		flags.SetOutput(&defaults)
-		flags.PrintDefaults()
-		_, _ = io.WriteString(help, usage+strings.ReplaceAll(defaults.String(), "  -", "  --"))
+	if err := c.Flags.Parse(flags, args, usage, help); err != nil || c.Version {
 		return c, err
-	case err != nil || c.Version:
-		return c, err
-	case flags.NArg() > 0:
-		return c, fmt.Errorf("unexpected argument %q; join lists with commas, and write --leader-elect=false with its =", flags.Arg(0))
-	case *source != "pool" && *source != "ec2-prefix":
+	} else if *source != "pool" && *source != "ec2-prefix" {
 		return c, fmt.Errorf("--ipv6-source is %q, and must be pool or ec2-prefix", *source)
-	case !(c.QPS > 0) || c.Burst < 1:
-		return c, fmt.Errorf("--kube-api-qps %v and --kube-api-burst %d must be above 0", c.QPS, c.Burst)
 	}
 	c.EC2, c.Primary = *source == "ec2-prefix", Family(*primary)
 	if c.Services, err = prefixes("--service-cidrs", *services); err != nil {
 		return c, err
 	}
-	if c.Pools, err = pools(*cidrs, *masks); err != nil {
+	last, err := lastPool(*cidrs, *masks)
+	if err != nil {
 		return c, err
 	}
+	if *poolsFile != "" {
+		if c.Pools, err = readPools(*poolsFile); err != nil {
+			return c, err
+		}
+	}
+	if len(last.Ranges) > 0 {
+		c.Pools = append(c.Pools, last)
+	}
+	pool.MarkMixed(c.Pools)
 	return c, c.settleFamilies()
+}
+
+// LabelKeys returns those that the pools select by.
+func (c Config) LabelKeys() (keys []string) {
+	for _, p := range c.Pools {
+		keys = slices.AppendSeq(keys, maps.Keys(p.Selector))
+	}
+	slices.Sort(keys)
+	return slices.Compact(keys)
+}
+
+func parsePrefix(text string) (netip.Prefix, error) {
+	prefix, err := netip.ParsePrefix(text)
+	if err != nil || prefix.Addr().Is4In6() {
+		return prefix, fmt.Errorf("%q is not a CIDR, such as 10.244.0.0/16 or fd00:244::/48", text)
+	} else if prefix != prefix.Masked() {
+		return prefix, fmt.Errorf("%s has host bits set; its network is %s", text, prefix.Masked())
+	}
+	return prefix, nil
 }
 
 func prefixes(flag string, texts []string) (all []netip.Prefix, err error) {
 	for _, text := range texts {
-		prefix, err := netip.ParsePrefix(text)
-		if err != nil || prefix.Addr().Is4In6() {
-			return nil, fmt.Errorf("%s: %q is not a CIDR, such as 10.244.0.0/16 or fd00:244::/48", flag, text)
-		} else if prefix != prefix.Masked() {
-			return nil, fmt.Errorf("%s: %s has host bits set; its network is %s", flag, text, prefix.Masked())
+		prefix, err := parsePrefix(text)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", flag, err)
 		}
 		all = append(all, prefix)
 	}
 	return all, nil
 }
 
-func pools(texts, masks []string) (all []pool.Pool, err error) {
-	cidrs, err := prefixes("--cluster-cidrs", texts)
-	if err != nil {
-		return nil, err
-	} else if len(masks) > 0 && len(masks) != len(cidrs) {
-		return nil, fmt.Errorf("--node-cidr-mask-sizes has %d masks %v, and --cluster-cidrs has %d CIDRs %v; give one for each", len(masks), masks, len(cidrs), cidrs)
-	}
-	for i, cidr := range cidrs {
-		bits := map[Family]int{IPv4: 24, IPv6: 64}[FamilyOf(cidr)]
-		if len(masks) > 0 {
-			if bits, err = strconv.Atoi(strings.TrimPrefix(masks[i], "/")); err != nil || bits > cidr.Addr().BitLen() {
-				return nil, fmt.Errorf("--node-cidr-mask-sizes: %q is not a mask for %s of --cluster-cidrs", masks[i], cidr)
-			}
+// rangeOf takes "" for the default mask.
+func rangeOf(cidr netip.Prefix, mask string) (pool.Range, error) {
+	r := pool.Range{CIDR: cidr, Bits: map[Family]int{IPv4: 24, IPv6: 64}[FamilyOf(cidr)]}
+	if mask == "auto" {
+		r.Bits = pool.Auto
+	} else if mask != "" {
+		bits, err := strconv.ParseUint(strings.TrimPrefix(mask, "/"), 10, 8)
+		if r.Bits = int(bits); err != nil || r.Bits > cidr.Addr().BitLen() {
+			return r, fmt.Errorf("%q is not a mask for %s", mask, cidr)
 		}
-		if bits < cidr.Bits() {
-			return nil, fmt.Errorf("--node-cidr-mask-sizes: /%d is shorter than the mask of its pool, %s of --cluster-cidrs", bits, cidr)
-		}
-		all = append(all, pool.Pool{CIDR: cidr, Bits: bits})
 	}
-	return all, nil
+	if smallest := r.For(1).Bits; smallest < cidr.Bits() {
+		return r, fmt.Errorf("/%d is shorter than the mask of its pool, %s", smallest, cidr)
+	}
+	return r, nil
 }
 
-// settleFamilies checks that each family has at most one source, and picks the primary.
+// lastPoolName cannot be that of a pool in a file.
+const lastPoolName = "--cluster-cidrs"
+
+func lastPool(texts, masks []string) (p pool.Pool, _ error) {
+	cidrs, err := prefixes(lastPoolName, texts)
+	if err != nil {
+		return p, err
+	} else if len(masks) > 0 && len(masks) != len(cidrs) {
+		return p, fmt.Errorf("--node-cidr-mask-sizes has %d masks %v, and --cluster-cidrs has %d CIDRs %v; give one for each",
+			len(masks), masks, len(cidrs), cidrs)
+	}
+	p.Name, masks = lastPoolName, append(masks, make([]string, len(cidrs))...)
+	for i, cidr := range cidrs {
+		r, err := rangeOf(cidr, masks[i])
+		if err != nil {
+			return p, fmt.Errorf("--node-cidr-mask-sizes: %w of --cluster-cidrs", err)
+		}
+		p.Ranges = append(p.Ranges, r)
+	}
+	return p, nil
+}
+
+// settleFamilies checks that each family of a pool has one source, and puts the primary first.
 func (c *Config) settleFamilies() error {
+	switch {
+	case c.Primary != "" && c.Primary != IPv4 && c.Primary != IPv6:
+		return fmt.Errorf("--primary-family is %q, and must be ipv4 or ipv6", c.Primary)
+	case len(c.Pools) == 0 && !c.EC2:
+		return errors.New("there is nothing to hand out; give --pools, --cluster-cidrs or --ipv6-source ec2-prefix")
+	case len(c.Pools) == 0 && c.Primary == IPv4:
+		return errors.New("--primary-family is ipv4, but --cluster-cidrs has no pool of that family")
+	}
 	var ledger pool.Ledger
 	ledger.Record(pool.Services, c.Services)
-	sources := map[Family]string{}
-	if c.EC2 {
-		sources[IPv6] = "--ipv6-source ec2-prefix"
-	}
 	for _, p := range c.Pools {
-		family := FamilyOf(p.CIDR)
-		if other := sources[family]; other != "" {
-			return fmt.Errorf("--cluster-cidrs %s and %s are two sources of the same family, %s; keep one", p.CIDR, other, family)
-		} else if ledger.Used(p) == p.Capacity() {
-			return fmt.Errorf("--service-cidrs %v leave no block of --cluster-cidrs %s", c.Services, p.CIDR)
+		name, sources := "pool "+p.Name, map[Family]string{}
+		if p.Name == lastPoolName {
+			name = p.Name
 		}
-		sources[family], c.Primary = p.CIDR.String(), cmp.Or(c.Primary, family)
-	}
-	switch c.Primary = cmp.Or(c.Primary, IPv6); {
-	case c.Primary != IPv4 && c.Primary != IPv6:
-		return fmt.Errorf("--primary-family is %q, and must be ipv4 or ipv6", c.Primary)
-	case len(sources) == 0:
-		return errors.New("there is nothing to hand out; give --cluster-cidrs or --ipv6-source ec2-prefix")
-	case sources[c.Primary] == "":
-		return fmt.Errorf("--primary-family is %s, but --cluster-cidrs has no pool of that family", c.Primary)
+		if c.EC2 {
+			sources[IPv6] = "--ipv6-source ec2-prefix"
+		}
+		for _, r := range p.Ranges {
+			family, smallest := FamilyOf(r.CIDR), r.For(1)
+			if other := sources[family]; other != "" {
+				return fmt.Errorf("%s %s and %s are two sources of the same family, %s; keep one", name, r.CIDR, other, family)
+			} else if p.Name == lastPoolName && ledger.Used(smallest) == smallest.Capacity() {
+				return fmt.Errorf("--service-cidrs %v leave no block of %s %s", c.Services, name, r.CIDR)
+			}
+			sources[family] = r.CIDR.String()
+		}
+		if c.Primary != "" && sources[c.Primary] == "" {
+			return fmt.Errorf("--primary-family is %s, but %s has no pool of that family", c.Primary, name)
+		} else if c.Primary != "" && FamilyOf(p.Ranges[0].CIDR) != c.Primary {
+			slices.Reverse(p.Ranges)
+		}
 	}
 	return nil
 }

@@ -22,12 +22,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/remotecommand"
 	"k8s.io/streaming/pkg/httpstream"
-)
 
-// What the chart gives each agent's pod.
-const (
-	agentLabel     = "app.kubernetes.io/name=ipam-agent"
-	agentContainer = "agent"
+	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
 )
 
 // Fleet is the nodes of a cluster that a command is for.
@@ -52,6 +48,9 @@ type Answer struct {
 	Errors []string `json:"errors"`
 	// Result is what ipam-gc printed with -o json, or null.
 	Result json.RawMessage `json:"result"`
+
+	// AsOf is set for an answer from the node's IPAMNode, to when that last changed.
+	AsOf time.Time `json:"asOf,omitzero"`
 
 	pod string
 }
@@ -90,7 +89,7 @@ func (f Fleet) findAgents(ctx context.Context, core *typedv1.CoreV1Client) ([]An
 	if err != nil {
 		return nil, err
 	}
-	pods, err := core.Pods(f.Namespace).List(ctx, metav1.ListOptions{LabelSelector: agentLabel})
+	pods, err := core.Pods(f.Namespace).List(ctx, metav1.ListOptions{LabelSelector: ipamnode.AgentLabel})
 	if err != nil {
 		return nil, fmt.Errorf("list the agents' pods: %w", err)
 	}
@@ -180,7 +179,7 @@ func (f Fleet) askOne(ctx context.Context, core *typedv1.CoreV1Client, a *Answer
 // exec uses WebSockets, and SPDY with an API server or a proxy that lacks them, as kubectl does.
 func (f Fleet) exec(ctx context.Context, core *typedv1.CoreV1Client, pod string, command []string, streams remotecommand.StreamOptions) error {
 	url := core.RESTClient().Post().Namespace(f.Namespace).Resource("pods").Name(pod).SubResource("exec").
-		VersionedParams(&corev1.PodExecOptions{Container: agentContainer, Command: command, Stdout: true, Stderr: true}, scheme.ParameterCodec).URL()
+		VersionedParams(&corev1.PodExecOptions{Container: ipamnode.AgentContainer, Command: command, Stdout: true, Stderr: true}, scheme.ParameterCodec).URL()
 	websocket, err := remotecommand.NewWebSocketExecutor(f.Config, "GET", url.String())
 	spdy, spdyErr := remotecommand.NewSPDYExecutor(f.Config, "POST", url)
 	if err := errors.Join(err, spdyErr); err != nil {

@@ -17,13 +17,17 @@ type Overlap struct {
 }
 
 func (o Overlap) String() string {
-	const most = 5
-	nodes := strings.Join(o.Nodes[:min(len(o.Nodes), most)], ", ")
-	if len(o.Nodes) > most {
-		nodes += fmt.Sprintf(" and %d more", len(o.Nodes)-most)
-	}
 	return fmt.Sprintf("the ranges of %s overlap in %s on nodes %s; if their pods can reach each other, give each node a range of its own",
-		strings.Join(o.Networks, " and "), o.Addresses, nodes)
+		strings.Join(o.Networks, " and "), o.Addresses, someOf(o.Nodes))
+}
+
+func someOf(names []string) string {
+	const most = 5
+	text := strings.Join(names[:min(len(names), most)], ", ")
+	if len(names) > most {
+		text += fmt.Sprintf(" and %d more", len(names)-most)
+	}
+	return text
 }
 
 // Overlaps finds them in the answers to status. One range that every node has is one

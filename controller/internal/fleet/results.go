@@ -4,10 +4,12 @@ import (
 	"encoding/json"
 	"iter"
 	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
 // These types are the parts of ipam-gc's documented JSON that the tables need. Nodes may
-// run another release than this program, which is why no Go type is shared with ipam-gc.
+// run another release than this program, so each has only what it reads.
 
 type pod struct{ Namespace, Name string }
 
@@ -21,7 +23,10 @@ func (p pod) String() string {
 	return p.Namespace + "/" + p.Name
 }
 
-type binary struct{ Plugin, Version string }
+type binary struct {
+	Plugin  string `json:"plugin"`
+	Version string `json:"version"`
+}
 
 type statusResult struct {
 	Networks []networkStatus
@@ -29,10 +34,10 @@ type statusResult struct {
 }
 
 type networkStatus struct {
-	Network, CooldownPolicy string
-	RangeSets               []setStatus
-	Outside                 setStatus
-	Verdicts                map[string]int
+	Network, CooldownPolicy, Supply string
+	RangeSets                       []setStatus
+	Outside                         setStatus
+	Verdicts                        map[string]int
 }
 
 type setStatus struct {
@@ -73,11 +78,16 @@ type historyResult struct {
 }
 
 type checkResult struct {
-	Problems []struct{ File, Key, Message, Remedy string }
+	Problems, Warnings []nodestate.Problem
+}
+
+type mendResult struct {
+	DryRun   bool
+	Commands []string
 }
 
 // results yields each node that gave one, with its result.
-func results[R statusResult | findingsResult | historyResult | checkResult](answers []Answer) iter.Seq2[string, R] {
+func results[R statusResult | findingsResult | historyResult | checkResult | mendResult](answers []Answer) iter.Seq2[string, R] {
 	return func(yield func(string, R) bool) {
 		for _, a := range answers {
 			var result R

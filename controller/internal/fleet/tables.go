@@ -63,7 +63,7 @@ func StatusTable(answers []Answer) string {
 				percent, capacity = fmt.Sprintf("%d%%", int(100*usage)), strconv.FormatFloat(size, 'g', 10, 64)
 			}
 			leaked := "unknown"
-			if n.Outside.Leaked != nil {
+			if n.Outside.Leaked != nil || n.Supply != "" { // only an IPAMNode has a supply
 				leaked = strconv.Itoa(n.Verdicts["leaked"])
 			}
 			rows = append(rows, row{usage, []string{
@@ -142,21 +142,19 @@ func CollectTable(answers []Answer) string {
 	return table("NODE,NETWORK,ADDRESS,OWNER,POD,VERDICT,ACTION,REASON", rows) + summary
 }
 
-// CheckTable lists each node's problems with their remedies. It also returns how many there are.
-func CheckTable(answers []Answer) (text string, problems int) {
-	var out strings.Builder
-	healthy := 0
-	for node, result := range results[checkResult](answers) {
-		if problems += len(result.Problems); len(result.Problems) == 0 {
-			healthy++
+// MendTable has the commands that each node has run.
+func MendTable(answers []Answer) string {
+	var rows [][]string
+	header := "NODE,RAN"
+	for node, result := range results[mendResult](answers) {
+		for _, command := range result.Commands {
+			rows = append(rows, []string{node, command})
 		}
-		for _, p := range result.Problems {
-			parts := slices.DeleteFunc([]string{node, p.File, p.Key, p.Message}, func(part string) bool { return part == "" })
-			fmt.Fprintf(&out, "problem: %s\n  remedy, on that node: %s\n", Escape(strings.Join(parts, ": ")), Escape(p.Remedy))
+		if result.DryRun {
+			header = "NODE,WOULD RUN"
 		}
 	}
-	fmt.Fprintf(&out, "%d of %d nodes are in order\n", healthy, len(answers))
-	return out.String(), problems
+	return cmp.Or(table(header, rows), "no command was run\n")
 }
 
 const timeLayout = "2006-01-02 15:04:05 MST"

@@ -18,8 +18,6 @@ import (
 )
 
 const (
-	// Name is the Lease's.
-	Name = "ipam-controller"
 	// Duration is how long the others wait after a renewal.
 	Duration = 15 * time.Second
 	// RenewDeadline is how long the leader trusts a renewal.
@@ -53,14 +51,14 @@ func (l *Lock) Watch(ctx context.Context) error {
 	return ErrDeposed
 }
 
-// New returns the Lock in a namespace.
-func New(config *rest.Config, namespace string) (*Lock, error) {
+// New returns the Lock on the Lease of this name.
+func New(config *rest.Config, namespace, name string) (*Lock, error) {
 	config = rest.CopyConfig(config)
 	config.Timeout = RenewDeadline / 2 // one hung request must not cost the lease
 	leases, err := coordinationv1.NewForConfig(config)
 	host, _ := os.Hostname()
 	return &Lock{Interface: &resourcelock.LeaseLock{
-		LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: Name},
+		LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: name},
 		Client:     leases,
 		LockConfig: resourcelock.ResourceLockConfig{Identity: host + "_" + rand.Text()},
 	}}, err

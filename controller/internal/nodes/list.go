@@ -2,72 +2,47 @@ package nodes
 
 import (
 	"context"
-	"time"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	typedv1 "k8s.io/client-go/kubernetes/typed/core/v1"
-	toolscache "k8s.io/client-go/tools/cache"
-	"sigs.k8s.io/controller-runtime/pkg/cache"
+
+	"github.com/ipamlocal/ipam-local/controller/internal/paged"
 )
 
-// pageSize keeps a list of real Nodes, with their images, to a few MiB at a time.
-const pageSize = 500
-
-// slim drops what is most of a Node's size.
-func slim(n *corev1.Node) {
-	n.Status, n.ManagedFields, n.Labels, n.Annotations, n.Spec.Taints = corev1.NodeStatus{}, nil, nil, nil, nil
-}
-
-// listSlim reads every Node as it is now, holding one page of whole Nodes at a time.
-func listSlim(ctx context.Context, client typedv1.CoreV1Interface) (*corev1.NodeList, error) {
-	var all corev1.NodeList
-	for options := (metav1.ListOptions{Limit: pageSize, TimeoutSeconds: new(int64(timeout.Seconds()))}); ; {
-		page, err := client.Nodes().List(ctx, options)
-		if err != nil {
-			return nil, err
+// Slim returns what drops most of a Node's size. It keeps the labels that have one of the keys.
+func Slim(labelKeys []string) func(runtime.Object) {
+	return func(object runtime.Object) {
+		n, isNode := object.(*corev1.Node)
+		if !isNode {
+			return
 		}
-		for i := range page.Items {
-			slim(&page.Items[i])
+		var labels map[string]string
+		for _, key := range labelKeys {
+			if value, found := n.Labels[key]; found && labels == nil {
+				labels = map[string]string{key: value}
+			} else if found {
+				labels[key] = value
+			}
 		}
-		all.Items, all.ResourceVersion = append(all.Items, page.Items...), page.ResourceVersion
-		if options.Continue = page.Continue; page.Continue == "" {
-			return &all, nil
+		var status corev1.NodeStatus
+		if pods, known := n.Status.Capacity[corev1.ResourcePods]; known {
+			status.Capacity = corev1.ResourceList{corev1.ResourcePods: pods}
 		}
+		n.Spec.Taints = slices.DeleteFunc(n.Spec.Taints, func(t corev1.Taint) bool { return t.Key != Uninitialized })
+		n.Status, n.ManagedFields, n.Labels, n.Annotations = status, nil, labels, nil
 	}
 }
 
 // List reads every Node as it is now.
 func (a API) List(ctx context.Context) ([]Node, error) {
-	list, err := listSlim(ctx, a.Client)
+	list, err := paged.List(ctx, a.Client.Nodes().List, a.Slim)
 	if err != nil {
 		return nil, err
 	}
 	all := make([]Node, len(list.Items))
 	for i := range list.Items {
-		all[i], _ = from(&list.Items[i], nil)
+		all[i] = Of(&list.Items[i])
 	}
 	return all, nil
-}
-
-// CacheOptions is for a cache of Nodes alone. Where the API server cannot stream a
-// list, the stock informer fetches it in one piece, which for 5,000 Nodes takes over 100 MiB.
-func CacheOptions(client typedv1.CoreV1Interface) cache.Options {
-	return cache.Options{
-		DefaultTransform: func(object any) (any, error) { // client-go's type
-			if n, ok := object.(*corev1.Node); ok {
-				slim(n)
-			}
-			return object, nil
-		},
-		NewInformer: func(stock toolscache.ListerWatcher, kind runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
-			return toolscache.NewSharedIndexInformer(&toolscache.ListWatch{
-				ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
-					return listSlim(ctx, client)
-				},
-				WatchFuncWithContext: toolscache.ToListerWatcherWithContext(stock).WatchWithContext,
-			}, kind, resync, indexers)
-		},
-	}
 }

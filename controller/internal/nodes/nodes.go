@@ -8,15 +8,15 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
-	"strings"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	typedv1 "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/tools/events"
 	netutils "k8s.io/utils/net"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
@@ -25,8 +25,8 @@ const (
 	// FenceAnnotation is what Fence writes, and Assign removes.
 	FenceAnnotation = "ipam-controller/takeover"
 	timeout         = 30 * time.Second
-	// maxNote is the API server's limit on an Event's text.
-	maxNote = 1024
+	// Uninitialized is the taint that a Node has until its cloud has labelled it.
+	Uninitialized = "node.cloudprovider.kubernetes.io/uninitialized"
 )
 
 // ErrRefused marks a patch that the API server is known not to have applied.
@@ -41,27 +41,42 @@ type Node struct {
 	Deleting        bool
 	ProviderID      string
 	CIDRs           []netip.Prefix
+	// Labels has at least those that pools select by. AwaitsLabels is whether more are to come.
+	Labels       map[string]string
+	AwaitsLabels bool
+	// MaxPods is 0 until kubelet has said.
+	MaxPods int64
 }
 
 func from(n *corev1.Node, err error) (Node, error) {
 	if err != nil {
 		return Node{}, client.IgnoreNotFound(err)
 	}
-	node := Node{n.Name, n.UID, n.ResourceVersion, n.CreationTimestamp.Time, n.DeletionTimestamp != nil, n.Spec.ProviderID, nil}
+	return Of(n), nil
+}
+
+// Of returns what the controller needs of n.
+func Of(n *corev1.Node) Node {
+	node := Node{
+		Name: n.Name, UID: n.UID, ResourceVersion: n.ResourceVersion, Created: n.CreationTimestamp.Time,
+		Deleting: n.DeletionTimestamp != nil, ProviderID: n.Spec.ProviderID, Labels: n.Labels, MaxPods: n.Status.Capacity.Pods().Value(),
+		AwaitsLabels: slices.ContainsFunc(n.Spec.Taints, func(t corev1.Taint) bool { return t.Key == Uninitialized }),
+	}
 	for _, text := range n.Spec.PodCIDRs {
 		// The API server's own parser, which lets leading zeros and host bits in.
 		if _, cidr, err := netutils.ParseCIDRSloppy(text); err == nil {
 			node.CIDRs = append(node.CIDRs, netip.MustParsePrefix(cidr.String()))
 		}
 	}
-	return node, nil
+	return node
 }
 
 // API is a cluster's Nodes.
 type API struct {
 	Cache  client.Reader
 	Client typedv1.CoreV1Interface
-	Events events.EventRecorder
+	Slim   func(runtime.Object)
+	*Teller
 }
 
 // Cached reads a Node as the watch last saw it.
@@ -129,28 +144,4 @@ func (a API) Fence(ctx context.Context, node Node) (Node, error) {
 		return node, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
 	return fenced, err
-}
-
-// Reason names a kind of Event.
-type Reason string
-
-// All but Assigned are warnings.
-const (
-	Assigned  Reason = "CIDRsAssigned"
-	Exhausted Reason = "CIDRNotAvailable"
-	Waiting   Reason = "WaitingForPrefix"
-	Skipped   Reason = "UnsupportedProviderID"
-	Overlap   Reason = "CIDROverlap"
-	Failed    Reason = "CIDRAssignmentFailed"
-)
-
-// Tell posts an Event in the background. It names no resourceVersion, so that
-// repeats fold into one.
-func (a API) Tell(node Node, reason Reason, note string) {
-	kind := corev1.EventTypeWarning
-	if reason == Assigned {
-		kind = corev1.EventTypeNormal
-	}
-	about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}
-	a.Events.Eventf(about, nil, kind, string(reason), "AssignCIDRs", "%s", strings.ToValidUTF8(note[:min(len(note), maxNote)], ""))
 }

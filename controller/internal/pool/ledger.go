@@ -5,9 +5,12 @@ package pool
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 	"sync"
+
+	"go4.org/netipx"
 )
 
 // Owner is a Node's name, or Services.
@@ -18,6 +21,7 @@ const Services Owner = "--service-cidrs"
 
 type claim struct {
 	prefix netip.Prefix
+	last   netip.Addr
 	owner  Owner
 }
 
@@ -26,28 +30,57 @@ type claim struct {
 type Ledger struct {
 	mu sync.Mutex
 	// claims are in address order, each before those that it contains.
-	claims []claim
-	// newest4 and newest6 are the last blocks that nodes were seen to hold.
-	newest4, newest6 netip.Prefix
+	claims  []claim
+	byOwner map[Owner][]netip.Prefix
+	// newest has, for the CIDR of each pool, the last block of it that a Node was seen to hold.
+	newest map[netip.Prefix]netip.Prefix
 }
 
-func (l *Ledger) insert(c claim) {
-	at, _ := slices.BinarySearchFunc(l.claims, c, func(a, b claim) int {
-		return cmp.Or(a.prefix.Addr().Compare(b.prefix.Addr()), cmp.Compare(a.prefix.Bits(), b.prefix.Bits()))
-	})
-	l.claims = slices.Insert(l.claims, at, c)
-}
-
-func (l *Ledger) newest(family netip.Addr) *netip.Prefix {
-	if family.Is4() {
-		return &l.newest4
+// Follow makes the ledger note where each of the pools has got to.
+func (l *Ledger) Follow(pools []Pool) {
+	l.newest = map[netip.Prefix]netip.Prefix{}
+	for _, p := range pools {
+		for _, r := range p.Ranges {
+			l.newest[r.CIDR] = netip.Prefix{}
+		}
 	}
-	return &l.newest6
+}
+
+// search returns the place of the first claim that does not sort before prefix.
+func (l *Ledger) search(prefix netip.Prefix) int {
+	at, _ := slices.BinarySearchFunc(l.claims, prefix, func(c claim, p netip.Prefix) int {
+		return cmp.Or(c.prefix.Addr().Compare(p.Addr()), cmp.Compare(c.prefix.Bits(), p.Bits()))
+	})
+	return at
+}
+
+func (l *Ledger) insert(prefix netip.Prefix, owner Owner) {
+	if l.byOwner == nil {
+		l.byOwner = map[Owner][]netip.Prefix{}
+	}
+	l.claims = slices.Insert(l.claims, l.search(prefix), claim{prefix, netipx.PrefixLastIP(prefix), owner})
+	l.byOwner[owner] = append(l.byOwner[owner], prefix)
+}
+
+// overlapping yields, in order, the claims that contain prefix and then those that lie in it.
+func (l *Ledger) overlapping(prefix netip.Prefix) iter.Seq[claim] {
+	return func(yield func(claim) bool) {
+		for bits := range prefix.Bits() + 1 {
+			wider := netip.PrefixFrom(prefix.Addr(), bits).Masked()
+			for _, c := range l.claims[l.search(wider):] {
+				if c.prefix != wider && (wider != prefix || !prefix.Contains(c.prefix.Addr())) {
+					break
+				} else if !yield(c) {
+					return
+				}
+			}
+		}
+	}
 }
 
 func (l *Ledger) rivals(owner Owner, prefix netip.Prefix) (others []Owner) {
-	for _, c := range l.claims {
-		if c.prefix.Overlaps(prefix) && c.owner != owner {
+	for c := range l.overlapping(prefix) {
+		if c.owner != owner {
 			others = append(others, c.owner)
 		}
 	}
@@ -61,7 +94,7 @@ func (l *Ledger) Reserve(owner Owner, prefix netip.Prefix) error {
 	if others := l.rivals(owner, prefix); len(others) > 0 {
 		return fmt.Errorf("%s overlaps the CIDRs of %s", prefix, others[0])
 	}
-	l.insert(claim{prefix, owner})
+	l.insert(prefix, owner)
 	return nil
 }
 
@@ -70,12 +103,19 @@ func (l *Ledger) Reserve(owner Owner, prefix netip.Prefix) error {
 func (l *Ledger) Record(owner Owner, prefixes []netip.Prefix) (others []Owner) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.claims = slices.DeleteFunc(l.claims, func(c claim) bool { return c.owner == owner })
+	for _, held := range l.byOwner[owner] {
+		at := l.search(held)
+		at += slices.IndexFunc(l.claims[at:], func(c claim) bool { return c.owner == owner })
+		l.claims = slices.Delete(l.claims, at, at+1)
+	}
+	delete(l.byOwner, owner)
 	for _, prefix := range prefixes {
 		others = append(others, l.rivals(owner, prefix)...)
-		l.insert(claim{prefix, owner})
-		if owner != Services {
-			*l.newest(prefix.Addr()) = prefix
+		l.insert(prefix, owner)
+		for cidr := range l.newest {
+			if owner != Services && cidr.Overlaps(prefix) {
+				l.newest[cidr] = prefix
+			}
 		}
 	}
 	slices.Sort(others)

@@ -1,20 +1,68 @@
-{{- if .Values.agent.enabled -}}
-# The name is fixed, because two agents with different modes would undo each other's work.
+{{- include "ipam.settle" . -}}
+{{- $agent := .Values.agent -}}
+{{- $canary := .Values.canary -}}
+{{- if $agent.enabled -}}
+
+{{- /* A dead node's pod is never ready, and would use up maxUnavailable. So each one adds to it. */ -}}
+{{- $dead := 0 -}}
+{{- $nodes := (lookup "v1" "Node" "" "").items | default list -}}
+{{- range $nodes -}}
+{{- range .status.conditions -}}
+{{- if and (eq .type "Ready") (eq .status "Unknown") }}{{ $dead = add1 $dead }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- $unavailable := $agent.maxUnavailable -}}
+{{- if and $dead (kindIs "string" $unavailable) -}}
+{{- $unavailable = add $dead (div (add 99 (mul (len $nodes) (trimSuffix "%" $unavailable))) 100) -}}
+{{- else if $dead -}}
+{{- $unavailable = add $dead $unavailable -}}
+{{- end -}}
+
+{{- /* The other nodes are those that lack one of the canary's labels. */ -}}
+{{- $others := deepCopy $agent.affinity -}}
+{{- if $canary.nodeSelector -}}
+{{- $terms := list -}}
+{{- range $term := dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" (list dict) $others -}}
+{{- range $key, $value := $canary.nodeSelector -}}
+{{- $lacks := dict "key" $key "operator" "NotIn" "values" (list $value) -}}
+{{- $terms = append $terms (set (deepCopy $term) "matchExpressions" (append ($term.matchExpressions | default list) $lacks)) -}}
+{{- end -}}
+{{- end -}}
+{{- $required := dict "nodeSelectorTerms" $terms -}}
+{{- $_ := set $others "nodeAffinity" (set ($others.nodeAffinity | default dict) "requiredDuringSchedulingIgnoredDuringExecution" $required) -}}
+{{- end -}}
+
+{{- $sets := list (dict "name" "ipam-agent" "mode" .Values.mode "defaults" .Values.pluginDefaults "affinity" $others "selector" dict "labels" dict) -}}
+{{- if $canary.nodeSelector -}}
+{{- range $key, $value := $canary.nodeSelector -}}
+{{- if and (hasKey $agent.nodeSelector $key) (ne (get $agent.nodeSelector $key) $value) -}}
+{{- fail (printf "canary.nodeSelector and agent.nodeSelector give %s different values" $key) -}}
+{{- end -}}
+{{- end -}}
+{{- $sets = append $sets (dict "name" "ipam-agent-canary" "mode" ($canary.mode | default .Values.mode)
+  "defaults" ($canary.pluginDefaults | default .Values.pluginDefaults) "affinity" $agent.affinity
+  "selector" (deepCopy $canary.nodeSelector) "labels" (dict "app.kubernetes.io/component" "canary")) -}}
+{{- end -}}
+
+{{- range $sets }}
+{{- $labels := set .labels "app.kubernetes.io/name" "ipam-agent" }}
+---
+# The name is fixed, and every agent has one host port, so no node ever has two at work.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: ipam-agent
-  namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: ipam-agent}
+  name: {{ .name }}
+  namespace: {{ quote $.Release.Namespace }}
+  labels: {{ toJson $labels }}
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: ipam-agent}
+    matchLabels: {{ toJson $labels }}
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxUnavailable: {{ toJson .Values.agent.maxUnavailable }}}
+    rollingUpdate: {maxUnavailable: {{ toJson $unavailable }}}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: ipam-agent}
+      {{- include "ipam.metadata" (list $agent (deepCopy $labels) dict) | nindent 6 }}
     spec:
       # The evidence is the host's links, processes and mounts. On the host network,
       # the agent also starts on a node that has no address left for a pod.
@@ -23,45 +71,57 @@ spec:
       dnsPolicy: Default
       automountServiceAccountToken: false
       enableServiceLinks: false
-      priorityClassName: {{ .Values.agent.priorityClassName | quote }}
-      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .Values.agent.nodeSelector | toJson }}
-      tolerations:
-        - operator: Exists
-      {{- with .Values.image.pullSecrets }}
+      priorityClassName: {{ quote $agent.priorityClassName }}
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .selector $agent.nodeSelector | toJson }}
+      {{- with .affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
+      tolerations: {{ toJson $agent.tolerations }}
+      {{- with $.Values.image.pullSecrets }}
       imagePullSecrets: {{ toJson . }}
       {{- end }}
       containers:
         - name: agent
-          {{- include "ipam.image" (list . "ipam-agent") | nindent 10 }}
+          {{- include "ipam.image" (list $ "agent") | nindent 10 }}
           args:
             - agent
-            - --mode={{ .Values.mode }}
-            - --interval={{ .Values.agent.interval }}
-            - --listen=:{{ .Values.agent.port }}
-            {{- if .Values.agent.teardownOrphans }}
+            - --mode={{ .mode }}
+            - --interval={{ $agent.interval }}
+            - --listen=:{{ int $agent.port }}
+            {{- if and (eq .mode "replace") .defaults }}
+            - {{ printf "--plugin-defaults=%s" (toJson .defaults) | quote }}
+            {{- end }}
+            {{- if $agent.teardownOrphans }}
             - --teardown-orphans
             {{- end }}
-            {{- range .Values.agent.extraArgs }}
+            {{- if $agent.logHistory }}
+            - --log-history
+            {{- end }}
+            {{- range $agent.extraArgs }}
             - {{ quote . }}
             {{- end }}
           env:
-            # With this, `kubectl exec POD -- ipam-gc ...` works on the node.
+            # With these, `kubectl exec POD -- ipam-gc ...` works on the node, and its advice is for kubectl.
             - {name: IPAM_GC_ON_HOST, value: "1"}
-            {{- with .Values.agent.hostFlags }}
+            - {name: IPAM_GC_NODE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
+            - {name: IPAM_GC_NAMESPACE, value: {{ quote $.Release.Namespace }}}
+            - {name: IPAM_GC_AGENT, value: "127.0.0.1:{{ int $agent.port }}"}
+            {{- with $agent.hostFlags }}
             - {name: IPAM_GC_FLAGS, value: {{ join " " . | quote }}}
             {{- end }}
           ports:
-            - {name: metrics, containerPort: {{ .Values.agent.port }}}
+            - {name: metrics, containerPort: {{ int $agent.port }}}
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 30
             timeoutSeconds: 5
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
-            periodSeconds: 5
+            periodSeconds: 3
             timeoutSeconds: 5
-          resources: {{ toJson .Values.agent.resources }}
+          resources: {{ toJson $agent.resources }}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
+{{- end }}
 {{- end }}

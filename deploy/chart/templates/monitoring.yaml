@@ -1,14 +1,15 @@
+{{- include "ipam.settle" . -}}
 {{- if .Values.podMonitor.enabled -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: ipam-local
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
   labels: {{ toJson .Values.podMonitor.labels }}
 spec:
   selector:
     matchExpressions:
-      - {key: app.kubernetes.io/name, operator: In, values: [ipam-agent, ipam-controller]}
+      - {key: app.kubernetes.io/name, operator: In, values: [ipam-agent, ipam-controller, ipam-monitor]}
   podMetricsEndpoints:
     - port: metrics
       relabelings:
@@ -25,4 +26,16 @@ metadata:
   labels: {{ toJson .Values.alerts.labels }}
 spec:
   {{- .Files.Get "alerts.yaml" | nindent 2 }}
+{{- end }}
+
+{{- if .Values.dashboard.enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: ipam-local-dashboard
+  namespace: {{ quote .Release.Namespace }}
+  labels: {{ merge (deepCopy .Values.dashboard.labels) (dict "grafana_dashboard" "1") | toJson }}
+data:
+  ipam-local.json: {{ .Files.Get "dashboard.json" | toJson }}
 {{- end }}

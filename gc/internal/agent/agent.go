@@ -15,12 +15,16 @@ import (
 	"os"
 	"os/exec"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
+	"github.com/ipamlocal/ipam-local/gc/internal/turnover"
+	"github.com/ipamlocal/ipam-local/internal/nodestate"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 const (
@@ -37,6 +41,14 @@ type Agent struct {
 	RunArgs              []string
 	Interval, RunTimeout time.Duration
 	Log                  io.Writer
+	// History gets a line for each event, if it is set.
+	History io.Writer
+
+	// address is where the agent's own children reach it.
+	address  string
+	clock    store.Clock
+	turnover turnover.Watcher
+	probes   chan struct{}
 
 	unfinished atomic.Int32
 
@@ -49,44 +61,93 @@ type Agent struct {
 	ready bool
 	// lastTurn is when the loop last went round.
 	lastTurn time.Time
+	// These are from the last run or probe, which ended at lastLook.
+	watched            []Watched
+	problems, warnings []nodestate.Problem
+	lastLook           time.Time
+	counts             counts
 }
 
 // Run serves on listener and collects until ctx ends. It leaves the plugin as it is
 // then, so that a restart or an upgrade of the agent changes nothing for pods.
 func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
-	a.lastTurn = time.Now()
+	a.lastTurn, a.clock, a.probes = time.Now(), store.SystemClock(), make(chan struct{}, 1)
+	a.address = listener.Addr().String()
+	if a.History != nil {
+		ctx, stop := context.WithCancel(ctx)
+		var printing sync.WaitGroup
+		printing.Go(func() { a.printHistory(ctx) })
+		defer printing.Wait()
+		defer stop()
+	}
 	server := &http.Server{Handler: a.handler(), ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 5 * time.Minute}
 	served := make(chan error, 1)
 	go func() { served <- server.Serve(listener) }()
 	defer server.Close()
 	for {
 		start := time.Now()
-		outcome, err := a.runOnce(ctx)
+		a.turnover.Paused.Store(a.Mode != Observe)
+		outcome, err := a.runOnce(ctx, a.RunArgs)
+		a.turnover.Paused.Store(false)
 		if err != nil && ctx.Err() == nil {
 			fmt.Fprintln(a.Log, "ipam-gc: agent:", err)
 		}
 		a.note(outcome, err == nil, start)
 		debug.FreeOSMemory() // the agent is idle nearly all the time
-		select {
-		case <-ctx.Done():
-			return nil
-		case err := <-served:
-			return fmt.Errorf("serve metrics: %w", err)
-		case <-time.After(a.Interval):
+		for next := time.After(a.Interval); next != nil; {
+			select {
+			case <-ctx.Done():
+				return nil
+			case err := <-served:
+				return fmt.Errorf("serve metrics: %w", err)
+			case <-a.probes:
+				a.probe(ctx)
+			case <-next:
+				next = nil
+			}
 		}
 	}
 }
 
+// ProbeFlag makes a run change nothing, and print only its [Findings].
+const ProbeFlag = "probe"
+
+func (a *Agent) askForProbe() {
+	select {
+	case a.probes <- struct{}{}:
+	default: // one has been asked for
+	}
+}
+
+func (a *Agent) probe(ctx context.Context) {
+	outcome, err := a.runOnce(ctx, append(slices.Clone(a.RunArgs), "--"+ProbeFlag))
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.lastLook = time.Now(); err == nil {
+		a.take(outcome.Findings)
+	}
+}
+
+// take is called with a.mu held.
+func (a *Agent) take(f Findings) {
+	a.watched, a.problems, a.warnings, a.lastLook, a.counts = f.Watched, f.Problems, f.Warnings, time.Now(), counts{}
+	select {
+	case <-a.probes: // it was asked for before these findings
+	default:
+	}
+	a.recount()
+}
+
 // runOnce fails only if the run gave no outcome. A run logs its own errors.
-func (a *Agent) runOnce(ctx context.Context) (outcome Outcome, err error) {
+func (a *Agent) runOnce(ctx context.Context, args []string) (outcome Outcome, err error) {
 	if a.unfinished.Load() >= mostStuck {
 		return outcome, errors.New("earlier runs are stuck in the kernel, so no other is started")
 	}
 	ctx, cancel := context.WithTimeout(ctx, a.RunTimeout)
 	defer cancel()
 	var stdout bytes.Buffer
-	cmd := exec.CommandContext(ctx, "/proc/self/exe", a.RunArgs...)
-	cmd.Args[0], cmd.Env, cmd.Stdout, cmd.Stderr = os.Args[0], append(os.Environ(), OnHostVariable+"=1"), &stdout, a.Log
+	cmd := exec.CommandContext(ctx, "/proc/self/exe", args...)
+	cmd.Args[0], cmd.Env, cmd.Stdout, cmd.Stderr = os.Args[0], append(os.Environ(), OnHostVariable+"=1", addressVariable+"="+a.address), &stdout, a.Log
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, min(stopTime, a.RunTimeout)
 
 	ended := make(chan error, 1)
@@ -110,12 +171,16 @@ func (a *Agent) note(outcome Outcome, reported bool, start time.Time) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if !reported {
-		outcome = Outcome{Plugin: a.last.Plugin, Drifted: a.last.Drifted, Run: metrics.Run{Networks: a.last.Networks, Ended: time.Now(), Took: time.Since(start)}}
+		outcome = a.last
+		outcome.Run = metrics.Run{BrokenDefaults: outcome.BrokenDefaults, Ended: time.Now(), Took: time.Since(start)}
 	}
 	// Drift that nothing mends is one drift, however many runs see it.
 	if reported && outcome.Drifted && !a.last.Plugin.Drifted() {
 		a.drifts, a.lastDrift = a.drifts+1, time.Now()
 	}
 	a.totals.Add(outcome.Run)
-	a.last, a.ready, a.lastTurn = outcome, reported && !outcome.PluginFailed, time.Now()
+	a.last, a.ready, a.lastTurn = outcome, reported && outcome.PluginFailure == "", time.Now()
+	if reported {
+		a.take(outcome.Findings)
+	}
 }

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -23,6 +24,10 @@ const (
 	OnHostVariable = "IPAM_GC_ON_HOST"
 	// flagsVariable has flags for all those commands, such as --data-dir.
 	flagsVariable = "IPAM_GC_FLAGS"
+	// nodeVariable is the Node's name, and namespaceVariable the pod's namespace.
+	nodeVariable, namespaceVariable = "IPAM_GC_NODE", "IPAM_GC_NAMESPACE"
+	// addressVariable is where the agent listens.
+	addressVariable = "IPAM_GC_AGENT"
 )
 
 const (
@@ -30,6 +35,15 @@ const (
 	// hostPath is for the CNI plugins of a teardown, which run iptables.
 	hostPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
+
+// NodeName returns the name that Kubernetes has for this node, or else the host's.
+func NodeName() string {
+	host, _ := os.Hostname()
+	return cmp.Or(os.Getenv(nodeVariable), host)
+}
+
+// Pod returns the node and the namespace of the agent's pod, if this process is in one.
+func Pod() (node, namespace string) { return os.Getenv(nodeVariable), os.Getenv(namespaceVariable) }
 
 // CheckPod names the settings that this pod lacks.
 func CheckPod() error {
@@ -44,7 +58,7 @@ func CheckPod() error {
 	} else if _, err := os.Readlink(hostMounts); err != nil {
 		privileged = false
 	}
-	if len(missing) == 0 && kernel.New().CheckPlace(nil) != nil {
+	if len(missing) == 0 && !kernel.InNetNSOfInit() {
 		missing = append(missing, "hostNetwork: true")
 	}
 	if !privileged {

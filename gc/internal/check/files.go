@@ -1,4 +1,3 @@
-// Package check finds what is wrong with CNI configs, and with a node's set-up.
 package check
 
 import (
@@ -22,57 +21,44 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/textfile"
 )
 
-// Problem is one thing that is wrong. The fields are documented output.
-type Problem struct {
-	// File and Key are empty for a problem of the node's.
-	File    string `json:"file"`
-	Key     string `json:"key"`
-	Message string `json:"message"`
-	Remedy  string `json:"remedy"`
-}
+// kind is that of the manifest that holds a config. It is empty for a file that is the config.
+type kind string
 
-// Result is the outcome of a check. The fields are documented output.
-type Result struct {
-	Problems []Problem `json:"problems"`
-	// Passed says what was found to be in order.
-	Passed []string `json:"passed"`
-
-	networks []network
-}
-
-// NewResult returns one with nothing in it.
-func NewResult() *Result { return &Result{Problems: []Problem{}, Passed: []string{}} }
-
-func (r *Result) fail(p Problem) { r.Problems = append(r.Problems, p) }
-func (r *Result) pass(text string) {
-	if !slices.Contains(r.Passed, text) { // two files can name one network
-		r.Passed = append(r.Passed, text)
-	}
-}
+const configMap, networkAttachment kind = "ConfigMap", "NetworkAttachmentDefinition"
 
 // source is a CNI config and where it was found.
 type source struct {
 	file string
+	kind kind
 	// key leads to the config inside a manifest, and line is its first line there.
 	key  string
 	line int
 	name store.Network
 	text []byte
+	// chosen is whether it is the one that a CRI runtime should use. spare is whether it is
+	// a sample or a leftover that nothing uses, so that its faults are only warnings.
+	chosen, spare bool
+	hasBOM        bool
 }
 
-// Files checks CNI configs, and manifests that hold some. It needs nothing but the files.
+func (s *source) problem(code Code, key, message, remedy string) Problem {
+	return Problem{Code: code, File: s.file, Key: strings.TrimSuffix(s.key+key, ": "), Message: message, Remedy: remedy}
+}
+
+// Files checks CNI configs, manifests that hold some, and defaults files. It needs nothing but the files.
 func (r *Result) Files(paths []string) {
-	found := 0
 	for _, path := range expandDirs(paths) {
-		sources := r.read(path)
-		for _, s := range sources {
-			r.config(s)
-		}
-		found += len(sources)
+		r.configs = append(r.configs, r.read(path)...)
 	}
+	r.findWinners()
+	for _, s := range r.configs {
+		r.lint(s)
+	}
+	r.sharedBridges()
 	r.overlaps()
-	if found == 0 && len(r.Problems) == 0 && len(paths) > 0 {
-		r.fail(Problem{File: strings.Join(paths, ", "), Message: "there is no CNI config here", Remedy: "name a .conf, a .conflist, a ConfigMap or a NetworkAttachmentDefinition"})
+	if len(r.configs)+len(r.Problems)+len(r.Passed) == 0 && len(paths) > 0 {
+		r.fail(Problem{Code: NoConfig, File: strings.Join(paths, ", "), Message: "there is no CNI config here",
+			Remedy: "name a .conf, a .conflist, a ConfigMap or a NetworkAttachmentDefinition"})
 	}
 }
 
@@ -103,13 +89,21 @@ func readFile(path string) ([]byte, error) {
 	return textfile.ReadRaw(path, netconf.MaxSize)
 }
 
-func (r *Result) read(path string) []source {
+func (r *Result) read(path string) []*source {
 	raw, err := readFile(path)
 	if err != nil {
-		r.fail(Problem{File: path, Message: err.Error(), Remedy: "name a file that can be read"})
+		r.fail(Problem{Code: Unreadable, File: path, Message: err.Error(), Remedy: "name a file that can be read"})
 		return nil
 	}
 	text := textfile.Normalise(raw)
+	if filepath.Base(path) == filepath.Base(netconf.DefaultsFile) || netconf.LooksLikeDefaults(text) {
+		if _, errs := netconf.ParseDefaults(text); len(errs) > 0 {
+			r.defaults(path, errs)
+		} else {
+			r.pass(path + ": the defaults are in order")
+		}
+		return nil
+	}
 	var manifest struct{ APIVersion, Kind string }
 	isJSON := json.Unmarshal(text, &manifest) == nil
 	ext := filepath.Ext(path)
@@ -117,23 +111,28 @@ func (r *Result) read(path string) []source {
 	if manifest.Kind != "" || (!isJSON && !meantAsJSON) {
 		return r.readManifests(path, text)
 	}
-	if !json.Valid(raw) && json.Valid(text) {
-		r.fail(Problem{File: path, Message: "line 1: the file starts with a byte order mark, which runtimes refuse", Remedy: "save it as UTF-8 without one"})
+	hasBOM := !json.Valid(raw) && json.Valid(text)
+	if hasBOM {
+		r.fail(Problem{Code: Syntax, File: path, Message: "line 1: the file starts with a byte order mark, which runtimes refuse", Remedy: "save it as UTF-8 without one"})
 	}
-	return []source{{file: path, line: 1, text: text, name: store.Network(nameOfListDir(path))}}
+	return []*source{{file: path, line: 1, text: text, hasBOM: hasBOM, name: r.nameOfListDir(path)}}
 }
 
 // nameOfListDir returns the network's name if the file is one plugin of a list that
 // keeps its plugins in a directory of that name.
-func nameOfListDir(path string) string {
+func (r *Result) nameOfListDir(path string) store.Network {
 	dir := filepath.Dir(path)
-	siblings, _ := filepath.Glob(filepath.Join(filepath.Dir(dir), "*.conflist"))
-	for _, list := range siblings {
-		if data, _ := os.ReadFile(list); string(netconf.NameOf(data)) == filepath.Base(dir) {
-			return filepath.Base(dir)
+	name, known := r.listDirs[dir]
+	if !known {
+		lists, _ := filepath.Glob(filepath.Join(filepath.Dir(dir), "*.conflist"))
+		for _, list := range lists {
+			if data, _ := textfile.Read(list, netconf.MaxSize); string(netconf.NameOf(data)) == filepath.Base(dir) {
+				name = netconf.NameOf(data)
+			}
 		}
+		r.listDirs[dir] = name
 	}
-	return ""
+	return name
 }
 
 // manifest has the parts of a Kubernetes object that can hold a CNI config.
@@ -145,14 +144,14 @@ type manifest struct {
 	Items    []yaml.Node
 }
 
-func (r *Result) readManifests(path string, text []byte) (sources []source) {
+func (r *Result) readManifests(path string, text []byte) (sources []*source) {
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
 		var document yaml.Node
 		err := decoder.Decode(&document)
 		if errors.Is(err, io.EOF) {
 			return sources
 		} else if err != nil {
-			r.fail(Problem{File: path, Message: strings.TrimPrefix(err.Error(), "yaml: "), Remedy: "mend the YAML"})
+			r.fail(Problem{Code: Syntax, File: path, Message: strings.TrimPrefix(err.Error(), "yaml: "), Remedy: "mend the YAML"})
 			return sources
 		}
 		sources = append(sources, r.configsIn(path, &document)...)
@@ -162,21 +161,25 @@ func (r *Result) readManifests(path string, text []byte) (sources []source) {
 // looksLikeCNI tells a network config from a ConfigMap's other values.
 var looksLikeCNI = regexp.MustCompile(`(?s)^\s*\{.*"(cniVersion|plugins|ipam|delegates?)"`)
 
-func (r *Result) configsIn(path string, document *yaml.Node) (sources []source) {
-	var kind struct{ Kind string }
-	if document.Decode(&kind) != nil || (kind.Kind != "ConfigMap" && kind.Kind != "NetworkAttachmentDefinition" && !strings.HasSuffix(kind.Kind, "List")) {
+func (r *Result) configsIn(path string, document *yaml.Node) (sources []*source) {
+	var head struct{ Kind kind }
+	if document.Decode(&head) != nil ||
+		(head.Kind != configMap && head.Kind != networkAttachment && !strings.HasSuffix(string(head.Kind), "List")) {
 		return nil
 	}
 	var m manifest
 	if err := document.Decode(&m); err != nil {
-		r.fail(Problem{File: path, Message: strings.Join(strings.Fields(strings.TrimPrefix(err.Error(), "yaml: ")), " "), Remedy: "mend the YAML"})
+		r.fail(Problem{Code: Syntax, File: path, Message: strings.Join(strings.Fields(strings.TrimPrefix(err.Error(), "yaml: ")), " "), Remedy: "mend the YAML"})
 	}
 	add := func(key string, value yaml.Node, name string) {
 		line := value.Line
 		if value.Style&(yaml.LiteralStyle|yaml.FoldedStyle) != 0 {
 			line++
 		}
-		sources = append(sources, source{path, m.Kind + " " + m.Metadata.Name + ": " + key + ": ", line, store.Network(name), fillTemplate(value.Value)})
+		sources = append(sources, &source{
+			file: path, kind: kind(m.Kind), key: m.Kind + " " + m.Metadata.Name + ": " + key + ": ", line: line,
+			name: store.Network(name), text: fillTemplate(value.Value),
+		})
 	}
 	for _, key := range slices.Sorted(maps.Keys(m.Data)) {
 		if looksLikeCNI.MatchString(m.Data[key].Value) {
@@ -184,7 +187,7 @@ func (r *Result) configsIn(path string, document *yaml.Node) (sources []source) 
 		}
 	}
 	if config := m.Spec.Config; config.Kind == yaml.MappingNode {
-		r.fail(Problem{File: path, Key: m.Kind + " " + m.Metadata.Name + ": spec.config", Message: fmt.Sprintf("line %d: it is a mapping, and Multus takes only text", config.Line), Remedy: `write it as JSON after "config: |"`})
+		r.fail(Problem{Code: Syntax, File: path, Key: m.Kind + " " + m.Metadata.Name + ": spec.config", Message: fmt.Sprintf("line %d: it is a mapping, and Multus takes only text", config.Line), Remedy: `write it as JSON after "config: |"`})
 	} else if config.Value != "" {
 		add("spec.config", config, m.Metadata.Name)
 	}
@@ -200,7 +203,7 @@ var templateNumber = regexp.MustCompile(`(:\s*)__[A-Z_]+__`)
 func fillTemplate(text string) []byte { return []byte(templateNumber.ReplaceAllString(text, "${1}0")) }
 
 // syntaxError gives the line of the file, or returns "".
-func (s source) syntaxError() string {
+func (s *source) syntaxError() string {
 	var skipped json.RawMessage
 	bad, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(s.text, &skipped))
 	if !ok {

@@ -12,8 +12,8 @@ const (
 	defaultMaxPods = 110
 )
 
-// MaxPods returns kubelet's limit on pods, or 0 if its config is not in the usual place.
-func MaxPods() int {
+// ReadMaxPods returns kubelet's limit on pods, or 0 if its config is not in the usual place.
+func ReadMaxPods() int {
 	config := struct {
 		MaxPods int `yaml:"maxPods"`
 	}{defaultMaxPods}

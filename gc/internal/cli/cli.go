@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/agent"
-	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/internal/release"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // The exit statuses.
@@ -46,7 +46,7 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return exitDone
 	}
 	for _, line := range errorLines(err) {
-		fmt.Fprintln(stderr, "ipam-gc:", report.Escape(line))
+		fmt.Fprintln(stderr, "ipam-gc:", table.Escape(line))
 	}
 	if _, failed := errors.AsType[failure](err); failed {
 		return exitFailed
@@ -86,7 +86,8 @@ func Command() *cobra.Command {
 	root.Version = release.Version
 	root.SilenceErrors, root.SilenceUsage = true, true
 	o.addSharedFlags(root)
-	root.AddCommand(statusCommand(o), listCommand(o), releaseCommand(o), historyCommand(o), checkCommand(o), pluginCommand(o), agentCommand(o), agentRunCommand(o))
+	root.AddCommand(statusCommand(o), listCommand(o), releaseCommand(o), historyCommand(o), checkCommand(o), mendCommand(o),
+		pluginCommand(o), agentCommand(o), agentRunCommand(o))
 	explainWrongUsage(root)
 	return root
 }

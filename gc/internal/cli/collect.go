@@ -85,7 +85,10 @@ func (s *session) showRun(everything bool) error {
 
 func (s *session) measureRun(start time.Time) metrics.Run {
 	_, actions := report.Findings{Report: s.report}.Tally()
-	return metrics.Run{Networks: metrics.Networks(s.node.Measure(s.report)), Actions: actions, Succeeded: s.err == nil, Ended: time.Now(), Took: time.Since(start)}
+	return metrics.Run{
+		Networks: metrics.Networks(s.node.Measure(s.report)), Actions: actions, Succeeded: s.err == nil,
+		BrokenDefaults: len(s.node.DefaultsErrors) > 0, Ended: time.Now(), Took: time.Since(start),
+	}
 }
 
 func (s *session) writeMetrics(start time.Time) error {

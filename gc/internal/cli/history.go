@@ -5,21 +5,28 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 )
 
+// historyFlags are those of history alone.
+type historyFlags struct {
+	zone, from string
+	follow     bool
+}
+
 func historyCommand(o *options) *cobra.Command {
-	var at, since, zoneName string
+	var h historyFlags
 	cmd := &cobra.Command{
 		Use:   "history [ADDRESS|ID|POD]",
 		Short: "Show who had each address, and how that ended",
@@ -27,11 +34,16 @@ func historyCommand(o *options) *cobra.Command {
 it and why. An argument picks by address, subnet, ID or pod, as for list. With --at,
 show who had it at that moment, or else the holders just before and after.
 
+With --follow, print each event as it happens, from now or from --since. Saved with
+-o json, those lines outlive the node, and --from answers from them.
+
 A TIME is 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago such as
 3h or 2d. It changes nothing, and needs no runtime.`,
 		Example: `  ipam-gc history 10.244.1.17
   ipam-gc history 10.244.1.17 --at "2026-12-24 14:05"
-  ipam-gc history default/web --since 3h`,
+  ipam-gc history default/web --since 3h
+  ipam-gc history --follow -o json >>history.log
+  ipam-gc history 10.244.1.17 --at 2d --from history.log`,
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -39,112 +51,114 @@ A TIME is 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago suc
 			if err != nil {
 				return err
 			}
-			now, text := time.Now(), strings.Join(args, "")
-			if zoneName != "" {
-				zone, err := history.ParseZone(zoneName)
-				if err != nil {
-					return fmt.Errorf("--zone %w", err)
-				}
-				now = now.In(zone)
-			}
-			query := history.Query{Filter: history.ParseFilter(text)}
-			if likeAnAddress.MatchString(query.Text) {
-				return fmt.Errorf("%q is not an address or a subnet; write one such as 10.244.1.17 or 10.244.1.0/24", text)
-			}
-			switch flags := cmd.Flags(); {
-			case flags.Changed("at") && flags.Changed("since"):
-				err = errors.New("give --at or --since, not both")
-			case flags.Changed("at"):
-				query.At, err = parsePast("--at", at, now)
-			case flags.Changed("since"):
-				query.Since, err = parsePast("--since", since, now)
-			}
-			if err != nil {
-				return err
-			}
-			s.discover(false)
-			s.warn()
-			return s.end(s.showHistory(query, cmp.Or(text, "an address"), now.Location()))
+			return s.history(h, cmd.Flags(), strings.Join(args, ""))
 		},
 	}
 	f := cmd.Flags()
-	f.StringVar(&at, "at", "", "who had it at this `TIME`?")
-	f.StringVar(&since, "since", "", "only holdings that lasted to this `TIME` or later")
-	f.StringVar(&zoneName, "zone", "", "read and show times in this `ZONE`, such as UTC, Europe/Paris or +01:00, and not the node's")
+	f.String("at", "", "who had it at this `TIME`?")
+	f.String("since", "", "only holdings that lasted to this `TIME` or later")
+	f.StringVar(&h.zone, "zone", "", "read and show times in this `ZONE`, such as UTC, Europe/Paris or +01:00, "+
+		"and not the node's")
+	f.BoolVarP(&h.follow, "follow", "f", false, "print each event as it happens, until interrupted")
+	f.StringVar(&h.from, "from", "", "answer from a `FILE` with the lines of --follow -o json, or - for standard input")
 	return cmd
 }
 
-// likeAnAddress matches text that no ID or pod name is likely to start with.
-var likeAnAddress = regexp.MustCompile(`^(\d+(\.\d*){2,}|[[:xdigit:]]*:[[:xdigit:]:.]*)(/\d*)?$`)
-
-func parsePast(flag, text string, now time.Time) (time.Time, error) {
-	t, err := history.ParseTime(text, now)
-	if err != nil {
-		return t, fmt.Errorf("%s %w", flag, err)
-	} else if t.After(now.Add(time.Minute)) {
-		return t, fmt.Errorf("%s %s is in the future; it is now %s", flag, t.Format(history.TimeLayout), now.Format(history.TimeLayout))
+func (s *session) history(h historyFlags, flags *pflag.FlagSet, argument string) (err error) {
+	listing := &holdings.Listing{JSON: s.output == asJSON, WithNodes: s.given["from"], Style: s.style.Style, Zone: time.Local}
+	if h.zone != "" {
+		if listing.Zone, err = holdings.ParseZone(h.zone); err != nil {
+			return fmt.Errorf("--zone %w", err)
+		}
 	}
-	return t, nil
+	value := func(name string) *string {
+		if !s.given[name] {
+			return nil
+		}
+		return new(flags.Lookup(name).Value.String())
+	}
+	query, err := holdings.ParseQuery(argument, value("at"), value("since"), time.Now().In(listing.Zone))
+	switch {
+	case err != nil:
+		return err
+	case h.follow && (s.given["at"] || s.given["from"]):
+		return errors.New("--follow goes with neither --at nor --from")
+	case h.follow:
+		return s.end(s.follow(query, listing.Zone))
+	case s.given["from"]:
+		if err := (holdings.Saved{Query: query, File: h.from, Networks: s.networks}).Answer(s.ctx, listing); err != nil {
+			return failure{err}
+		}
+	default:
+		s.discover(false)
+		s.warn()
+		s.askEachNetwork(listing, query)
+		s.sumUp(listing, query, cmp.Or(argument, "an address"))
+	}
+	return s.end(listing.Write(s.stdout))
 }
 
-func (s *session) showHistory(query history.Query, subject string, zone *time.Location) error {
-	doc := report.NewHistoryDocument(query.At.In(zone))
+func (s *session) askEachNetwork(listing *holdings.Listing, query holdings.Query) {
 	for _, network := range s.node.Networks {
 		if err := network.Store.CheckSideState(); err != nil {
 			s.err = errors.Join(s.err, err)
 			continue
 		}
-		answer, err := history.Ask(s.ctx, network.Store, s.clock, query)
+		source := holdings.Source{Network: network.Store.Network(), DataDir: network.Store.DataDir()}
+		answer, err := history.Ask(s.ctx, network.Store, s.clock, query, history.Sink{
+			Holding: func(h holdings.Holding) { listing.Add(source, h) },
+			Refusal: func(e eventlog.Event) { listing.AddRefusal(source, e) },
+		})
 		s.err = errors.Join(s.err, err)
-		doc.Add(network.Store, answer, zone)
-		if gap := describeGap(network, answer, query, zone); gap != "" {
-			doc.Notes = append(doc.Notes, gap)
+		listing.AddNearest(source, answer.Found)
+		if gap := describeGap(network, answer, query, listing.Zone); gap != "" {
+			listing.Notes = append(listing.Notes, gap)
 		}
 	}
-	certain := len(doc.Notes) == 0 && s.err == nil && len(s.node.Networks) > 0
-	doc.Outcome = report.Outcome{Complete: certain, Errors: errorLines(s.err)}
-	when := query.At.In(zone).Format(history.TimeLayout)
+}
+
+// sumUp says how far the answer can be trusted, and what it means if it is empty.
+func (s *session) sumUp(l *holdings.Listing, query holdings.Query, subject string) {
+	certain := len(l.Notes) == 0 && s.err == nil && len(s.node.Networks) > 0
+	l.At, l.Complete, l.Errors = query.At, certain, errorLines(s.err)
+	when := query.At.In(l.Zone).Format(holdings.TimeLayout)
+	served := slices.ContainsFunc(s.node.Networks, func(n node.Network) bool { return mayServe(n, query.Subnet) })
 	switch {
-	case len(doc.Holdings) > 0:
-	case query.At.IsZero() && s.err != nil:
+	case !l.IsEmpty(), query.At.IsZero() && s.err != nil:
 	case query.At.IsZero():
-		doc.Notes = append(doc.Notes, "the history has no holding that matches")
-	case certain && query.Subnet.IsValid() && len(doc.Nearest) == 0 && !slices.ContainsFunc(s.node.Networks, func(n node.Network) bool { return mayServe(n, query.Subnet) }):
-		doc.Notes = append(doc.Notes, subject+" is in none of this node's ranges, and no log mentions it")
+		l.Notes = append(l.Notes, "the history has no holding that matches")
+	case certain && query.Subnet.IsValid() && !l.HasNearest() && !served:
+		l.Notes = append(l.Notes, subject+" is in none of this node's ranges, and no log mentions it")
 	case certain && query.Text != "":
-		doc.Notes = append(doc.Notes, subject+" had no address at "+when)
+		l.Notes = append(l.Notes, subject+" had no address at "+when)
 	case certain:
-		doc.Notes = append(doc.Notes, "nobody had "+subject+" at "+when)
+		l.Notes = append(l.Notes, "nobody had "+subject+" at "+when)
 	default:
-		doc.Notes = append(doc.Notes, "the history cannot tell about "+subject+" at "+when)
+		l.Notes = append(l.Notes, "the history cannot tell about "+subject+" at "+when)
 	}
-	if s.output == asJSON {
-		return report.WriteIndented(s.stdout, doc)
-	}
-	return s.style.History(s.stdout, doc)
 }
 
 // describeGap says why a network's log may lack a holding that the query asks about.
-func describeGap(n node.Network, a history.Answer, q history.Query, zone *time.Location) string {
+func describeGap(n node.Network, a history.Answer, q holdings.Query, zone *time.Location) string {
 	from, name := cmp.Or(q.At, q.Since), "network "+string(n.Store.Network())
-	mentioned := len(a.Holdings) > 0 || a.Before != nil || a.After != nil
 	var gaps []string
 	switch {
-	case q.Subnet.IsValid() && !mayServe(n, q.Subnet) && !mentioned:
+	case q.Subnet.IsValid() && !mayServe(n, q.Subnet) && a.Count+len(a.Nearest()) == 0:
 		return ""
-	case !q.At.IsZero() && slices.ContainsFunc(a.Holdings, func(h history.Holding) bool { return h.Approximate }):
+	case !q.At.IsZero() && a.Approximate:
 		return "nothing saw the end of a holding on " + name + ", so it may have been over by then"
-	case !q.At.IsZero() && len(a.Holdings) > 0 && q.Subnet.IsSingleIP():
+	case !q.At.IsZero() && a.Count > 0 && q.Subnet.IsSingleIP():
 		return "" // an address has one holder, and it has been found
 	case n.Source != "" && n.HistorySize == 0:
 		return name + ` has "history": 0, so nothing is being logged`
 	case a.LogStart.IsZero():
 		return name + " has no log yet; ipam-local or a collector starts one"
 	case !from.IsZero() && from.Before(a.LogStart):
-		gaps = append(gaps, "the log of "+name+" reaches back only to "+a.LogStart.In(zone).Format(history.TimeLayout))
+		gaps = append(gaps, "the log of "+name+" reaches back only to "+a.LogStart.In(zone).Format(holdings.TimeLayout))
 	}
 	if a.Observed || n.Store.LastAddUnrecorded() || n.Store.Settings() == nil {
-		gaps = append(gaps, "host-local or an admin has made files in "+name+", so a pod that came and went between two runs of the collector is not shown")
+		gaps = append(gaps, "host-local or an admin has made files in "+name+
+			", so a pod that came and went between two runs of the collector is not shown")
 	}
 	return strings.Join(gaps, "; ")
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
@@ -42,7 +43,7 @@ whose container ID, pod name or NAMESPACE/NAME starts with it. It changes nothin
 }
 
 func (s *session) showList(query string) error {
-	filter := history.ParseFilter(query)
+	filter := holdings.ParseFilter(query)
 	found := report.Findings{Report: s.report, Withheld: s.findWithheld(filter), Wanted: func(f *engine.Finding) bool {
 		return string(f.Verdict) == query || filter.Matches(f.Addr, f.Owner.ID, f.Pod)
 	}}
@@ -76,7 +77,7 @@ func describeWithheld(w report.Withheld) string {
 
 // findWithheld takes the pods of cooling addresses from the history, since a cooling
 // stamp has only digests.
-func (s *session) findWithheld(filter history.Filter) []report.Withheld {
+func (s *session) findWithheld(filter holdings.Filter) []report.Withheld {
 	list := []report.Withheld{}
 	for _, u := range s.node.Measure(s.report) {
 		if len(u.Withheld) == 0 {

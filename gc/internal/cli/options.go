@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/ipamlocal/ipam-local/gc/internal/agent"
 	"github.com/ipamlocal/ipam-local/gc/internal/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/internal/advice"
@@ -47,8 +48,9 @@ type options struct {
 
 	// The rest is set by check.
 	runtime *cri.Runtimes
-	// reader has the flags that were given and that say where things are.
-	reader advice.Reader
+	// reader has the flags that were given and that say where things are, and whereFlags has them unquoted.
+	reader     advice.Reader
+	whereFlags []string
 	// given has the names of all the flags that were given.
 	given map[string]bool
 }
@@ -111,11 +113,12 @@ func asArguments(f *pflag.Flag) (args []string) {
 
 func (o *options) noteGiven(flags *pflag.FlagSet) {
 	o.given = map[string]bool{}
+	o.reader.Node, o.reader.Namespace = agent.Pod()
 	flags.Visit(func(f *pflag.Flag) {
 		o.given[f.Name] = true
 		if strings.HasSuffix(f.Name, "-dir") || strings.Contains(f.Name, "runtime") {
 			for _, arg := range asArguments(f) {
-				o.reader.Flags = append(o.reader.Flags, ident.ShellWord(arg))
+				o.reader.Flags, o.whereFlags = append(o.reader.Flags, ident.ShellWord(arg)), append(o.whereFlags, arg)
 			}
 		}
 	})

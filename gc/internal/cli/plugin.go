@@ -12,6 +12,7 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
@@ -58,15 +59,15 @@ func (s *session) swapPlugin(action string) (done string, err error) {
 	ctx, cancel := context.WithTimeout(s.ctx, s.timeout)
 	defer cancel()
 	var changed bool
-	switch dir := swap.Choose(s.node.BinDirs); action {
+	switch action {
 	case "enable":
 		var source string
-		if source, err = swap.FindSource(s.node.BinDirs); err == nil {
-			changed, err = dir.Enable(ctx, source, false)
+		if source, err = swap.FindSource(s.node.Plugins.Runtime); err == nil {
+			changed, err = s.node.Plugins.Enable(ctx, source, nil)
 		}
-		done = "put ipam-local in host-local's place; to undo that, run: " + s.reader.Command("plugin disable")
+		done = "put ipam-local in host-local's place; to undo that, run: " + advice.Reader{Flags: s.reader.Flags}.Command("plugin disable")
 	case "disable":
-		changed, err = dir.Disable(ctx)
+		changed, err = s.node.Plugins.Disable(ctx)
 		done = "took ipam-local out of host-local's place, and put back what was there"
 	default:
 		return "", nil
@@ -84,7 +85,7 @@ type pluginDocument struct {
 }
 
 func (s *session) showPlugin(done string) error {
-	status := swap.Inspect(s.ctx, s.node.BinDirs)
+	status := s.node.Plugins.Inspect(s.ctx)
 	if s.output == asJSON {
 		return report.WriteIndented(s.stdout, pluginDocument{report.Outcome{Complete: s.err == nil, Errors: errorLines(s.err)}, status})
 	}
@@ -96,15 +97,18 @@ func (s *session) showPlugin(done string) error {
 		}
 	}
 	byName := "type host-local: " + describeBinary(status.HostLocal)
+	for _, other := range status.OtherCopies {
+		byName += "; under Multus, " + describeBinary(other)
+	}
 	switch {
 	case status.Drifted():
-		byName += "; something has put it back in ipam-local's place; run: " + s.reader.Command("plugin enable")
+		byName += "; something has put it back in ipam-local's place; run: " + s.reader.Steps(string(check.Drift), s.reader.Step("plugin", "enable"))
 	case status.ByAgent:
 		byName += ", kept there by the agent"
 	}
 	byType := "type ipam-local: " + describeBinary(status.IPAMLocal)
 	if status.IPAMLocal.Kind == swap.Absent {
-		byType += "; to use this type, run: " + check.LinkCommand(s.node.BinDirs)
+		byType += "; to use this type, run: " + s.reader.Steps(string(check.NoPlugin), check.LinkSteps(s.node.Plugins.Runtime)...)
 	}
 	return errors.Join(s.println(byName), s.println(byType))
 }

@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 const (
@@ -47,7 +47,7 @@ func showProgress(w io.Writer, enabled bool) *progress {
 func (p *progress) set(text string) { p.text.Store(&text) }
 
 func (p *progress) changed(network store.Network, done, total int) {
-	p.set(fmt.Sprintf("%s: %d of %d done", report.Escape(string(network)), done, total))
+	p.set(fmt.Sprintf("%s: %d of %d done", table.Escape(string(network)), done, total))
 }
 
 func (p *progress) stop() {

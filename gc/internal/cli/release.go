@@ -8,9 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/internal/holdings"
 )
 
 func releaseCommand(o *options) *cobra.Command {
@@ -65,7 +65,7 @@ func parseSelection(args []string) (s engine.Selection, err error) {
 		return s, errors.New("name at least one address, subnet or verdict to release")
 	}
 	for _, arg := range args {
-		switch subnet, verdict := history.ParseFilter(arg).Subnet, engine.Verdict(arg); {
+		switch subnet, verdict := holdings.ParseFilter(arg).Subnet, engine.Verdict(arg); {
 		case subnet.IsSingleIP():
 			if !slices.Contains(s.Addrs, subnet.Addr()) {
 				s.Addrs = append(s.Addrs, subnet.Addr())

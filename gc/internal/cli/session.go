@@ -9,14 +9,15 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/teardown"
 	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // session is one command's look at the node.
@@ -37,8 +38,7 @@ type session struct {
 // begin checks the flags. Its error is wrong usage.
 func (o *options) begin(cmd *cobra.Command) (*session, error) {
 	s := &session{options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), clock: store.SystemClock(), report: new(engine.Report)}
-	s.style.Terminal = isTerminal(s.stdout)
-	s.style.Colour = s.style.Terminal && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+	s.style.Style = table.StyleOf(s.stdout)
 	return s, o.check(cmd.Flags())
 }
 
@@ -65,7 +65,7 @@ func (o *options) examine(cmd *cobra.Command, do work, show func(*session) error
 	if err != nil {
 		return err
 	}
-	progress := showProgress(s.stderr, isTerminal(s.stderr) && os.Getenv("TERM") != "dumb")
+	progress := showProgress(s.stderr, table.StyleOf(s.stderr).Terminal && os.Getenv("TERM") != "dumb")
 	s.discover(true)
 	s.collect(do, progress)
 	progress.stop()
@@ -91,7 +91,9 @@ func (s *session) collect(do work, progress *progress) {
 		collector.Runtime = s.runtime
 	}
 	if s.teardown {
-		collector.Teardown = teardown.Replayer{BinDirs: s.node.BinDirs, Timeout: s.timeout, Stderr: s.stderr}.Sandbox
+		collector.Teardown = teardown.Replayer{
+			ConfDirs: s.node.ConfDirs, BinDirs: s.node.Plugins.Runtime, Timeout: s.timeout, Stderr: s.stderr,
+		}.Sandbox
 	}
 	s.report = do(collector, s.ctx)
 	s.reader.AddToReasons(s.report)
@@ -104,8 +106,11 @@ func (s *session) kernelOnly() bool { return s.noRuntime || s.runtimeAbsent }
 const noRuntimeNote = "this host has no CRI runtime, so only the kernel was asked"
 
 func (s *session) warn() {
+	if errs := s.node.DefaultsErrors; len(errs) > 0 {
+		fmt.Fprintf(s.stderr, "ipam-gc: warning: %s is ignored: %s\n", netconf.DefaultsFile, table.Escape(errs[0].Error()))
+	}
 	for _, warning := range s.node.Warnings {
-		fmt.Fprintln(s.stderr, "ipam-gc: warning:", report.Escape(warning.Error()))
+		fmt.Fprintln(s.stderr, "ipam-gc: warning:", table.Escape(warning.Error()))
 	}
 }
 
@@ -125,7 +130,7 @@ func (s *session) outcome() report.Outcome {
 }
 
 func (s *session) println(text string) error {
-	_, err := fmt.Fprintln(s.stdout, report.Escape(text))
+	_, err := fmt.Fprintln(s.stdout, table.Escape(text))
 	return err
 }
 
@@ -135,9 +140,4 @@ func (s *session) noteAbsentRuntime() error {
 		return nil
 	}
 	return s.println(noRuntimeNote)
-}
-
-func isTerminal(w io.Writer) bool {
-	f, ok := w.(*os.File)
-	return ok && term.IsTerminal(int(f.Fd()))
 }

@@ -6,7 +6,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
@@ -24,9 +23,10 @@ refused, and says what to do next. It changes nothing.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return o.examine(cmd, (*engine.Collector).Survey, func(s *session) error {
 				status := report.Status{Usage: s.node.Measure(s.report), LeaksKnown: s.report.Complete(), Reader: s.reader, Now: s.clock()}
+				status.HasDefaults = !s.node.Defaults.IsEmpty()
 				switch {
 				case s.output == asJSON:
-					return report.WriteStatusJSON(s.stdout, s.outcome(), status, swap.Inspect(s.ctx, s.node.BinDirs))
+					return report.WriteStatusJSON(s.stdout, s.outcome(), status, s.node.Plugins.Inspect(s.ctx))
 				case s.blank():
 					return nil
 				}

@@ -1,9 +1,11 @@
 package cri
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
+	"strings"
 	"time"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -22,6 +24,8 @@ type Info struct {
 	ConfDir       string
 	// Configs are the network configs that it has loaded.
 	Configs [][]byte
+	// Complaint is why it calls its network not ready, or "".
+	Complaint string
 }
 
 // Info asks the first runtime that answers.
@@ -36,6 +40,13 @@ func (r *Runtimes) Info(ctx context.Context) (info Info) {
 			reply, err := client.Status(ctx, &runtimeapi.StatusRequest{Verbose: true})
 			info = parseInfo(reply.GetInfo()["cniconfig"])
 			info.Name, info.Version = version.GetRuntimeName(), version.GetRuntimeVersion()
+			for _, c := range reply.GetStatus().GetConditions() {
+				if c.GetType() == runtimeapi.NetworkReady && !c.GetStatus() {
+					// containerd's condition says only that there is no config. Why is in its last try to load one.
+					loading := strings.Trim(strings.TrimPrefix(reply.GetInfo()["lastCNILoadStatus"], "OK"), `"`)
+					info.Complaint = strings.TrimSuffix(cmp.Or(c.GetMessage(), c.GetReason(), "not ready")+"; "+loading, "; ")
+				}
+			}
 			return err
 		})
 		if info.Name != "" {

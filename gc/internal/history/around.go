@@ -84,27 +84,26 @@ func (a *around) noteBoot(boot []byte, bootTime int64) {
 }
 
 // clockWasSteady reports whether the lines' own times, by which they were chosen, were right.
-func (a *around) clockWasSteady(bootTimes map[string]time.Time) bool {
+func (a *around) clockWasSteady(l *log) bool {
 	for quoted, earliest := range a.earliestBoot {
 		boot, _ := strconv.Unquote(quoted)
-		if booted := bootTimes[boot]; booted.Sub(time.UnixMilli(earliest)) > clockSlack || time.UnixMilli(a.latestBoot[quoted]).Sub(booted) > clockSlack {
+		booted, _ := l.bootTime(boot)
+		if booted.Sub(time.UnixMilli(earliest)) > clockSlack || time.UnixMilli(a.latestBoot[quoted]).Sub(booted) > clockSlack {
 			return false
 		}
 	}
 	return true
 }
 
-// events returns those of the kept lines, in the order of the log.
-func (a *around) events() (events []eventlog.Event) {
+// eachLine visits the kept lines, in the order of the log.
+func (a *around) eachLine(visit func(head, []byte)) {
 	lines := a.others
 	for _, n := range a.byAddr {
 		lines = append(lines, n.before[:min(n.earlier, nearLines)]...)
 	}
 	slices.SortFunc(lines, func(x, y numberedLine) int { return cmp.Compare(x.number, y.number) })
 	for _, line := range lines {
-		if e, whole := eventlog.Parse(line.text); whole {
-			events = append(events, e)
-		}
+		h, _ := splitHead(line.text)
+		visit(h, line.text)
 	}
-	return events
 }

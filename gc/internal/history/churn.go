@@ -16,6 +16,8 @@ const ChurnPeriod = 24 * time.Hour
 type Churn struct {
 	// Refused counts the ADDs that failed because only cooling addresses were left.
 	Refused int
+	// RefusedFull counts those of the last quarter of an hour that found nothing free or cooling.
+	RefusedFull int
 	// Peak is the most pods that ended, or were refused so, within one cooldown. A
 	// range needs that many addresses beyond those of its running pods.
 	Peak int
@@ -31,13 +33,16 @@ func MeasureChurn(s *store.Store, now store.Instant, cooldown time.Duration) (c 
 		window   []demand
 		inWindow = map[string]int{}
 	)
-	for _, e := range recent(s, now, ChurnPeriod) {
+	recent(s, now, ChurnPeriod, func(e eventlog.Event) {
 		refused := e.Kind == eventlog.Refused && e.Why == string(eventlog.RefusedCooling)
+		if e.Kind == eventlog.Refused && e.Why == string(eventlog.RefusedFull) && now.Uptime-e.Uptime < 15*time.Minute {
+			c.RefusedFull++
+		}
 		if refused {
 			c.Refused++
 		} else if e.Kind != eventlog.Released || e.By != eventlog.ByDel || e.Held > e.Uptime {
 			// Leaks are freed in heaps, long after their pods ended. And what an earlier boot left does not cool.
-			continue
+			return
 		}
 		// kubelet tries again with a new ID, so a pod counts by its name.
 		who := cmp.Or(ident.FullName(e.Pod), string(e.Owner.ID))
@@ -48,6 +53,6 @@ func MeasureChurn(s *store.Store, now store.Instant, cooldown time.Duration) (c 
 			}
 		}
 		c.Peak = max(c.Peak, len(inWindow))
-	}
+	})
 	return c
 }

@@ -9,30 +9,9 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/store"
 )
-
-func TestParseTime(t *testing.T) {
-	paris, err := ParseZone("Europe/Paris")
-	if err != nil {
-		t.Fatal(err)
-	}
-	now := time.Date(2026, 12, 25, 12, 0, 0, 0, paris)
-	for text, want := range map[string]string{
-		"2026-12-24T14:05:00Z": "24 14:05:00", "2026-12-24T14:05:00.5+02:00": "24 12:05:00", "2026-12-24 14:05": "24 13:05:00", "2026-12-24": "23 23:00:00",
-		"2026-12-24 14:05:09 CET": "24 13:05:09", "2026-12-24 14:05:09 UTC": "24 14:05:09", " 11:30 ": "25 10:30:00", "14:05": "24 13:05:00",
-		"3h": "25 08:00:00", "1.5d ago": "23 23:00:00",
-		"": "", "3": "", "-3h": "", "25:00": "", "12/24/2026": "", "2026-12-24 14:05:09 PST": "", "NaNd": "",
-	} {
-		got := ""
-		if at, err := ParseTime(text, now); err == nil {
-			got = at.UTC().Format("02 15:04:05")
-		}
-		if got != want {
-			t.Errorf("%q gives %q, want %q", text, got, want)
-		}
-	}
-}
 
 // A node with no hardware clock boots in 1970, and learns the time later.
 func TestClockStepsChangeNoAnswer(t *testing.T) {
@@ -60,28 +39,15 @@ func TestClockStepsChangeNoAnswer(t *testing.T) {
 	now.Uptime, now.Wall = 2*time.Hour, noon.Add(4*time.Hour)
 
 	for offset, want := range map[time.Duration]store.ContainerID{-30 * time.Minute: "a", time.Hour: "", 150 * time.Minute: "b", 200 * time.Minute: ""} {
-		answer, err := Ask(t.Context(), s, clock, Query{At: noon.Add(offset)})
+		answer := ask(t, s, clock, holdings.Query{At: noon.Add(offset)})
 		var got store.ContainerID
-		for _, h := range answer.Holdings {
+		for _, h := range answer {
 			got += h.Owner.ID
 		}
-		if got != want || err != nil {
-			t.Errorf("at noon + %s: %q (%v), want %q", offset, got, err, want)
+		if got != want {
+			t.Errorf("at noon + %s: %q, want %q", offset, got, want)
 		}
 	}
-}
-
-func FuzzTime(f *testing.F) {
-	for _, seed := range []string{"2026-12-24T14:05:00Z", "14:05", "3h", "1e9d"} {
-		f.Add(seed)
-	}
-	now := time.Date(2026, 12, 25, 12, 0, 0, 0, time.UTC)
-	f.Fuzz(func(t *testing.T, text string) {
-		if ago, ok := parseAgo(text); ok && ago < 0 {
-			t.Fatalf("%q is %s ago", text, ago)
-		}
-		_, _ = ParseTime(text, now)
-	})
 }
 
 // A query for one address reads all its lines, and one for all addresses only some.
@@ -110,19 +76,28 @@ func TestAllAddressesAtOnceAgreeWithEachAlone(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		holdings := 0
+		compared := 0
 		for at := start; at.Before(now.Wall); at = at.Add(95 * time.Second) {
-			all, _ := Ask(t.Context(), s, clock, Query{At: at})
+			all := ask(t, s, clock, holdings.Query{At: at})
 			for i := range 4 {
-				alone, _ := Ask(t.Context(), s, clock, Query{At: at, Filter: ParseFilter(address(i).String())})
-				got := slices.DeleteFunc(slices.Clone(all.Holdings), func(h Holding) bool { return h.Addr != address(i) })
-				if holdings += len(got); !slices.Equal(got, alone.Holdings) {
-					t.Fatalf("with a step of %s, at %s: %v, want %v", step, at, got, alone.Holdings)
+				alone := ask(t, s, clock, holdings.Query{At: at, Filter: holdings.ParseFilter(address(i).String())})
+				got := slices.DeleteFunc(slices.Clone(all), func(h holdings.Holding) bool { return h.Addr != address(i) })
+				if compared += len(got); !slices.Equal(got, alone) {
+					t.Fatalf("with a step of %s, at %s: %v, want %v", step, at, got, alone)
 				}
 			}
 		}
-		if holdings < 50 {
-			t.Error("only ", holdings, " holdings were compared")
+		if compared < 50 {
+			t.Error("only ", compared, " holdings were compared")
 		}
 	}
+}
+
+func ask(t *testing.T, s *store.Store, clock store.Clock, q holdings.Query) (found []holdings.Holding) {
+	t.Helper()
+	keep := func(h holdings.Holding) { found = append(found, h) }
+	if _, err := Ask(t.Context(), s, clock, q, Sink{Holding: keep}); err != nil {
+		t.Fatal(err)
+	}
+	return found
 }

@@ -3,127 +3,97 @@ package history
 import (
 	"cmp"
 	"context"
+	"errors"
 	"net/netip"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
-// Filter is the argument of list and history. The zero value matches everything.
-type Filter struct {
-	// Subnet is valid for an address, too.
-	Subnet netip.Prefix
-	// Text is the start of a container ID, a pod's name or NAMESPACE/NAME.
-	Text string
-}
-
-// ParseAddress also takes an address as `ip addr` shows it, with its mask.
-func ParseAddress(text string) (netip.Addr, bool) {
-	a, err := netip.ParseAddr(text)
-	if p, badPrefix := netip.ParsePrefix(text); badPrefix == nil && (p != p.Masked() || p.IsSingleIP()) {
-		a, err = p.Addr(), nil
-	}
-	return a.Unmap().WithZone(""), err == nil
-}
-
-// ParseFilter reads an address, a subnet, or any other text.
-func ParseFilter(text string) Filter {
-	if a, ok := ParseAddress(text); ok {
-		return Filter{Subnet: netip.PrefixFrom(a, a.BitLen())}
-	} else if p, err := netip.ParsePrefix(text); err == nil {
-		return Filter{Subnet: p}
-	}
-	return Filter{Text: text}
-}
-
-// Matches reports whether the filter picks an address that this owner has.
-func (f Filter) Matches(addr netip.Addr, id store.ContainerID, pod store.Pod) bool {
-	if f.Subnet.IsValid() {
-		return f.Subnet.Contains(addr)
-	}
-	return strings.HasPrefix(string(id), f.Text) || strings.HasPrefix(pod.Name, f.Text) ||
-		(strings.Contains(f.Text, "/") && strings.HasPrefix(ident.FullName(pod), f.Text))
-}
-
-// Query is a question about one network. At most one of At and Since is set.
-type Query struct {
-	Filter
-	At, Since time.Time
-}
-
-// Answer is what a network's log and files say.
+// Answer is what a network's log and files say, besides the holdings themselves. Its Observed is also set if something
+// other than our plugin served the network then. A holding between two runs of the collector then leaves no trace.
 type Answer struct {
-	// Holdings are in order of their start.
-	Holdings []Holding
-	// Before and After are the holdings next to At, if none covers it.
-	Before, After *Holding
-	Refusals      []eventlog.Event
+	holdings.Found
 	// LogStart is the time of the oldest event, and zero if there is none.
 	LogStart time.Time
-	// Observed is whether something other than our plugin served the network at the
-	// time in question. A holding between two runs of the collector then leaves no trace.
-	Observed bool
 }
 
-// Ask reads a network's log and files, and writes nothing.
-func Ask(ctx context.Context, s *store.Store, clock store.Clock, q Query) (Answer, error) {
+// Sink takes the holdings and the refusals that answer a query, in no order.
+type Sink struct {
+	Holding func(holdings.Holding)
+	Refusal func(eventlog.Event)
+}
+
+// Ask reads a network's log and files, and changes nothing.
+func Ask(ctx context.Context, s *store.Store, clock store.Clock, q holdings.Query, sink Sink) (a Answer, err error) {
 	now := clock()
 	snap, err := s.Snapshot(ctx)
-	pick := q.picker(s, snap.Reservations)
+	l := openLog(s, now, q.Since)
+	defer l.close()
+	pick := picker(q.Filter, l.needed, snap.Reservations)
+	files := standing(snap.Reservations, pick, now)
+
+	var (
+		addr      netip.Addr
+		assembler = holdings.Assembler{Emit: func(h holdings.Holding) {
+			if a.Offer(h, q) {
+				sink.Holding(h)
+			}
+		}}
+	)
+	finish := func(addr netip.Addr) {
+		assembler.Settle(files[addr], now.Wall)
+		assembler.Finish()
+		delete(files, addr)
+	}
 	var near *around
 	if !q.At.IsZero() && q.Text == "" && !q.Subnet.IsSingleIP() {
 		near = newAround(q.At)
 	}
-	l := read(s, now, pick, near)
-	files := slices.DeleteFunc(snap.Reservations, func(r store.Reservation) bool {
-		return r.Junk != nil || !pick(head{addrField: []byte(r.Addr.String())})
-	})
-
-	a := Answer{LogStart: l.start, Observed: l.observed && (l.oursSince.IsZero() || cmp.Or(q.At, q.Since).Before(l.oursSince))}
-	for _, e := range l.events {
-		if e.Kind == eventlog.Refused && q.At.IsZero() && !e.Wall.Before(q.Since) && q.Matches(e.Addr, e.Owner.ID, e.Pod) {
-			a.Refusals = append(a.Refusals, e)
+	readErr := l.eachByAddress(pick, near, func(e eventlog.Event) {
+		if e.Addr != addr {
+			finish(addr)
 		}
+		if addr = e.Addr; q.WantsRefusal(e) {
+			sink.Refusal(e)
+		}
+		assembler.Add(e)
+	})
+	finish(addr)
+	for addr := range files {
+		finish(addr)
 	}
-	for _, t := range assemble(l.events, files, now) {
-		for _, h := range t {
-			if q.Matches(h.Addr, h.Owner.ID, h.Pod) {
-				a.add(h, q)
+	a.LogStart = l.start()
+	a.Observed = a.Observed || l.wasObservedAfter(cmp.Or(q.At, q.Since))
+	return a, errors.Join(err, readErr)
+}
+
+// standing returns the holdings that the picked files stand for.
+func standing(files []store.Reservation, pick func(head) bool, now store.Instant) map[netip.Addr]*holdings.Holding {
+	all := map[netip.Addr]*holdings.Holding{}
+	for _, r := range files {
+		if r.Junk == nil && pick(head{addrField: []byte(r.Addr.String())}) {
+			all[r.Addr] = &holdings.Holding{
+				Addr: r.Addr, Owner: r.Owner, Pod: podOf(r), From: now.Wall.Add(-r.Age(now)),
+				Observed: r.Record == nil || r.Record.Adopted,
 			}
 		}
 	}
-	if len(a.Holdings) > 0 {
-		a.Before, a.After = nil, nil
-	}
-	slices.SortFunc(a.Holdings, func(x, y Holding) int { return cmp.Or(x.From.Compare(y.From), x.Addr.Compare(y.Addr)) })
-	return a, err
+	return all
 }
 
-func (a *Answer) add(h Holding, q Query) {
-	a.Observed = a.Observed || h.Observed
-	switch {
-	case q.At.IsZero():
-		if h.To.IsZero() || !h.To.Before(q.Since) {
-			a.Holdings = append(a.Holdings, h)
-		}
-	case h.Covers(q.At):
-		a.Holdings = append(a.Holdings, h)
-	case h.From.After(q.At):
-		if a.After == nil || h.From.Before(a.After.From) {
-			a.After = &h
-		}
-	case a.Before == nil || h.To.After(a.Before.To):
-		a.Before = &h
+func podOf(r store.Reservation) store.Pod {
+	if r.Record == nil {
+		return store.Pod{}
 	}
+	return store.Pod{Namespace: r.Record.Pod.Namespace, Name: r.Record.Pod.Name}
 }
 
 // picker chooses the lines of every address that the filter could match. Another
 // pod's lines matter too, since they show when a holding was over at the latest.
-func (f Filter) picker(s *store.Store, files []store.Reservation) func(head) bool {
+func picker(f holdings.Filter, parts []store.LogFile, files []store.Reservation) func(head) bool {
 	switch {
 	case f.Subnet.IsSingleIP():
 		addr := f.Subnet.Addr().String()
@@ -136,9 +106,9 @@ func (f Filter) picker(s *store.Store, files []store.Reservation) func(head) boo
 	case f.Text == "":
 		return func(head) bool { return true }
 	}
-	addrs := mentioning(s, f.Text, func(e eventlog.Event) bool { return f.Matches(e.Addr, e.Owner.ID, e.Pod) })
+	addrs := mentioning(parts, f.Text, func(e eventlog.Event) bool { return f.Matches(e.Addr, e.Owner.ID, e.Pod) })
 	for _, r := range files {
-		if f.Matches(r.Addr, r.Owner.ID, store.Pod{}) || (r.Record != nil && f.Matches(r.Addr, r.Owner.ID, r.Record.Pod)) {
+		if f.Matches(r.Addr, r.Owner.ID, podOf(r)) {
 			addrs[r.Addr.String()] = true
 		}
 	}

@@ -3,11 +3,14 @@ package history
 
 import (
 	"bytes"
+	"encoding/binary"
 	"net/netip"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/spool"
 	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
@@ -39,29 +42,78 @@ func cutByte(s []byte, sep byte) (before, after []byte, found bool) {
 	return s, nil, false
 }
 
-// log is the events that a reader picked, oldest first.
+// log is a network's open log, and what has been learnt from reading it.
 type log struct {
-	events []eventlog.Event
-	// start is the time of the oldest event of all, or zero if there is none.
-	start time.Time
-	// observed is whether any event, picked or not, is of that kind. oursSince is the
-	// first ADD of our plugin after the last of them, or zero if there has been none.
-	observed  bool
-	oursSince time.Time
+	// all are oldest first. needed leaves out those that end before the time in question.
+	all, needed []store.LogFile
+	now         store.Instant
+	// bootTimes has the last that is known of each boot's clock.
+	bootTimes map[string]time.Time
+	// observed is whether any event that was read is of that kind. firstOfOurs is the
+	// first ADD of our plugin after the last of them.
+	observed    bool
+	firstOfOurs eventlog.Event
 }
 
-// read parses only the lines that pick chooses. It dates each event by its uptime and
-// by the last that is known of its boot's clock, so a step of the clock changes no order.
-// If near is set, it sifts the picked lines further.
-func read(s *store.Store, now store.Instant, pick func(head) bool, near *around) (l log) {
-	var oldest, firstOfOurs eventlog.Event
-	bootTimes := map[string]time.Time{}
-	noteClock := func(line []byte) {
-		if e, whole := eventlog.Parse(line); whole {
-			bootTimes[e.Boot] = e.Wall.Add(-e.Uptime)
+// openLog reads only the end of each file, to find those that reach since.
+func openLog(s *store.Store, now store.Instant, since time.Time) *log {
+	l := &log{all: s.OpenLog(), now: now, bootTimes: map[string]time.Time{}}
+	l.needed = l.all
+	for i, file := range slices.Backward(l.all) {
+		last, found := file.LastEvent()
+		if _, known := l.bootTimes[last.Boot]; found && !known {
+			l.noteClock(last)
+		}
+		if found && l.timeOf(last).Before(since) {
+			l.needed = l.all[i+1:]
+			break
 		}
 	}
-	for chunk := range s.History() {
+	return l
+}
+
+func (l *log) close() { store.CloseLog(l.all) }
+
+func (l *log) noteClock(e eventlog.Event) { l.bootTimes[e.Boot] = e.Wall.Add(-e.Uptime) }
+
+func (l *log) bootTime(boot string) (time.Time, bool) {
+	if boot == eventlog.ShortBoot(string(l.now.Boot)) {
+		return l.now.Wall.Add(-l.now.Uptime), boot != ""
+	}
+	booted, known := l.bootTimes[boot]
+	return booted, known && boot != ""
+}
+
+// timeOf dates an event by its uptime and its boot's clock, so that a step of the clock changes no order.
+func (l *log) timeOf(e eventlog.Event) time.Time {
+	if booted, known := l.bootTime(e.Boot); known {
+		return booted.Add(e.Uptime).Round(time.Millisecond)
+	}
+	return e.Wall
+}
+
+// start is the time of the oldest event, or zero if there is none.
+func (l *log) start() time.Time {
+	for _, file := range l.all {
+		if first, found := file.FirstEvent(); found {
+			return l.timeOf(first)
+		}
+	}
+	return time.Time{}
+}
+
+func (l *log) wasObservedAfter(t time.Time) bool {
+	return l.observed && (l.firstOfOurs.Kind == "" || t.Before(l.timeOf(l.firstOfOurs)))
+}
+
+// eachLine visits the lines in order, without parsing them. timeOf is right only once it has returned.
+func (l *log) eachLine(visit func(head, []byte)) {
+	noteClock := func(line []byte) {
+		if e, whole := eventlog.Parse(line); whole {
+			l.noteClock(e)
+		}
+	}
+	for chunk := range store.Chunks(l.needed) {
 		var previous, previousBoot []byte
 		for more := true; more; {
 			var line []byte
@@ -70,59 +122,65 @@ func read(s *store.Store, now store.Instant, pick func(head) bool, near *around)
 			if !ok {
 				continue
 			}
-			if oldest.Kind == "" {
-				oldest, _ = eventlog.Parse(line)
-			}
 			if !bytes.Equal(h[bootField], previousBoot) {
 				noteClock(previous)
 				noteClock(line) // in case the boot's last line is torn
 			}
 			previous, previousBoot = line, h[bootField]
 			if string(h[actorField]) == string(eventlog.Observed) {
-				l.observed, firstOfOurs = true, eventlog.Event{}
-			} else if l.observed && firstOfOurs.Kind == "" && string(h[actorField]) == string(eventlog.ByAdd) {
-				firstOfOurs, _ = eventlog.Parse(line)
+				l.observed, l.firstOfOurs = true, eventlog.Event{}
+			} else if l.observed && l.firstOfOurs.Kind == "" && string(h[actorField]) == string(eventlog.ByAdd) {
+				l.firstOfOurs, _ = eventlog.Parse(line)
 			}
-			if picked := pick(h); picked && near != nil {
-				near.offer(h, line)
-			} else if picked {
-				if e, whole := eventlog.Parse(line); whole {
-					l.events = append(l.events, e)
-				}
-			}
+			visit(h, line)
 		}
 		noteClock(previous)
 	}
-	bootTimes[eventlog.ShortBoot(string(now.Boot))] = now.Wall.Add(-now.Uptime)
-	if near != nil && !near.clockWasSteady(bootTimes) {
-		return read(s, now, pick, nil)
-	} else if near != nil {
-		l.events = near.events()
+}
+
+// eachByAddress visits the picked events, one address after another. If near is set, it sifts them further.
+func (l *log) eachByAddress(pick func(head) bool, near *around, visit func(eventlog.Event)) error {
+	var (
+		sorted spool.Spool
+		record []byte
+	)
+	keep := func(h head, line []byte) {
+		record = binary.BigEndian.AppendUint64(append(append(record[:0], h[addrField]...), '\t'), uint64(sorted.Len()))
+		record = append(record, line...)
+		sorted.Add(record)
 	}
-	corrected := func(e eventlog.Event) time.Time {
-		if booted, known := bootTimes[e.Boot]; known && e.Boot != "" {
-			return booted.Add(e.Uptime).Round(time.Millisecond)
+	if near != nil {
+		l.eachLine(func(h head, line []byte) {
+			if pick(h) {
+				near.offer(h, line)
+			}
+		})
+	}
+	if near != nil && near.clockWasSteady(l) {
+		near.eachLine(keep)
+	} else {
+		l.eachLine(func(h head, line []byte) {
+			if pick(h) {
+				keep(h, line)
+			}
+		})
+	}
+	for record := range sorted.All() {
+		_, numbered, _ := cutByte(record, '\t')
+		if e, whole := eventlog.Parse(numbered[8:]); whole {
+			e.Wall = l.timeOf(e)
+			visit(e)
 		}
-		return e.Wall
 	}
-	for i, e := range l.events {
-		l.events[i].Wall = corrected(e)
-	}
-	if oldest.Kind != "" {
-		l.start = corrected(oldest)
-	}
-	if firstOfOurs.Kind != "" {
-		l.oursSince = corrected(firstOfOurs)
-	}
-	return l
+	return sorted.Close()
 }
 
 // mentioning returns the addresses of the events that pass the test and have text in
 // their line. Searching for the text is many times faster than splitting lines.
-func mentioning(s *store.Store, text string, test func(eventlog.Event) bool) map[string]bool {
+func mentioning(parts []store.LogFile, text string, test func(eventlog.Event) bool) map[string]bool {
 	quoted := strconv.Quote(eventlog.Clip(text))
 	needle, addrs := []byte(quoted[1:len(quoted)-1]), map[string]bool{}
-	for chunk := range s.History() {
+	for chunk := range store.Chunks(parts) {
 		for at := bytes.Index(chunk, needle); at >= 0; at = bytes.Index(chunk, needle) {
 			var line []byte
 			line, chunk, _ = cutByte(chunk[bytes.LastIndexByte(chunk[:at], '\n')+1:], '\n')
@@ -136,22 +194,28 @@ func mentioning(s *store.Store, text string, test func(eventlog.Event) bool) map
 	return addrs
 }
 
-// recent returns this boot's events of the last period.
-func recent(s *store.Store, now store.Instant, period time.Duration) []eventlog.Event {
-	boot := strconv.Quote(eventlog.ShortBoot(string(now.Boot)))
-	return read(s, now, func(h head) bool {
+// recent visits this boot's events of the last period.
+func recent(s *store.Store, now store.Instant, period time.Duration, visit func(eventlog.Event)) {
+	boot, l := strconv.Quote(eventlog.ShortBoot(string(now.Boot))), openLog(s, now, now.Wall.Add(-period))
+	defer l.close()
+	l.eachLine(func(h head, line []byte) {
 		uptime, _ := strconv.ParseInt(string(h[uptimeField]), 10, 64)
-		return string(h[bootField]) == boot && now.Uptime-time.Duration(uptime)*time.Millisecond <= period
-	}, nil).events
+		if string(h[bootField]) != boot || now.Uptime-time.Duration(uptime)*time.Millisecond > period {
+			return
+		} else if e, whole := eventlog.Parse(line); whole {
+			e.Wall = l.timeOf(e)
+			visit(e)
+		}
+	})
 }
 
 // LastReleases returns the latest release of each address in the last period.
 func LastReleases(s *store.Store, now store.Instant, period time.Duration) map[netip.Addr]eventlog.Event {
 	last := map[netip.Addr]eventlog.Event{}
-	for _, e := range recent(s, now, period) {
+	recent(s, now, period, func(e eventlog.Event) {
 		if e.Kind == eventlog.Released {
 			last[e.Addr] = e
 		}
-	}
+	})
 	return last
 }

@@ -23,8 +23,10 @@ type Run struct {
 	Networks  []Network
 	Actions   map[engine.Action]int
 	Succeeded bool
-	Ended     time.Time
-	Took      time.Duration
+	// BrokenDefaults is whether the plugin ignores the node's defaults file.
+	BrokenDefaults bool
+	Ended          time.Time
+	Took           time.Duration
 }
 
 // Network is how full a network is, and what has happened to it.
@@ -39,13 +41,14 @@ type Network struct {
 // Set counts the addresses of a range set.
 type Set struct{ Capacity, Used, Cooling, Free, SetAside float64 }
 
+// Label makes a directory's name a label, which must be UTF-8.
+func Label(name string) string { return strings.ToValidUTF8(name, "\ufffd") }
+
 // Networks takes from usage what the metrics need.
 func Networks(usage []node.Usage) []Network {
-	// A label must be UTF-8, and a directory's name need not be.
-	label := func(s string) string { return strings.ToValidUTF8(s, "\ufffd") }
 	networks := make([]Network, len(usage))
 	for i, u := range usage {
-		n := Network{DataDir: label(u.Store.DataDir()), Name: label(string(u.Store.Network())), Verdicts: u.Verdicts, Orphans: u.Orphans, Counters: u.Counters}
+		n := Network{DataDir: Label(u.Store.DataDir()), Name: Label(string(u.Store.Network())), Verdicts: u.Verdicts, Orphans: u.Orphans, Counters: u.Counters}
 		for _, s := range u.Sets {
 			set := Set{Used: float64(s.Used), Cooling: float64(s.Cooling), SetAside: float64(s.SetAside)}
 			set.Capacity, _ = s.Capacity.Float64()
@@ -105,6 +108,8 @@ func Describe(run Run, totals Totals) Registry {
 	r.Gauge("last_success_timestamp_seconds", "When a run last met no error, or 0.").WithLabelValues().Set(totals.LastSuccess)
 	r.Gauge("last_run_timestamp_seconds", "When the last run ended.").WithLabelValues().Set(float64(max(run.Ended.Unix(), 0)))
 	r.Gauge("last_run_duration_seconds", "How long the last run took.").WithLabelValues().Set(run.Took.Seconds())
+	r.Gauge("defaults_file_broken", "Whether the node's defaults file is ignored for a fault in it.").WithLabelValues().
+		Set(Bool(run.BrokenDefaults))
 	r.describeNetworks(run.Networks)
 	return r
 }

@@ -54,6 +54,9 @@ func (n *Node) readConfigs(search Search) (cacheDirs []string) {
 			n.Configs = append(n.Configs, Config{use, path, active})
 		}
 		cacheDirs = append(cacheDirs, netconf.MultusCacheDir(data))
+		if dir := netconf.MultusBinDir(data); dir != "" && len(search.BinDirs) == 0 {
+			n.Plugins.Multus = append(n.Plugins.Multus, dir)
+		}
 	}
 	if dir := search.CacheDir; dir != "" {
 		return []string{dir, filepath.Join(dir, "cache"), filepath.Join(dir, "multus")}

@@ -16,7 +16,6 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/link"
@@ -44,9 +43,12 @@ type Node struct {
 	// ConfFiles are all the config files that were read, and ConfDirs where they were sought.
 	ConfFiles, ConfDirs []string
 	Cache               []engine.CacheEntry
-	// BinDirs are where the runtime looks for plugins, as far as is known, in its order.
-	BinDirs []string
-	Runtime cri.Info
+	// Plugins is where they are sought, as far as is known.
+	Plugins swap.Places
+	// Defaults are empty if the file has any of DefaultsErrors.
+	Defaults       netconf.Defaults
+	DefaultsErrors []netconf.DefaultsError
+	Runtime        cri.Info
 	// Warnings are about config files that were passed over.
 	Warnings []error
 }
@@ -57,6 +59,8 @@ type Network struct {
 	Ranges
 	// InConfig is whether a config file on the node names it.
 	InConfig bool
+	// Next differs from Ranges if the runtime's config has changed since the last ADD.
+	Next Ranges
 }
 
 // Targets returns the networks as a collector takes them.
@@ -85,20 +89,22 @@ type discovery struct {
 	// unmade has, for each data directory, the networks that belong in it for certain.
 	unmade map[string][]store.Network
 	// enabled is whether ipam-local is in host-local's place.
-	enabled bool
+	enabled  bool
+	defaults netconf.Defaults
 }
 
 // Discover returns all that it could find along with any error.
 func Discover(search Search) (*Node, error) {
 	node := &Node{Runtime: search.Runtime}
 	cacheDirs := node.readConfigs(search)
-	node.BinDirs = findBinDirs(search, node.Configs)
+	node.Plugins.Runtime = findBinDirs(search, node.Configs)
+	node.Defaults, node.DefaultsErrors = netconf.ReadDefaults()
 	var err error
 	node.Cache, err = cnicache.Read(cacheDirs...)
 	errs := []error{err}
 
 	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{}, cached: map[place]*engine.CacheEntry{}, unmade: map[string][]store.Network{}}
-	d.enabled = swap.Enabled(node.BinDirs)
+	d.enabled, d.defaults = node.Plugins.Enabled(), node.Defaults
 	dataDirs := d.index(node)
 	var known []store.Network
 	for _, dir := range dataDirs {
@@ -191,11 +197,11 @@ func (d discovery) networksIn(dir string) ([]store.Network, error) {
 
 func (d discovery) describe(s *store.Store) Network {
 	at := place{s.DataDir(), s.Network()}
-	configs, last := d.configs[at], lastAdd(s)
+	configs, last := d.configs[at], d.lastAdds(s, d.configs[at])
 	ranges := d.findRanges(s, last, configs, cmp.Or(d.cached[at], d.cached[place{"", at.network}]))
 	options := store.Options(ranges.Keeping)
 	if ranges.Source == "" {
-		options.HistorySize = eventlog.DefaultSize
+		options.HistorySize = d.defaults.For(at.network).HistorySize
 	}
 	target := engine.Target{
 		Store: s.With(options), Named: slices.Contains(d.Networks, at.network),
@@ -206,14 +212,14 @@ func (d discovery) describe(s *store.Store) Network {
 	if len(ranges.Sets) > 0 {
 		target.Pool = iprange.Sets(ranges.Sets)
 	}
-	return Network{target, ranges, len(configs) > 0}
+	return Network{target, ranges, len(configs) > 0, d.nextRanges(s, configs, ranges)}
 }
 
 // linksOf returns every link that a network's pods may be on: by its configs, and by its last ADDs.
 func linksOf(s *store.Store, configs []Config, ranges Ranges) []link.Link {
 	links := netconf.SavedLinks(s.Settings())
 	for _, c := range configs {
-		links = append(links, c.Link())
+		links = append(links, c.Attachment().Link)
 	}
 	if ranges.Source != "" {
 		links = append(links, ranges.Link)

@@ -25,6 +25,8 @@ type Usage struct {
 	Sets []SetUsage
 	// Outside is the reservations that no range set would hand out today.
 	Outside Count
+	// OnRequest is those that only an ADD that asks for them is given.
+	OnRequest Count
 	// Verdicts counts the findings that the run left standing.
 	Verdicts map[engine.Verdict]int
 	// Orphans counts reservations. Removable of them can be torn down by the flag.
@@ -87,6 +89,21 @@ func (n *Node) Measure(report *engine.Report) []Usage {
 	return all
 }
 
+// Recount counts the files, the stamps and the addresses that are known to be in use with no file. It judges none.
+func Recount(s *store.Store, ranges Ranges, unreserved []netip.Addr) Usage {
+	var report engine.NetworkReport
+	addrs, _ := s.Addresses() // what cannot be listed counts as free, and check says so
+	for _, a := range addrs {
+		report.Findings = append(report.Findings, engine.Finding{Reservation: store.Reservation{Addr: a}, Verdict: engine.Held})
+	}
+	for _, a := range unreserved {
+		if _, hasFile := slices.BinarySearchFunc(addrs, a, netip.Addr.Compare); !hasFile {
+			report.Unreserved = append(report.Unreserved, engine.Unreserved{Addr: a})
+		}
+	}
+	return measure(Network{Target: engine.Target{Store: s}, Ranges: ranges}, report)
+}
+
 // setFinder finds the range set that hands an address out, without trying each in turn.
 type setFinder []rangeOfSet
 
@@ -122,6 +139,7 @@ func measure(network Network, report engine.NetworkReport) Usage {
 		u.Sets = append(u.Sets, SetUsage{Set: set, Capacity: capacity(set)})
 	}
 	sets := newSetFinder(u.Sets)
+	onRequest := slices.DeleteFunc(slices.Clone(network.Sets), func(s iprange.Set) bool { return len(s.RequestOnly) == 0 })
 	var taken []netip.Addr
 	restored := map[netip.Addr]bool{}
 	for _, f := range report.Findings {
@@ -150,6 +168,8 @@ func measure(network Network, report engine.NetworkReport) Usage {
 		count := &u.Outside
 		if set := sets.find(f.Addr); set != nil {
 			count = &set.Count
+		} else if slices.ContainsFunc(onRequest, func(s iprange.Set) bool { return s.OnRequest(f.Addr) }) {
+			count = &u.OnRequest
 		}
 		count.Used++
 		if f.Verdict == engine.Leaked {

@@ -3,6 +3,7 @@ package report
 import (
 	"fmt"
 	"math"
+	"net/netip"
 	"slices"
 	"strconv"
 	"time"
@@ -12,7 +13,10 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/link"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // Advice returns what an admin should do next about a network.
@@ -37,13 +41,13 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 	add(u.Verdicts[engine.Foreign], "foreign; to see their owners, run: "+reader.Command("list foreign"))
 	add(u.Verdicts[engine.Unverified], "unverified; to see what is missing, run: "+reader.Command("list unverified"))
 	for _, s := range u.Sets {
-		if s.Free.Sign() > 0 {
+		if s.Free.Sign() > 0 || s.Capacity.Sign() == 0 {
 			continue
 		}
 		if i := slices.IndexFunc(u.Withheld, func(w node.Withheld) bool { return w.State == node.Cooling && s.Usable(w.Addr) }); i >= 0 {
 			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Withheld[i].Left+time.Second-1)+", and kubelet tries again by itself")
 		} else if len(steps) == 0 {
-			add(s.Used, "in use, and none free: move pods away, or give the node a larger range")
+			add(s.Used, "in use, and none free: move pods away, or "+Enlarge(u, s, reader))
 		}
 	}
 	if u.Counters[eventlog.RefusedCooling] > 0 && u.CooldownRefuses() {
@@ -52,7 +56,7 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 			churn.Refused = int(u.Counters[eventlog.RefusedCooling])
 		}
 		if i := slices.IndexFunc(u.Sets, func(s node.SetUsage) bool { return IsTightest(u, s) }); i >= 0 && churn.Refused > 0 {
-			steps = append(steps, Plural(churn.Refused, "ADD")+" lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn))
+			steps = append(steps, table.Plural(churn.Refused, "ADD")+" lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn, reader))
 		}
 	}
 	return steps
@@ -69,7 +73,7 @@ func IsTightest(u node.Usage, s node.SetUsage) bool {
 }
 
 // CooldownRemedy says which setting or range size would end the cooldown's refusals.
-func CooldownRemedy(u node.Usage, s node.SetUsage, churn history.Churn) string {
+func CooldownRemedy(u node.Usage, s node.SetUsage, churn history.Churn, reader advice.Reader) string {
 	remedy := `set "cooldownPolicy": "bestEffort"`
 	// Running pods may have been more at the time, so assume at least one too many.
 	peak := max(float64(churn.Peak), spare(s)+1)
@@ -79,5 +83,26 @@ func CooldownRemedy(u node.Usage, s node.SetUsage, churn history.Churn) string {
 	needed := float64(s.Used-s.Leaked) + peak
 	const unusable = 3 // the network, gateway and broadcast addresses
 	bits := s.Ranges[0].First.BitLen() - int(math.Ceil(math.Log2(needed+unusable)))
-	return remedy + fmt.Sprintf(", or give the range at least %.0f addresses, as a /%d has", needed, bits)
+	remedy += fmt.Sprintf(", or give the range at least %.0f addresses, as a /%d has", needed, bits)
+	if reader.Node != "" {
+		remedy += "; a setting goes in the chart's pluginDefaults, which each node gets as " + netconf.DefaultsFile
+	} else if u.TakesDefaults() {
+		remedy += "; a setting goes in " + netconf.DefaultsFile + " if something else writes the CNI config"
+	}
+	return remedy + afterEnlarging(u, s, reader)
+}
+
+// Enlarge is the advice to give a range set more addresses.
+func Enlarge(u node.Usage, s node.SetUsage, reader advice.Reader) string {
+	return "give the node a larger range" + afterEnlarging(u, s, reader)
+}
+
+func afterEnlarging(u node.Usage, s node.SetUsage, reader advice.Reader) string {
+	r := s.Ranges[0]
+	if u.Link.Kind != link.Bridge || !r.Gateway.IsValid() {
+		return ""
+	}
+	old := netip.PrefixFrom(r.Gateway, r.Subnet.Bits()).String()
+	return "; the bridge keeps its old address, so once the subnet is larger, run: " +
+		reader.Steps("bridge-address", advice.Step{"ip", "addr", "del", old, "dev", u.Link.GatewayLink()})
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // Findings is the part of a report that a command shows.
@@ -69,34 +70,23 @@ func (st Style) Table(w io.Writer, fs Findings, withAction bool) error {
 	}
 	header = append(header, "REASON")
 	labels := fs.networkLabels()
-	return st.table(w, header, func(yield func([]cell) bool) {
-		row := make([]cell, 0, len(header))
+	return st.Write(w, header, func(yield func([]table.Cell) bool) {
+		row := make([]table.Cell, 0, len(header))
 		for s, f := range fs.All() {
 			pod, age := cmp.Or(ident.FullName(f.Pod), "-"), "-"
 			if f.Reserved() {
 				age = shortDuration(f.Age)
 			}
-			row = append(row[:0], cell{text: labels[s]}, cell{text: f.Addr.String()}, cell{text: st.owner(f.Owner.ID)},
-				cell{text: pod}, cell{text: age}, cell{string(f.Verdict), verdictColour(f.Verdict)})
+			row = append(row[:0], table.Cell{Text: labels[s]}, table.Cell{Text: f.Addr.String()}, table.Cell{Text: st.Owner(f.Owner.ID)},
+				table.Cell{Text: pod}, table.Cell{Text: age}, table.Cell{Text: string(f.Verdict), Colour: verdictColour(f.Verdict)})
 			if withAction {
-				row = append(row, cell{text: cmp.Or(string(f.Action), "kept")})
+				row = append(row, table.Cell{Text: cmp.Or(string(f.Action), "kept")})
 			}
-			if !yield(append(row, cell{text: f.Reason})) {
+			if !yield(append(row, table.Cell{Text: f.Reason})) {
 				return
 			}
 		}
 	})
-}
-
-func (st Style) owner(id store.ContainerID) string {
-	const crictlWidth, longest = 13, 128
-	switch {
-	case st.Terminal && len(id) == 64:
-		return string(id[:crictlWidth])
-	case len(id) > longest:
-		return string(id[:longest]) + "..."
-	}
-	return cmp.Or(string(id), "-")
 }
 
 // Summary is a run in one line.
@@ -113,7 +103,7 @@ func Summary(fs Findings, dryRun bool) string {
 			reservations++
 		}
 	}
-	line := Plural(reservations, "reservation") + " in " + Plural(networks, "network")
+	line := table.Plural(reservations, "reservation") + " in " + table.Plural(networks, "network")
 	if counts := verdictCounts(verdicts); counts != "" {
 		line += ": " + counts
 	}

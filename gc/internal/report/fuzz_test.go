@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 	"unicode/utf8"
+
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 func FuzzEscape(f *testing.F) {
@@ -12,8 +14,8 @@ func FuzzEscape(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		got := Escape(text)
-		if !utf8.ValidString(got) || strings.ContainsFunc(got, func(r rune) bool { return !strconv.IsPrint(r) }) || Escape(got) != got {
+		got := table.Escape(text)
+		if !utf8.ValidString(got) || strings.ContainsFunc(got, func(r rune) bool { return !strconv.IsPrint(r) }) || table.Escape(got) != got {
 			t.Fatalf("%q gives %q", text, got)
 		}
 	})

@@ -119,6 +119,8 @@ type NetworkStatus struct {
 	CooldownPolicy  netconf.Policy              `json:"cooldownPolicy"`
 	RangeSets       []SetStatus                 `json:"rangeSets"`
 	Outside         Count                       `json:"outside"`
+	OnRequest       Count                       `json:"onRequest,omitzero"`
+	Settings        []netconf.Setting           `json:"settings,omitempty"`
 	Verdicts        map[engine.Verdict]int      `json:"verdicts"`
 	Orphans         int                         `json:"orphans"`
 	StickySeconds   float64                     `json:"stickySeconds"`
@@ -167,6 +169,12 @@ func WriteStatusJSON(w io.Writer, outcome Outcome, status Status, plugin swap.St
 			if count := u.Counters[cause]; count > 0 {
 				n.RefusedADDs[cause] = count
 			}
+		}
+		if u.OnRequest.Used > 0 {
+			n.OnRequest = count(u.OnRequest)
+		}
+		if u.Source != "" && !u.Stock {
+			n.Settings = u.List()
 		}
 		if u.Source != "" {
 			n.CooldownSeconds = new(u.Ranges.Cooldown.Seconds())

@@ -12,7 +12,9 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // Status is what the command of that name shows.
@@ -20,8 +22,10 @@ type Status struct {
 	Usage []node.Usage
 	// LeaksKnown is false if a witness is missing.
 	LeaksKnown bool
-	Reader     advice.Reader
-	Now        store.Instant
+	// HasDefaults is whether the node has a defaults file that sets something.
+	HasDefaults bool
+	Reader      advice.Reader
+	Now         store.Instant
 }
 
 // Status writes how full each network is and what to do next.
@@ -30,43 +34,50 @@ func (st Style) Status(w io.Writer, status Status) error {
 		_, err := fmt.Fprintln(w, "no networks found; either no pod has an address, or the CNI config sets a dataDir, to be passed as --data-dir")
 		return err
 	}
-	leaked := func(c node.Count) cell {
+	leaked := func(c node.Count) table.Cell {
 		switch {
 		case !status.LeaksKnown:
-			return cell{"unknown", yellow}
+			return table.Cell{Text: "unknown", Colour: table.Yellow}
 		case c.Leaked > 0:
-			return cell{strconv.Itoa(c.Leaked), red}
+			return table.Cell{Text: strconv.Itoa(c.Leaked), Colour: table.Red}
 		}
-		return cell{text: "0"}
+		return table.Cell{Text: "0"}
 	}
 	var out strings.Builder
 	for i, u := range status.Usage {
 		if i > 0 {
 			out.WriteString("\n")
 		}
-		fmt.Fprintln(&out, Escape(heading(u)))
-		var rows [][]cell
+		fmt.Fprintln(&out, table.Escape(heading(u)))
+		var rows [][]table.Cell
 		for _, s := range u.Sets {
-			row := cells(s.String(), shortNumber(s.Capacity), strconv.Itoa(s.Used), strconv.Itoa(s.Cooling), shortNumber(s.Free))
+			row := table.Cells(s.String(), shortNumber(s.Capacity), strconv.Itoa(s.Used), strconv.Itoa(s.Cooling), shortNumber(s.Free))
 			rows = append(rows, append(row, leaked(s.Count), bar(s)))
+		}
+		if u.OnRequest.Used > 0 {
+			row := table.Cells("on request only", "-", strconv.Itoa(u.OnRequest.Used), "-", "-")
+			rows = append(rows, append(row, leaked(u.OnRequest), table.Cell{Text: "-"}))
 		}
 		if u.Outside.Used > 0 || len(u.Sets) == 0 {
 			name := "outside the ranges"
 			if len(u.Sets) == 0 {
 				name = "unknown"
 			}
-			rows = append(rows, append(cells(name, "-", strconv.Itoa(u.Outside.Used), "-", "-"), leaked(u.Outside), cell{text: "-"}))
+			rows = append(rows, append(table.Cells(name, "-", strconv.Itoa(u.Outside.Used), "-", "-"), leaked(u.Outside), table.Cell{Text: "-"}))
 		}
 		header := []string{"RANGE SET", "CAPACITY", "USED", "COOLING", "FREE", "LEAKED", "USAGE"}
-		if err := st.table(&out, header, slices.Values(rows)); err != nil {
+		if err := st.Write(&out, header, slices.Values(rows)); err != nil {
 			return err
+		}
+		if status.HasDefaults && u.Source != "" && !u.Stock {
+			fmt.Fprintln(&out, "settings:", settingsLine(u))
 		}
 		fmt.Fprintln(&out, "verdicts:", cmp.Or(verdictCounts(u.Verdicts), "none"))
 		for _, line := range totals(u) {
 			fmt.Fprintln(&out, line)
 		}
 		for _, hint := range Advice(u, status.Reader, status.Now) {
-			fmt.Fprintln(&out, "next:", Escape(hint))
+			fmt.Fprintln(&out, "next:", table.Escape(hint))
 		}
 	}
 	_, err := io.WriteString(w, out.String())
@@ -88,9 +99,32 @@ func heading(u node.Usage) string {
 	return text + fmt.Sprintf("cooldown %s (%s), %sranges from %s", u.Ranges.Cooldown, u.Policy, sticky, u.Source)
 }
 
+// settingsLine says where each setting came from.
+func settingsLine(u node.Usage) string {
+	var parts []string
+	for _, origin := range []struct {
+		netconf.Origin
+		words string
+	}{
+		{netconf.FromConfig, "from the CNI config"}, {netconf.FromNetwork, "from the network's entry in " + netconf.DefaultsFile},
+		{netconf.FromDefaults, "from " + netconf.DefaultsFile}, {netconf.BuiltIn, "built in"}, {"", "from the last ADD"},
+	} {
+		var list []string
+		for _, s := range u.List() {
+			if s.Origin == origin.Origin {
+				list = append(list, s.Key+" "+s.Value)
+			}
+		}
+		if len(list) > 0 {
+			parts = append(parts, strings.Join(list, ", ")+" "+origin.words)
+		}
+	}
+	return strings.Join(parts, "; ")
+}
+
 // bar draws used addresses as # and cooling ones as ~. It is full only when
 // nothing is free.
-func bar(s node.SetUsage) cell {
+func bar(s node.SetUsage) table.Cell {
 	const width = 20
 	capacity, _ := s.Capacity.Float64()
 	share := func(n int) float64 {
@@ -101,13 +135,13 @@ func bar(s node.SetUsage) cell {
 	}
 	taken := share(s.Used + s.Cooling)
 	used, filled := int(share(s.Used)*width), int(taken*width)
-	c := cell{colour: green}
+	c := table.Cell{Colour: table.Green}
 	if s.Free.Sign() == 0 {
-		c.colour = red
+		c.Colour = table.Red
 	} else if taken >= 0.8 {
-		c.colour = yellow
+		c.Colour = table.Yellow
 	}
-	c.text = fmt.Sprintf("[%s%s%s] %3.0f%%", strings.Repeat("#", used), strings.Repeat("~", filled-used), strings.Repeat(".", width-filled), math.Floor(taken*100))
+	c.Text = fmt.Sprintf("[%s%s%s] %3.0f%%", strings.Repeat("#", used), strings.Repeat("~", filled-used), strings.Repeat(".", width-filled), math.Floor(taken*100))
 	return c
 }
 
@@ -119,13 +153,13 @@ func totals(u node.Usage) (lines []string) {
 		setAside += s.SetAside
 	}
 	if n := len(u.Unreserved); n > 0 {
-		lines = append(lines, Escape(fmt.Sprintf("in use with no file: %d of the used addresses (%s: %s)", n, u.Unreserved[0].Addr, u.Unreserved[0].Reason)))
+		lines = append(lines, table.Escape(fmt.Sprintf("in use with no file: %d of the used addresses (%s: %s)", n, u.Unreserved[0].Addr, u.Unreserved[0].Reason)))
 	}
 	if setAside > 0 {
 		lines = append(lines, fmt.Sprintf("set aside: %d of the free addresses, for pods that may come back", setAside))
 	}
 	if lost := u.Counters[eventlog.LostDELs]; lost > 0 {
-		lines = append(lines, fmt.Sprintf("healed: %s so far, %d of them reclaimed by the plugin", Plural(int(lost), "lost DEL"), u.Counters[eventlog.Reclaims]))
+		lines = append(lines, fmt.Sprintf("healed: %s so far, %d of them reclaimed by the plugin", table.Plural(int(lost), "lost DEL"), u.Counters[eventlog.Reclaims]))
 	}
 	var refused []string
 	for _, cause := range eventlog.Refusals() {

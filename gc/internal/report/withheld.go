@@ -8,6 +8,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // Withheld is an address that is cooling or set aside. The fields are documented output.
@@ -23,10 +24,10 @@ type Withheld struct {
 
 // WithheldTable writes one line for each address, and nothing if there are none.
 func (st Style) WithheldTable(w io.Writer, list []Withheld) error {
-	return st.table(w, []string{"NETWORK", "ADDRESS", "STATE", "LEFT", "FOR POD", "LAST OWNER"}, func(yield func([]cell) bool) {
+	return st.Write(w, []string{"NETWORK", "ADDRESS", "STATE", "LEFT", "FOR POD", "LAST OWNER"}, func(yield func([]table.Cell) bool) {
 		for _, a := range list {
 			left := shortDuration(time.Duration(a.LeftSeconds) * time.Second)
-			if !yield(cells(string(a.Network), a.Address.String(), string(a.State), left, cmp.Or(a.Pod.fullName(), "-"), st.owner(a.Owner))) {
+			if !yield(table.Cells(string(a.Network), a.Address.String(), string(a.State), left, cmp.Or(a.Pod.fullName(), "-"), st.Owner(a.Owner))) {
 				return
 			}
 		}

@@ -1,10 +1,14 @@
 package swap
 
 import (
+	"cmp"
 	"context"
 	"debug/buildinfo"
+	"debug/elf"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -37,26 +41,36 @@ type Binary struct {
 type Status struct {
 	HostLocal Binary `json:"hostLocal"`
 	IPAMLocal Binary `json:"ipamLocal"`
+	// OtherCopies are those of host-local that Multus runs in place of the runtime's.
+	OtherCopies []Binary `json:"otherCopies,omitempty"`
 	// StockKept is whether ours has been put in host-local's place, and not taken out since.
 	StockKept bool `json:"stockKept"`
 	ByAgent   bool `json:"byAgent"`
 }
 
-// Drifted reports whether something has undone an enable.
-func (s Status) Drifted() bool { return s.StockKept && s.HostLocal.Kind != Ours }
-
-// Inspect looks at the runtime's plugin directories, and changes nothing.
-func Inspect(ctx context.Context, binDirs []string) Status {
-	d := Choose(binDirs)
-	byType := max(slices.IndexFunc(binDirs, func(dir string) bool { return Dir(dir).has(string(Ours)) }), 0)
-	return Status{
-		HostLocal: describe(ctx, d.path(hostLocal)), IPAMLocal: describe(ctx, Dir(binDirs[byType]).path(string(Ours))),
-		StockKept: d.has(stockName) || d.has(noStockName), ByAgent: d.has(agentName),
-	}
+// NotOurs returns the first copy of host-local that is not ours, if there is one.
+func (s Status) NotOurs() (Binary, bool) {
+	copies := append([]Binary{s.HostLocal}, s.OtherCopies...)
+	i := slices.IndexFunc(copies, func(b Binary) bool { return b.Kind != Ours })
+	return copies[max(i, 0)], i >= 0
 }
 
-// Enabled reports whether the runtime runs ipam-local for the type host-local.
-func Enabled(binDirs []string) bool { return isOurs(Choose(binDirs).path(hostLocal)) }
+// Drifted reports whether something has undone an enable.
+func (s Status) Drifted() bool { _, found := s.NotOurs(); return s.StockKept && found }
+
+// Inspect changes nothing.
+func (p Places) Inspect(ctx context.Context) (s Status) {
+	for i, d := range p.dirs() {
+		if binary := describe(ctx, d.path(hostLocal)); i == 0 {
+			s.HostLocal = binary
+		} else {
+			s.OtherCopies = append(s.OtherCopies, binary)
+		}
+		s.StockKept, s.ByAgent = s.StockKept || d.has(stockName, noStockName, brokenStockName), s.ByAgent || d.has(agentName)
+	}
+	s.IPAMLocal = describe(ctx, cmp.Or(p.Find(string(Ours)), Dir(p.Runtime[0]).path(string(Ours))))
+	return s
+}
 
 var versionInBanner = regexp.MustCompile(`CNI \S+ plugin (?:version )?([\w.+~-]{1,64})`)
 
@@ -69,7 +83,7 @@ func describe(ctx context.Context, path string) Binary {
 		b.Kind = Ours
 	}
 	// With no command, a CNI plugin prints a banner and does nothing else.
-	banner, _ := run(ctx, path, "")
+	banner, _ := run(ctx, path, filepath.Base(path), "")
 	if match := versionInBanner.FindStringSubmatch(banner); match != nil {
 		b.Version = match[1]
 	}
@@ -83,11 +97,13 @@ func isOurs(path string) bool {
 
 const runTimeout = 10 * time.Second
 
-func run(ctx context.Context, path, command string) (string, error) {
+// run passes name as the first argument, by which a binary that holds several plugins chooses one.
+func run(ctx context.Context, path, name, command string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, runTimeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, path)
 	cmd.Env, cmd.Stdin, cmd.WaitDelay = []string{"CNI_COMMAND=" + command}, strings.NewReader(`{"cniVersion":"1.0.0"}`), time.Second
+	cmd.Args[0] = name
 	out, err := cmd.CombinedOutput()
 	return string(out), err
 }
@@ -97,12 +113,40 @@ func verify(ctx context.Context, path string) error {
 	if !isOurs(path) {
 		return errors.New("it is not a build of ipam-local")
 	}
-	if out, err := run(ctx, path, "VERSION"); err != nil {
-		return fmt.Errorf("run it: %w", err)
-	} else if !strings.Contains(out, "supportedVersions") {
-		return fmt.Errorf("it answers VERSION with %.200q", out)
+	return Runs(ctx, path, hostLocal)
+}
+
+// Runs checks that path is a whole program, which answers a CNI call on this machine as the plugin name.
+func Runs(ctx context.Context, path, name string) error {
+	_, err := Versions(ctx, path, name)
+	return err
+}
+
+// Versions is [Runs], and also returns the versions of the spec that the plugin supports.
+func Versions(ctx context.Context, path, name string) ([]string, error) {
+	out, err := run(ctx, path, name, "VERSION")
+	if err != nil {
+		return nil, fmt.Errorf("run it: %w", err)
+	} else if isCutShort(path) {
+		return nil, errors.New("it is only the start of a program")
 	}
-	return nil
+	var answer struct{ SupportedVersions []string }
+	_ = json.NewDecoder(strings.NewReader(out[max(strings.IndexByte(out, '{'), 0):])).Decode(&answer)
+	if len(answer.SupportedVersions) == 0 {
+		return nil, fmt.Errorf("it answers VERSION with %.200q", out)
+	}
+	return answer.SupportedVersions, nil
+}
+
+// isCutShort finds a fragment that has enough for VERSION, and would crash in ADD.
+func isCutShort(path string) bool {
+	f, err := elf.Open(path)
+	if err != nil {
+		return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) // a script is no fragment
+	}
+	defer f.Close()
+	info, err := os.Stat(path)
+	return err != nil || slices.ContainsFunc(f.Progs, func(p *elf.Prog) bool { return p.Off+p.Filesz > uint64(info.Size()) })
 }
 
 // SourceVariable names ipam-local's path, where that is in a container's image.

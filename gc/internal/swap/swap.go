@@ -1,6 +1,8 @@
-// Package swap puts ipam-local in host-local's place in a runtime's plugin directory,
-// and takes it out again. Every step is a rename, so the name host-local always leads
-// to a whole plugin, and a run that is interrupted can simply be repeated.
+// Package swap puts ipam-local in host-local's place in a plugin directory, and takes it out again.
+//
+// Each swap is one exchange of two names, so host-local always leads to a whole plugin, and
+// whatever an installer has just put there comes out in our hands. Only then is it judged: a
+// binary that runs is kept, and any other is not. An interrupted run can simply be repeated.
 package swap
 
 import (
@@ -11,6 +13,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -20,36 +23,25 @@ import (
 const (
 	hostLocal = "host-local"
 	// stockName keeps what was there: the same inode, be it a file or a link.
-	stockName  = "host-local.stock"
+	stockName = "host-local.stock"
+	// stagedName is what is about to be exchanged with host-local, and then what was there.
 	stagedName = ".host-local.new"
-	// noStockName marks that there was no host-local to keep.
-	noStockName = ".host-local.was-absent"
+	// noStockName marks that there was no host-local to keep, and brokenStockName that there was none that ran.
+	noStockName, brokenStockName = ".host-local.was-absent", ".host-local.was-broken"
 	// agentName marks that the agent wants ipam-local in place.
 	agentName = ".host-local.by-agent"
 )
 
-// Dir is the directory from which the runtime runs host-local.
+// Dir is a directory from which host-local is run.
 type Dir string
-
-// Choose returns the first of the runtime's directories that has host-local, since
-// that is the one that it runs.
-func Choose(binDirs []string) Dir {
-	for _, name := range []string{hostLocal, stockName} {
-		for _, dir := range binDirs {
-			if Dir(dir).has(name) {
-				return Dir(dir)
-			}
-		}
-	}
-	return Dir(binDirs[0])
-}
 
 func (d Dir) path(name string) string { return filepath.Join(string(d), name) }
 
-func (d Dir) has(name string) bool {
-	_, err := os.Lstat(d.path(name))
-	return err == nil
+func (d Dir) has(names ...string) bool {
+	return slices.ContainsFunc(names, func(name string) bool { _, err := os.Lstat(d.path(name)); return err == nil })
 }
+
+func (d Dir) mark(name string) error { return os.WriteFile(d.path(name), nil, 0o644) }
 
 func (d Dir) remove(names ...string) (err error) {
 	for _, name := range names {
@@ -75,42 +67,106 @@ func (d Dir) change(ctx context.Context, do func() error) error {
 		case <-time.After(20 * time.Millisecond):
 		}
 	}
-	if err := d.remove(stagedName, stagedName+".stock"); err != nil {
+	// A run that was killed may have left the stock binary under the staged name.
+	if err := d.keepIfStock(ctx); err != nil {
 		return err
 	}
-	return errors.Join(do(), d.remove(stagedName, stagedName+".stock"), dir.Sync())
+	return errors.Join(do(), dir.Sync())
 }
 
-// Enable puts the binary at source in host-local's place, and reports whether that
-// changed anything. byAgent lets a later agent in another mode take it out again.
-func (d Dir) Enable(ctx context.Context, source string, byAgent bool) (changed bool, err error) {
-	binary, err := os.ReadFile(source)
-	if err != nil {
-		return false, err
-	}
-	err = d.change(ctx, func() error {
-		if byAgent && !d.has(agentName) {
-			if err := os.WriteFile(d.path(agentName), nil, 0o644); err != nil {
-				return err
-			}
+// keepIfStock empties the staged name. A stock binary there replaces the older one that was kept.
+func (d Dir) keepIfStock(ctx context.Context) error {
+	if d.has(stagedName) && d.isStock(ctx, stagedName) {
+		if err := os.Rename(d.path(stagedName), d.path(stockName)); err != nil {
+			return fmt.Errorf("keep the stock binary: %w", err)
 		}
-		if current, _ := os.ReadFile(d.path(hostLocal)); bytes.Equal(current, binary) && verify(ctx, d.path(hostLocal)) == nil {
+		return d.remove(stagedName, noStockName, brokenStockName) // a rename between two links of one file does nothing
+	}
+	return d.remove(stagedName)
+}
+
+// isStock reports whether name is a plugin that runs, and is not ours. It waits while an installer is at work on it.
+func (d Dir) isStock(ctx context.Context, name string) bool {
+	const quiet, longest = 500 * time.Millisecond, 20 * time.Second
+	ctx = context.WithoutCancel(ctx) // a signal must not make a good binary look broken
+	for start, last, changed := time.Now(), (unix.Timespec{}), time.Now(); !isOurs(d.path(name)); {
+		err := Runs(ctx, d.path(name), hostLocal)
+		var st unix.Stat_t
+		if _ = unix.Stat(d.path(name), &st); st.Ctim != last || errors.Is(err, unix.ETXTBSY) {
+			last, changed = st.Ctim, time.Now()
+		}
+		if err == nil || time.Since(changed) > quiet || time.Since(start) > longest {
+			return err == nil && !isOurs(d.path(name))
+		}
+		time.Sleep(quiet / 10)
+	}
+	return false
+}
+
+// exchange swaps the staged name and host-local. If there is no host-local, it only moves the staged file there.
+func (d Dir) exchange() error {
+	staged, target := d.path(stagedName), d.path(hostLocal)
+	for {
+		err := unix.Renameat2(unix.AT_FDCWD, staged, unix.AT_FDCWD, target, unix.RENAME_EXCHANGE)
+		if errors.Is(err, unix.ENOENT) {
+			err = unix.Renameat2(unix.AT_FDCWD, staged, unix.AT_FDCWD, target, unix.RENAME_NOREPLACE)
+		}
+		switch {
+		case errors.Is(err, unix.EEXIST): // an installer came between the two
+		case errors.Is(err, unix.EINVAL), errors.Is(err, unix.ENOSYS):
+			return d.exchangeInSteps()
+		case err != nil:
+			return &os.LinkError{Op: "exchange", Old: staged, New: target, Err: err}
+		default:
 			return nil
 		}
+	}
+}
+
+// exchangeInSteps is for a filesystem such as NFS. What an installer puts there between the steps is lost.
+func (d Dir) exchangeInSteps() error {
+	const aside = stagedName + ".stock"
+	if err := errors.Join(d.remove(aside), os.Link(d.path(hostLocal), d.path(aside))); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	} else if err := os.Rename(d.path(stagedName), d.path(hostLocal)); err != nil || !d.has(aside) {
+		return err
+	}
+	return os.Rename(d.path(aside), d.path(stagedName))
+}
+
+// enable puts binary in host-local's place, and reports whether that changed anything.
+func (d Dir) enable(ctx context.Context, binary []byte, agent Trial) (changed bool, err error) {
+	err = d.change(ctx, func() error {
+		markAgent := func() error {
+			if agent == nil || d.has(agentName) {
+				return nil
+			}
+			return d.mark(agentName)
+		}
+		current, _ := os.ReadFile(d.path(hostLocal))
+		if bytes.Equal(current, binary) && verify(ctx, d.path(hostLocal)) == nil {
+			return markAgent()
+		}
 		if err := d.stage(binary); err != nil {
+			return errors.Join(err, d.remove(stagedName))
+		}
+		err := verify(ctx, d.path(stagedName))
+		if err == nil && agent != nil {
+			err = agent(ctx, d.path(stagedName))
+		}
+		if err != nil {
+			return errors.Join(fmt.Errorf("the new binary does not work, so nothing was replaced: %w", err), d.remove(stagedName))
+		}
+		if err = errors.Join(markAgent(), d.markMissingStock()); err == nil {
+			err = d.exchange()
+		}
+		if err := errors.Join(err, d.keepIfStock(ctx)); err != nil {
 			return err
 		}
-		if err := verify(ctx, d.path(stagedName)); err != nil {
-			return fmt.Errorf("the new binary does not work, so nothing was replaced: %w", err)
-		}
-		if err := d.keepStock(); err != nil {
-			return err
-		}
-		if err := os.Rename(d.path(stagedName), d.path(hostLocal)); err != nil {
-			return err
-		}
-		if err := verify(context.WithoutCancel(ctx), d.path(hostLocal)); err != nil {
-			return errors.Join(fmt.Errorf("the new binary does not work in its place, so it is being taken out again: %w", err), d.putStockBack())
+		// If an installer has overwritten it already, that is drift for the next run to mend.
+		if err := verify(context.WithoutCancel(ctx), d.path(hostLocal)); err != nil && isOurs(d.path(hostLocal)) {
+			return errors.Join(fmt.Errorf("the new binary does not work in its place, so it is being taken out again: %w", err),
+				d.putStockBack(ctx))
 		}
 		changed = true
 		return nil
@@ -127,45 +183,92 @@ func (d Dir) stage(binary []byte) error {
 	return errors.Join(err, f.Chmod(0o755), f.Sync(), f.Close())
 }
 
-// keepStock saves what has the name host-local now, unless that is ours. A stock binary
-// that an upgrade has put back replaces the older one that was kept.
-func (d Dir) keepStock() error {
+// markMissingStock notes what disable should do if no stock binary comes out of the exchange.
+func (d Dir) markMissingStock() error {
+	if !d.has(hostLocal, stockName, noStockName, brokenStockName) {
+		time.Sleep(200 * time.Millisecond) // install and tar remove the old file before they make the new one
+	}
 	switch {
-	case isOurs(d.path(hostLocal)):
+	case d.has(stockName) || isOurs(d.path(hostLocal)):
 		return nil
-	case !d.has(hostLocal) && d.has(stockName):
+	case d.has(hostLocal):
+		return errors.Join(d.mark(brokenStockName), d.remove(noStockName))
+	case d.has(brokenStockName):
 		return nil
-	case !d.has(hostLocal):
-		return os.WriteFile(d.path(noStockName), nil, 0o644)
 	}
-	// A hard link does not follow a symbolic one, and keeps owner, mode and times.
-	staged := d.path(stagedName + ".stock")
-	if err := os.Link(d.path(hostLocal), staged); err != nil {
-		return fmt.Errorf("keep the stock binary: %w", err)
-	}
-	return errors.Join(os.Rename(staged, d.path(stockName)), d.remove(noStockName))
+	return d.mark(noStockName)
 }
 
-// Disable restores what was there before [Dir.Enable], and reports whether that changed anything.
-func (d Dir) Disable(ctx context.Context) (changed bool, err error) {
+// disable restores what was there before enable, and reports whether that changed anything.
+func (d Dir) disable(ctx context.Context) (changed bool, err error) {
 	err = d.change(ctx, func() error {
-		if changed = isOurs(d.path(hostLocal)) || (!d.has(hostLocal) && d.has(stockName)); changed {
-			if err := d.putStockBack(); err != nil {
+		// If something has put stock back already, the kept binary is the older one.
+		if changed = isOurs(d.path(hostLocal)) || (d.has(stockName) && !d.isStock(ctx, hostLocal)); changed {
+			if err := d.putStockBack(ctx); err != nil {
 				return err
 			}
 		}
-		// If something has put stock back already, the kept binary is the older one.
-		return d.remove(stockName, noStockName, agentName)
+		return d.remove(stockName, noStockName, brokenStockName, agentName)
 	})
 	return changed && err == nil, err
 }
 
-func (d Dir) putStockBack() error {
-	switch {
-	case d.has(stockName):
-		return os.Rename(d.path(stockName), d.path(hostLocal))
-	case d.has(noStockName):
-		return d.remove(hostLocal)
+func (d Dir) putStockBack(ctx context.Context) error {
+	var err error
+	if !d.has(stockName) && d.has(noStockName) {
+		err = os.Rename(d.path(hostLocal), d.path(stagedName))
+	} else if err = d.stageStock(ctx); err == nil {
+		err = d.exchange()
 	}
-	return fmt.Errorf("%s is ipam-local, and there is no %s to put back; install the CNI plugins again", d.path(hostLocal), stockName)
+	// What came out is an installer's, and newer, if it is a stock binary.
+	if err == nil && d.has(stagedName) && d.isStock(ctx, stagedName) {
+		err = os.Rename(d.path(stagedName), d.path(hostLocal))
+	}
+	return errors.Join(err, d.remove(stagedName))
+}
+
+// stageStock gives the staged name to a stock binary that runs: the kept one, or else a link to another.
+func (d Dir) stageStock(ctx context.Context) error {
+	why := errors.New("there is no " + stockName)
+	if d.has(stockName) {
+		if why = Runs(ctx, d.path(stockName), hostLocal); why == nil {
+			return os.Link(d.path(stockName), d.path(stagedName)) // a hard link does not follow a symbolic one
+		}
+		why = fmt.Errorf("%s does not run (%w), and there is no other host-local", stockName, why)
+	}
+	for _, path := range d.otherStock() {
+		if !isOurs(path) && Runs(ctx, path, hostLocal) == nil {
+			return os.Symlink(path, d.path(stagedName))
+		}
+	}
+	return fmt.Errorf("%s stays as it is, as %w to put back; install the CNI plugins again", d.path(hostLocal), why)
+}
+
+// otherStock returns where the target of a kept link may have gone. k3s links all its plugins
+// to one binary in data/HASH/bin, prunes that after an upgrade, and keeps data/current up to date.
+func (d Dir) otherStock() (paths []string) {
+	targetOf := func(name string) string {
+		target, _ := os.Readlink(d.path(name))
+		if target != "" && !filepath.IsAbs(target) {
+			return d.path(target)
+		}
+		return target
+	}
+	kept := targetOf(stockName)
+	if kept == "" {
+		return nil
+	}
+	versions, inVersion := filepath.Join(kept, "../../.."), filepath.Join(filepath.Base(filepath.Dir(kept)), filepath.Base(kept))
+	paths = append(paths, filepath.Join(versions, "current", inVersion))
+	siblings, _ := os.ReadDir(string(d))
+	for _, sibling := range siblings {
+		if target := targetOf(sibling.Name()); filepath.Base(target) == filepath.Base(kept) {
+			paths = append(paths, target)
+		}
+	}
+	others, _ := os.ReadDir(versions)
+	for _, version := range others {
+		paths = append(paths, filepath.Join(versions, version.Name(), inVersion))
+	}
+	return paths
 }

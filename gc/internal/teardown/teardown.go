@@ -21,7 +21,7 @@ import (
 
 // Replayer replays DELs from libcni's cache.
 type Replayer struct {
-	BinDirs []string
+	BinDirs, ConfDirs []string
 	// Timeout is for one sandbox.
 	Timeout time.Duration
 	Stderr  io.Writer
@@ -55,7 +55,7 @@ func (r Replayer) Sandbox(ctx context.Context, attachments []*engine.CacheEntry,
 			continue
 		}
 		cni := libcni.NewCNIConfigWithCacheDir(r.BinDirs, filepath.Dir(filepath.Dir(a.File)), runner)
-		if err := replay(ctx, cni, a.File); err != nil {
+		if err := r.replay(ctx, cni, a.File); err != nil {
 			errs = append(errs, fmt.Errorf("DEL on network %s: %w", a.Network, err))
 		}
 	}
@@ -65,7 +65,7 @@ func (r Replayer) Sandbox(ctx context.Context, attachments []*engine.CacheEntry,
 	return unpin(netns)
 }
 
-func replay(ctx context.Context, cni libcni.CNI, path string) error {
+func (r Replayer) replay(ctx context.Context, cni libcni.CNI, path string) error {
 	f, err := cachefile.Read(path)
 	if err != nil {
 		return err
@@ -75,12 +75,29 @@ func replay(ctx context.Context, cni libcni.CNI, path string) error {
 	for name, value := range f.CapabilityArgs {
 		call.CapabilityArgs[name] = value
 	}
-	if list, err := libcni.NetworkConfFromBytes(f.Config); err == nil && len(list.Plugins) > 0 {
-		return cni.DelNetworkList(ctx, list, call)
+	if list, err := libcni.NetworkConfFromBytes(f.Config); err == nil {
+		if list.Plugins = append(list.Plugins, r.pluginsBeside(list)...); len(list.Plugins) > 0 {
+			return cni.DelNetworkList(ctx, list, call)
+		}
 	}
 	single, err := libcni.NetworkPluginConfFromBytes(f.Config)
 	if err != nil {
 		return fmt.Errorf("the config in %s: %w", path, err)
 	}
 	return cni.DelNetwork(ctx, single, call)
+}
+
+// pluginsBeside returns those that libcni 1.3 adds to a list from CONFDIR/NETWORK, and leaves out of its cache.
+func (r Replayer) pluginsBeside(cached *libcni.NetworkConfigList) []*libcni.PluginConfig {
+	for _, dir := range r.ConfDirs {
+		files, _ := libcni.ConfFiles(dir, []string{".conflist"})
+		for _, file := range files {
+			now, err := libcni.NetworkConfFromFile(file)
+			if err == nil && now.Name == cached.Name && !cached.LoadOnlyInlinedPlugins {
+				beside, _ := libcni.NetworkPluginConfsFromFiles(dir, now.Name) // the list has just loaded them
+				return beside
+			}
+		}
+	}
+	return nil
 }

@@ -83,7 +83,7 @@ type add struct {
 
 // parse does all the checking that needs no store, so bad input writes nothing.
 func (p Plugin) parse(args *skel.CmdArgs) (*add, error) {
-	conf, err := netconf.Parse(args.StdinData)
+	conf, err := netconf.Parse(args.StdinData, p.Defaults)
 	if err != nil {
 		return nil, err
 	}
@@ -98,7 +98,7 @@ func (p Plugin) parse(args *skel.CmdArgs) (*add, error) {
 		conf.Requested = slices.Insert(conf.Requested, 0, asked)
 	}
 	a := &add{Plugin: p, conf: conf, owner: ownerOf(args), pod: netconf.PodInArgs(args.Args)}
-	if !conf.PolicyIsSet && netconf.NeverRetries(a.owner.ID, args.Args) {
+	if !conf.PolicyIsSet() && netconf.NeverRetries(a.owner.ID, args.Args) {
 		conf.Policy = netconf.Wait
 	}
 	a.netns = p.Kernel.Identify(args.Netns, a.owner.IfName)

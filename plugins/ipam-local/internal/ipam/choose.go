@@ -118,7 +118,10 @@ func (p *picker) suspects(owned []store.Reservation, wanted []netip.Addr) []stor
 func (a *add) placeRequests() (wanted []netip.Addr, unplaced []string) {
 	wanted = make([]netip.Addr, len(a.conf.Sets))
 	for _, addr := range a.conf.Requested {
-		i := slices.IndexFunc(a.conf.Sets, func(s iprange.Set) bool { return s.Contains(addr) })
+		i := slices.IndexFunc(a.conf.Sets, func(s iprange.Set) bool { return s.InRange(addr) })
+		if i < 0 {
+			i = slices.IndexFunc(a.conf.Sets, func(s iprange.Set) bool { return s.Contains(addr) })
+		}
 		if i >= 0 && (!wanted[i].IsValid() || wanted[i] == addr) {
 			wanted[i] = addr
 		} else if !slices.Contains(unplaced, addr.String()) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/kernel"
@@ -23,6 +24,9 @@ type answer struct {
 func (a *add) look(ctx context.Context) (answer, error) {
 	from := a.Clock().Uptime
 	holders, err := a.Kernel.Holders(ctx, kernel.Question{Ranges: a.conf.Sets, Sandbox: a.netns, Link: a.conf.Link})
+	if a.conf.Unasked = ""; errors.Is(err, kernel.ErrCannotAsk) {
+		a.conf.Unasked, _, _ = strings.Cut(err.Error(), "\n")
+	}
 	return answer{holders, from, a.Clock().Uptime}, mustRetry(err)
 }
 

@@ -83,13 +83,15 @@ func (p *picker) firstOf(set iprange.Set, addrs []netip.Addr) (netip.Addr, error
 func (p *picker) pick(i int, wanted netip.Addr, dead []store.Reservation) (grant, error) {
 	set := p.conf.Sets[i]
 	for _, r := range dead {
-		if !set.Usable(r.Addr) || (wanted.IsValid() && wanted != r.Addr) {
+		if fits := (wanted == r.Addr && mayAskFor(set, wanted)) || (!wanted.IsValid() && set.Usable(r.Addr)); !fits {
 			continue
 		} else if ok, err := p.mayGive(r.Addr, r); ok || err != nil {
 			return grant{r, inherited}, err
 		}
 	}
-	if wanted.IsValid() {
+	if set.OnRequest(wanted) {
+		return granting(wanted, outOfTurn), p.checkRequest(set, wanted)
+	} else if wanted.IsValid() {
 		return granting(wanted, inTurn), p.checkRequest(set, wanted)
 	}
 	if addr, err := p.firstOf(set, p.formerAddresses()); err != nil || addr.IsValid() {
@@ -116,12 +118,14 @@ func notAvailable(addr netip.Addr, set iprange.Set) string {
 	return fmt.Sprintf("requested IP address %s is not available in range set %s", addr, set)
 }
 
+func mayAskFor(set iprange.Set, addr netip.Addr) bool { return set.Usable(addr) || set.OnRequest(addr) }
+
 // checkRequest allows an address that the caller named, even if it is cooling or set aside.
 func (p *picker) checkRequest(set iprange.Set, addr netip.Addr) error {
 	if r, _ := set.RangeOf(addr); r.Gateway == addr {
 		return &refusal{cause: badRequest, msg: fmt.Sprintf("requested ip %s is subnet's gateway", addr)}
 	}
-	if !set.Usable(addr) {
+	if !mayAskFor(set, addr) {
 		return &refusal{cause: badRequest, msg: notAvailable(addr, set), details: "ipam.exclude covers it"}
 	}
 	if ok, err := p.mayGive(addr); ok || err != nil {
@@ -194,7 +198,7 @@ func (p *picker) lastResort(set iprange.Set, taken []netip.Addr) (grant, error) 
 	} else if err != nil || addr.IsValid() {
 		return granting(addr, inTurn), err
 	}
-	return grant{}, p.nothingFree(set, count(taken, set.Contains), stamps)
+	return grant{}, p.nothingFree(set, count(taken, set.InRange), stamps)
 }
 
 // nothingFree counts an address as cooling only if it could be given afterwards.
@@ -218,6 +222,8 @@ func (p *picker) nothingFree(set iprange.Set, used int, stamps []store.Stamp) er
 	switch {
 	case cooling > 0:
 		refused.details += "; the next is free in " + (refused.wait + time.Second - 1).Truncate(time.Second).String()
+	case used+len(inUse) == 0 && len(set.RequestOnly) > 0:
+		refused.details += "; ipam.requestOnly keeps the addresses for ADDs that ask for one"
 	case used+len(inUse) == 0:
 		refused.details += "; the gateway and ipam.exclude leave no address to give"
 	default:

@@ -37,6 +37,8 @@ type Plugin struct {
 	Kernel Kernel
 	// ReadCache reads libcni's cache, which says where the netns of a file with no record is.
 	ReadCache func() ([]engine.CacheEntry, error)
+	// Defaults are the node's. They are empty if the file is broken, which must fail no pod.
+	Defaults netconf.Defaults
 }
 
 func ownerOf(args *skel.CmdArgs) store.Owner {
@@ -44,12 +46,15 @@ func ownerOf(args *skel.CmdArgs) store.Owner {
 }
 
 func (p Plugin) locate(args *skel.CmdArgs) (*store.Store, netconf.Location, error) {
-	where, err := netconf.Locate(args.StdinData)
+	where, err := netconf.Locate(args.StdinData, p.Defaults)
 	if err != nil {
 		return nil, where, err
 	}
 	s, err := p.open(where)
-	return s, where, err
+	if err != nil {
+		return nil, where, err
+	}
+	return s.With(store.Options(netconf.SavedKeeping(where.Options, s.Settings()))), where, nil
 }
 
 func (p Plugin) open(where netconf.Location) (*store.Store, error) {
@@ -150,7 +155,7 @@ func (p Plugin) GC(ctx context.Context, args *skel.CmdArgs) error {
 
 // Status never takes the lock: containerd asks on every kubelet poll, with no timeout.
 func (p Plugin) Status(ctx context.Context, args *skel.CmdArgs) error {
-	conf, err := netconf.ParseForStatus(args.StdinData)
+	conf, err := netconf.ParseForStatus(args.StdinData, p.Defaults)
 	if err != nil || !conf.StatusFailsWhenFull {
 		return err
 	}

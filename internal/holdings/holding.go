@@ -1,4 +1,6 @@
-package history
+// Package holdings turns events into who had each address, and when. It runs on any system,
+// since kubectl ipam reads saved logs with it.
+package holdings
 
 import (
 	"cmp"
@@ -7,14 +9,14 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
 // Holding is the time during which one owner had one address reserved.
 type Holding struct {
 	Addr  netip.Addr
-	Owner store.Owner
-	Pod   store.Pod
+	Owner ident.Owner
+	Pod   ident.Pod
 	From  time.Time
 	// To is zero while the reservation stands.
 	To      time.Time
@@ -41,6 +43,10 @@ func (t timeline) open() *Holding {
 	return nil
 }
 
+// lookBack is how many holdings an end may be late by. A teardown is logged after the DEL that
+// it sent, and the collector notices the end of a file that our own DEL has logged already.
+const lookBack = 64
+
 // unseenEnd is why a holding ended that the log has no end for.
 const unseenEnd = "host-local or an admin removed the file"
 
@@ -53,7 +59,8 @@ func (t timeline) begin(h Holding) timeline {
 	}
 	if n := len(t); n > 0 && (t[n-1].To.IsZero() || (t[n-1].Approximate && t[n-1].To.After(h.From))) {
 		last := &t[n-1]
-		last.To, last.Approximate, last.EndedBy, last.Why = slices.MaxFunc([]time.Time{h.From, last.From}, time.Time.Compare), true, eventlog.Observed, unseenEnd
+		last.To = slices.MaxFunc([]time.Time{h.From, last.From}, time.Time.Compare)
+		last.Approximate, last.EndedBy, last.Why = true, eventlog.Observed, unseenEnd
 	}
 	return append(t, h)
 }
@@ -62,9 +69,6 @@ func (t timeline) begin(h Holding) timeline {
 // host-local's, e itself says when it began.
 func (t timeline) end(e eventlog.Event) timeline {
 	from, observed := e.Wall.Add(-e.Held), e.By == eventlog.Observed
-	// A teardown is logged after the DEL that it sent. And the collector notices the
-	// end of a file that our own DEL has logged already.
-	const lookBack = 64
 	i := len(t) - 1
 	for ; i >= max(len(t)-lookBack, 0); i-- {
 		ended := !t[i].To.IsZero()
@@ -92,34 +96,46 @@ func (t timeline) end(e eventlog.Event) timeline {
 	return t
 }
 
-// assemble turns events into holdings, and brings them up to date with the files.
-func assemble(events []eventlog.Event, files []store.Reservation, now store.Instant) map[netip.Addr]timeline {
-	timelines := map[netip.Addr]timeline{}
-	for _, e := range events {
-		switch e.Kind {
-		case eventlog.Granted, eventlog.Restored:
-			timelines[e.Addr] = timelines[e.Addr].begin(Holding{Addr: e.Addr, Owner: e.Owner, Pod: e.Pod, From: e.Wall.Add(-e.Held), Observed: e.By == eventlog.Observed})
-		case eventlog.Released, eventlog.TornDown:
-			timelines[e.Addr] = timelines[e.Addr].end(e)
-		default:
-		}
+// Assembler turns the events of one address, in order, into holdings. It keeps only the last few.
+type Assembler struct {
+	// Emit is called with each holding, once no later event can change it.
+	Emit   func(Holding)
+	recent timeline
+}
+
+// Add takes the next event.
+func (a *Assembler) Add(e eventlog.Event) {
+	switch e.Kind {
+	case eventlog.Granted, eventlog.Restored:
+		from, observed := e.Wall.Add(-e.Held), e.By == eventlog.Observed
+		a.recent = a.recent.begin(Holding{Addr: e.Addr, Owner: e.Owner, Pod: e.Pod, From: from, Observed: observed})
+	case eventlog.Released, eventlog.TornDown:
+		a.recent = a.recent.end(e)
+	default:
 	}
-	standing := map[netip.Addr]bool{}
-	for _, r := range files {
-		h := Holding{Addr: r.Addr, Owner: r.Owner, From: now.Wall.Add(-r.Age(now)), Observed: r.Record == nil || r.Record.Adopted}
-		if r.Record != nil {
-			h.Pod = store.Pod{Namespace: r.Record.Pod.Namespace, Name: r.Record.Pod.Name}
-		}
-		// The files were read first, so the log may have the end of this holding.
-		if t := timelines[r.Addr]; len(t) == 0 || t[len(t)-1].To.Before(now.Wall) && t[len(t)-1].From.Before(now.Wall) {
-			timelines[r.Addr] = t.begin(h)
-		}
-		standing[r.Addr] = true
+	if len(a.recent) > 2*lookBack {
+		a.flush(lookBack)
 	}
-	for addr, t := range timelines {
-		if open := t.open(); open != nil && !standing[addr] && open.From.Before(now.Wall) {
-			open.To, open.Approximate, open.EndedBy, open.Why = now.Wall, true, eventlog.Observed, unseenEnd
-		}
+}
+
+// Settle brings the holdings up to date with the address's file, as it was at a time. file is nil if there was none.
+func (a *Assembler) Settle(file *Holding, at time.Time) {
+	t := a.recent
+	if open := t.open(); file == nil && open != nil && open.From.Before(at) {
+		open.To, open.Approximate, open.EndedBy, open.Why = at, true, eventlog.Observed, unseenEnd
 	}
-	return timelines
+	// The files were read first, so the log may have the end of this holding.
+	if file != nil && (len(t) == 0 || (t[len(t)-1].To.Before(at) && t[len(t)-1].From.Before(at))) {
+		a.recent = t.begin(*file)
+	}
+}
+
+// Finish emits the rest, and is then ready for another address.
+func (a *Assembler) Finish() { a.flush(len(a.recent)) }
+
+func (a *Assembler) flush(count int) {
+	for _, h := range a.recent[:count] {
+		a.Emit(h)
+	}
+	a.recent = slices.Delete(a.recent, 0, count)
 }

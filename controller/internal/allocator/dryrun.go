@@ -1,0 +1,70 @@
+package allocator
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
+	"github.com/ipamlocal/ipam-local/controller/internal/pool"
+	"github.com/ipamlocal/ipam-local/internal/table"
+)
+
+// DryRun prints each pool's use, and what each waiting Node would get. It writes nothing to the cluster.
+func DryRun(ctx context.Context, plan Plan, all []nodes.Node, w io.Writer) error {
+	a := New(nil, nil, plan)
+	slices.SortStableFunc(all, func(x, y nodes.Node) int { return x.Created.Compare(y.Created) })
+	for _, node := range all {
+		a.ledger.Record(pool.Owner(node.Name), node.CIDRs)
+	}
+	var pools, waiting [][]table.Cell
+	for _, p := range plan.Pools {
+		for i, use := range a.ledger.UseOf(p) {
+			mask := fmt.Sprint("/", use.Bits)
+			if p.Ranges[i].Bits == pool.Auto {
+				mask = "auto, counted as " + mask
+			}
+			pools = append(pools, table.Cells(p.Name, use.CIDR.String(), mask, strconv.Itoa(use.Nodes), fmt.Sprintf("%.7g", use.Left),
+				cmp.Or(labels.Set(p.Selector).String(), "-")))
+		}
+	}
+	if plan.IPv6 != nil { // so that one call can ask for all of them
+		for _, node := range all {
+			if len(node.CIDRs) == 0 {
+				_, _ = plan.IPv6(ctx, new(pool.Ledger), node)
+			}
+		}
+	}
+	for _, node := range all {
+		if len(node.CIDRs) == 0 && !node.Deleting {
+			waiting = append(waiting, table.Cells(node.Name, a.foresee(ctx, node)))
+		}
+	}
+	err := table.Style{}.Write(w, []string{"POOL", "CIDR", "BLOCK", "NODES", "MORE FIT", "SELECTOR"}, slices.Values(pools))
+	if len(waiting) == 0 {
+		_, noteErr := fmt.Fprintln(w, "\nno Node is waiting")
+		return errors.Join(err, noteErr)
+	}
+	_, gapErr := fmt.Fprintln(w)
+	return errors.Join(err, gapErr, table.Style{}.Write(w, []string{"WAITING NODE", "WOULD GET"}, slices.Values(waiting)))
+}
+
+func (a *Allocator) foresee(ctx context.Context, node nodes.Node) string {
+	for owner := pool.Owner(node.Name); ; time.Sleep(firstWait) {
+		blocks, err := a.take(ctx, node)
+		if err == nil {
+			a.ledger.Record(owner, blocks)
+			return strings.Trim(fmt.Sprint(blocks), "[]")
+		} else if a.ledger.Release(owner); !errors.Is(err, ErrAsking) || ctx.Err() != nil {
+			return "nothing: " + err.Error()
+		}
+	}
+}

@@ -1,0 +1,37 @@
+package boot
+
+import (
+	"context"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+
+	"github.com/ipamlocal/ipam-local/controller/internal/paged"
+)
+
+// SlimCache is for a cache in which slim has cut each object down. Where the API server cannot stream a
+// list, the stock informer fetches it in one piece, which for 5,000 Nodes takes over 100 MiB.
+func SlimCache(slim func(runtime.Object)) cache.Options {
+	return cache.Options{
+		DefaultTransform: func(object any) (any, error) { // client-go's type
+			if o, ok := object.(runtime.Object); ok {
+				slim(o)
+			}
+			return object, nil
+		},
+		NewInformer: func(
+			stock toolscache.ListerWatcher, kind runtime.Object, resync time.Duration, indexers toolscache.Indexers,
+		) toolscache.SharedIndexInformer {
+			source := toolscache.ToListerWatcherWithContext(stock)
+			return toolscache.NewSharedIndexInformer(&toolscache.ListWatch{
+				ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+					return paged.List(ctx, source.ListWithContext, slim)
+				},
+				WatchFuncWithContext: source.WatchWithContext,
+			}, kind, resync, indexers)
+		},
+	}
+}

@@ -1,0 +1,100 @@
+package monitor
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/log"
+)
+
+// refusal is in host-local's message for a full range, and so in ours.
+const refusal = "no IP addresses available"
+
+// mayBeMoved reports whether a pod has never started, and whether its owner would make another elsewhere.
+func mayBeMoved(pod *corev1.Pod, taintKey string) bool {
+	owner := metav1.GetControllerOf(pod)
+	hasStarted := func(s corev1.ContainerStatus) bool {
+		return s.State.Waiting == nil || s.ContainerID != "" || s.RestartCount > 0 || s.LastTerminationState != corev1.ContainerState{}
+	}
+	hasSandbox := func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReadyToStartContainers && c.Status == corev1.ConditionTrue
+	}
+	wouldReturn := func(t corev1.Toleration) bool {
+		return (t.Key == taintKey || t.Key == "") && (t.Effect == "" || t.Effect == corev1.TaintEffectNoSchedule)
+	}
+	return owner != nil && owner.APIVersion == "apps/v1" && (owner.Kind == "ReplicaSet" || owner.Kind == "StatefulSet") &&
+		pod.Status.Phase == corev1.PodPending && pod.Status.PodIP == "" && pod.DeletionTimestamp == nil && !pod.Spec.HostNetwork &&
+		!slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses), hasStarted) &&
+		!slices.ContainsFunc(pod.Status.Conditions, hasSandbox) && !slices.ContainsFunc(pod.Spec.Tolerations, wouldReturn)
+}
+
+// lastRefusal returns when kubelet last reported that the pod got no address, by the node's clock.
+func lastRefusal(events []corev1.Event) (last time.Time) {
+	for _, e := range events {
+		if strings.Contains(e.Message, refusal) && e.LastTimestamp.After(last) {
+			last = e.LastTimestamp.Time
+		}
+	}
+	return last
+}
+
+// evictStuck reads the pods as they are now, and asks the agent again just before each eviction.
+func (m *Monitor) evictStuck(ctx context.Context, api *kubernetes.Clientset, n *node) error {
+	object := m.cachedNode(ctx, n)
+	if object == nil || patchTaints(object, m.TaintKey, true) != nil { // without the taint, the next pod would come back
+		return nil
+	}
+	pods, err := api.CoreV1().Pods("").List(ctx, metav1.ListOptions{
+		FieldSelector: "status.phase=Pending,spec.nodeName=" + n.name, ResourceVersion: "0", // the eviction checks the version
+	})
+	if err != nil {
+		return fmt.Errorf("list its pods: %w", err)
+	}
+	for i := range pods.Items {
+		pod := &pods.Items[i]
+		if !mayBeMoved(pod, m.TaintKey) || m.evictionRate.Tokens() < 1 {
+			continue
+		}
+		events, err := api.CoreV1().Events(pod.Namespace).List(ctx, metav1.ListOptions{
+			FieldSelector: "reason=FailedCreatePodSandBox,involvedObject.uid=" + string(pod.UID),
+		})
+		if err != nil {
+			return fmt.Errorf("list a pod's Events: %w", err)
+		}
+		n.polling.Lock()
+		m.poll(ctx, n)
+		n.polling.Unlock()
+		if t := n.snapshot(); t.mayEvict(lastRefusal(events.Items), time.Now()) && m.leads() && m.evictionRate.Allow() {
+			if err := m.evict(ctx, api, n, pod); client.IgnoreNotFound(err) != nil {
+				return fmt.Errorf("evict %s/%s: %w", pod.Namespace, pod.Name, err)
+			}
+		}
+	}
+	return nil
+}
+
+// evict makes one try, and a short one. A later try would rest on an old answer.
+func (m *Monitor) evict(ctx context.Context, api *kubernetes.Clientset, n *node, pod *corev1.Pod) error {
+	eviction := &policyv1.Eviction{
+		ObjectMeta:    metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
+		DeleteOptions: &metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &pod.UID, ResourceVersion: &pod.ResourceVersion}},
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*evictFresh)
+	defer cancel()
+	err := api.CoreV1().RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").
+		Body(eviction).MaxRetries(0).Do(ctx).Error()
+	if err == nil {
+		m.evicted.Inc()
+		log.FromContext(ctx).Info("evicted", "node", n.name, "pod", pod.Namespace+"/"+pod.Name)
+		m.tell(n, corev1.EventTypeNormal, "EvictedStuckPod", "evicted "+pod.Namespace+"/"+pod.Name+", which never got an address here")
+	}
+	return err
+}

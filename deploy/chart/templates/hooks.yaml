@@ -1,0 +1,88 @@
+{{- include "ipam.settle" . -}}
+{{- $monitored := and .Values.agent.enabled .Values.monitor.enabled -}}
+{{- $untaint := list
+  `{apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}` -}}
+{{- $clean := concat $untaint (list
+  `{apiGroups: [""], resources: [nodes/status], verbs: [patch]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list, deletecollection]}`
+  `{apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [ipam-monitor], verbs: [delete]}`) -}}
+{{- $ownPods := list `{apiGroups: [""], resources: [pods], verbs: [list, delete]}` -}}
+{{- $hooks := list -}}
+
+{{- if .Values.agent.enabled -}}
+{{- $hooks = append $hooks (dict "command" "wait" "events" list "when" "test"
+  "cluster" (list `{apiGroups: [""], resources: [nodes], verbs: [list]}` `{apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list]}`)
+  "own" (list `{apiGroups: [""], resources: [pods], verbs: [list]}` `{apiGroups: [apps], resources: [daemonsets], verbs: [list]}`)) -}}
+{{- end -}}
+
+{{- if and .Values.agent.enabled (or .Values.uninstall.restoreStock $monitored) -}}
+{{- $hooks = append $hooks (dict "command" (ternary "uninstall" "clean" .Values.uninstall.restoreStock) "when" "pre-delete"
+  "cluster" $clean
+  "own" (concat $ownPods (list `{apiGroups: [apps], resources: [daemonsets], verbs: [list]}`
+    `{apiGroups: [apps], resources: [daemonsets], resourceNames: [ipam-agent, ipam-agent-canary], verbs: [patch]}`))
+  "events" (list `{apiGroups: [events.k8s.io], resources: [events], verbs: [create]}`)) -}}
+{{- end -}}
+
+{{- /* In report the monitor has no right to remove its taints, and once it is off it removes nothing. */ -}}
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace "ipam-monitor" -}}
+{{- if and $monitored (eq .Values.monitor.onFull "report") -}}
+{{- $wasTainting := and $running (not (contains "--on-full=report" (toJson $running.spec))) -}}
+{{- $hooks = append $hooks (dict "command" "untaint" "when" (ternary "post-upgrade,post-rollback" "post-rollback" (not (empty $wasTainting)))
+  "cluster" $untaint "own" $ownPods) -}}
+{{- else if and (not $monitored) $running -}}
+{{- $hooks = append $hooks (dict "command" "clean" "when" "post-upgrade" "cluster" $clean "own" $ownPods) -}}
+{{- end -}}
+
+{{- range $hooks }}
+{{- $name := printf "ipam-%s" (last (splitList "," .when)) }}
+{{- $hook := dict "helm.sh/hook" .when "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+---
+{{ include "ipam.rights" (merge (dict "root" $ "name" $name "annotations" (set (deepCopy $hook) "helm.sh/hook-weight" "-1")) .) }}
+---
+{{- $_ := set $hook "helm.sh/hook-output-log-policy" "hook-succeeded,hook-failed" }}
+{{- if eq .when "test" }}
+{{- /* `helm test --logs` reads the log of a Pod, and only of one that is still there. */}}
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote $.Release.Namespace }}
+  {{- $_ := set $hook "helm.sh/hook-delete-policy" "before-hook-creation" }}
+  {{- include "ipam.metadata" (list $.Values.monitor (dict "app.kubernetes.io/name" "ipam-hook") $hook) | nindent 2 }}
+spec:
+  {{- include "ipam.hook" (list $ $name .command) | nindent 2 }}
+{{- else }}
+apiVersion: batch/v1
+kind: Job
+metadata: {name: {{ $name }}, namespace: {{ quote $.Release.Namespace }}, annotations: {{ toJson $hook }}}
+spec:
+  backoffLimit: 2
+  template:
+    metadata:
+      {{- include "ipam.metadata" (list $.Values.monitor (dict "app.kubernetes.io/name" "ipam-hook") dict) | nindent 6 }}
+    spec:
+      {{- include "ipam.hook" (list $ $name .command) | nindent 6 }}
+{{- end }}
+{{- end }}
+
+{{- define "ipam.hook" -}}
+{{- $ := index . 0 -}}
+restartPolicy: Never
+serviceAccountName: {{ index . 1 }}
+{{ include "ipam.placement" (list $ $.Values.monitor) }}
+containers:
+  - name: hook
+    {{- include "ipam.unprivileged" (list $ dict) | nindent 4 }}
+    command: [/usr/bin/ipam-monitor]
+    args:
+      - {{ index . 2 }}
+      - --namespace={{ $.Release.Namespace }}
+      - --taint-key={{ $.Values.monitor.taintKey }}
+      {{- if eq (index . 2) "uninstall" }}
+      - --timeout={{ $.Values.uninstall.timeout }}
+      {{- end }}
+      {{- if ne (index . 2) "wait" }}
+      - --job={{ index . 1 }}
+      {{- end }}
+    resources: {{ toJson $.Values.monitor.resources }}
+{{- end }}

@@ -1,0 +1,39 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/ipamlocal/ipam-local/gc/internal/history"
+	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/holdings"
+)
+
+// printHistory prints each network's events as lines of JSON until ctx ends. It notes its place in the
+// network's side state only after a line is out, so a restart repeats some lines at worst.
+func (a *Agent) printHistory(ctx context.Context) {
+	places, out := map[holdings.Source]history.Place{}, json.NewEncoder(a.History)
+	for stopping := false; !stopping; {
+		stopping = engine.Sleep(ctx, time.Second) != nil
+		a.mu.Lock()
+		watched := a.watched
+		a.mu.Unlock()
+		for _, w := range watched {
+			s, source := w.open(a.clock), holdings.Source{Node: NodeName(), Network: w.Network, DataDir: w.DataDir}
+			from, known := places[source]
+			if !known {
+				from = history.SavedPlace(s)
+			}
+			to, err := history.ReadOn(s, from, func(e eventlog.Event) error { return out.Encode(holdings.LineOf(source, e)) })
+			if places[source] = to; to != from {
+				history.SavePlace(s, to)
+			}
+			if err != nil {
+				fmt.Fprintln(a.Log, "ipam-gc: agent: print the history:", err)
+			}
+		}
+	}
+}

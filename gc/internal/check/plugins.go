@@ -1,0 +1,150 @@
+package check
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
+)
+
+// This file checks the programs and the files that an ADD needs.
+
+func (r *Result) ipamPlugin() {
+	f, enable := r.facts, r.reader.Step("plugin", "enable")
+	if stock, _ := f.Plugin.NotOurs(); f.Plugin.Drifted() {
+		r.fail(onNode(Drift, "something has put stock back at "+stock.Path+", where ipam-local was", "").then(enable))
+	}
+	for _, n := range r.networks {
+		binary := f.Plugin.HostLocal
+		if n.Ours {
+			binary = f.Plugin.IPAMLocal
+		}
+		ignored := n.OurKeysInUse()
+		if binary.Kind == swap.Stock && !f.Defaults.IsEmpty() && n.Main != "antrea" && !n.spare {
+			r.warn(Problem{Code: StockIgnores, File: netconf.DefaultsFile,
+				Message: "stock host-local does not read it"}.then(enable))
+		}
+		switch _, broken := r.versionsOf(binary.Path); {
+		case !n.Named || n.Main == "antrea" || n.spare: // which IPAM it runs is its own affair
+		case binary.Kind == swap.Absent && n.Ours:
+			r.fail(n.problem(NoPlugin, "ipam.type", "the runtime's plugin directory has no ipam-local, so no pod can start", "").
+				then(LinkSteps(f.Plugins.Runtime)...))
+		case binary.Kind == swap.Absent:
+			r.fail(n.problem(NoPlugin, "ipam.type", "there is no "+binary.Path+", so no pod can start", "").then(enable))
+		case broken != nil && !n.Ours:
+			r.fail(n.problem(NoPlugin, "ipam.type", binary.Path+" does not work, so no pod can start: "+broken.Error(), "").
+				then(enable))
+		case binary.Kind == swap.Stock && len(ignored) > 0:
+			r.fail(n.problem(StockIgnores, "ipam", "stock host-local serves this config, and does not know "+
+				strings.Join(ignored, ", "), "").then(enable))
+		default:
+			r.pass(fmt.Sprintf("network %s is served by %s, version %s, at %s", n.Network, binary.Kind, binary.Version, binary.Path))
+		}
+	}
+}
+
+// LinkSteps make the type ipam-local work in the first of the runtime's plugin directories.
+func LinkSteps(binDirs []string) []advice.Step {
+	source, err := swap.FindSource(binDirs)
+	target, mkdir := filepath.Join(binDirs[0], "ipam-local"), advice.Step{"mkdir", "-p", binDirs[0]}
+	switch {
+	case err != nil:
+		return []advice.Step{{"make", "install", "CNI_BIN_DIR=" + binDirs[0]}}
+	case strings.HasPrefix(source, "/proc/"): // it is in the agent's image
+		return []advice.Step{mkdir, {"install", source, target}}
+	}
+	return []advice.Step{mkdir, {"ln", "-s", source, target}}
+}
+
+// answer is what a plugin said to VERSION.
+type answer struct {
+	versions []string
+	err      error
+}
+
+// versionsOf runs each plugin once.
+func (r *Result) versionsOf(path string) ([]string, error) {
+	a, asked := r.answers[path]
+	if !asked {
+		a.versions, a.err = swap.Versions(r.facts.Context, path, filepath.Base(path))
+		r.answers[path] = a
+	}
+	return a.versions, a.err
+}
+
+// otherPlugins checks those of the config that the runtime uses. Only a runtime that has named its
+// directories makes a missing plugin certain.
+func (r *Result) otherPlugins(s *source) {
+	f, shape := r.facts, netconf.ShapeOf(s.text)
+	for _, name := range shape.Plugins {
+		path := f.Plugins.Find(name)
+		if path == "" {
+			r.report(len(f.Runtime.BinDirs) > 0, s.problem(NoPlugin, "type", fmt.Sprintf("there is no plugin %.40q in %s, "+
+				"so no pod can start", name, strings.Join(f.Plugins.Runtime, " or ")), "install the CNI plugins there"))
+		} else if versions, err := r.versionsOf(path); err != nil {
+			r.report(len(f.Runtime.BinDirs) > 0, s.problem(NoPlugin, "type", path+" does not work, so no pod can start: "+
+				err.Error(), "install it again"))
+		} else if shape.Version != "" && !slices.Contains(versions, shape.Version) {
+			newest := versions[len(versions)-1]
+			r.fail(s.problem(OldPlugin, "cniVersion", fmt.Sprintf("%s knows the spec only up to %s, so no pod can start", path, newest),
+				"install newer CNI plugins, or").then(replaceIn(s.file, `"`+shape.Version+`"`, `"`+newest+`"`)))
+		}
+	}
+}
+
+func (r *Result) neededFiles(n network) {
+	if _, err := os.Stat(n.ResolvConf()); n.ResolvConf() != "" && errors.Is(err, fs.ErrNotExist) {
+		r.fail(n.problem(NoFile, "ipam.resolvConf", "there is no "+n.ResolvConf()+", so no pod can start",
+			"make that file, or remove the key"))
+	}
+	if subnetFile, _ := n.FlannelFiles(); n.Main == "flannel" && len(node.FlannelSubnets(subnetFile)) == 0 {
+		r.fail(n.problem(NoFile, "subnetFile", subnetFile+" has no subnet, so no pod can start",
+			"see why flannel's pod has not written it; it needs the Node's podCIDR, inside its own Network"))
+	}
+}
+
+// dataDir checks that an ADD could write a reservation, and take the lock.
+func (r *Result) dataDir(u *node.Usage) {
+	var st unix.Statfs_t
+	dir, name := u.Store.Dir(), "network "+string(u.Store.Network())
+	for unix.Statfs(dir, &st) != nil && dir != filepath.Dir(dir) {
+		dir = filepath.Dir(dir)
+	}
+	switch {
+	case st.Flags&unix.ST_RDONLY != 0:
+		r.fail(onNode(DataDir, dir+" is read-only, so "+name+" can start no pod",
+			"see in dmesg whether the disk has failed, or set ipam.dataDir"))
+	case (st.Blocks > 0 && st.Bfree == 0) || (st.Files > 0 && st.Ffree == 0):
+		r.fail(onNode(DataDir, "the filesystem of "+dir+" has no free blocks or inodes, so "+name+" can start no pod",
+			"make room on it"))
+	}
+	if u.Store.LockIsStuck(r.facts.Context) {
+		lock := filepath.Join(u.Store.Dir(), "lock")
+		r.fail(onNode(LockHeld, "a process does not let go of "+lock+", so every ADD and DEL waits",
+			"end the process that lslocks names for that file"))
+	}
+}
+
+// defaults reports what is wrong with a defaults file.
+func (r *Result) defaults(file string, errs []netconf.DefaultsError) {
+	for _, e := range errs {
+		p := Problem{Code: BadDefaults, File: file, Key: e.Key, Message: e.What + "; the whole file is ignored", Remedy: e.Want}
+		if e.Line > 0 {
+			p.Message = fmt.Sprintf("line %d: %s", e.Line, p.Message)
+		}
+		if meant := nearest(e.Unknown, e.Known); meant != "" {
+			p.Remedy = fmt.Sprintf("did you mean %q?", meant)
+		}
+		r.fail(p)
+	}
+}

@@ -1,0 +1,87 @@
+package check
+
+import (
+	"fmt"
+	"math/big"
+
+	"github.com/ipamlocal/ipam-local/gc/internal/history"
+	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/internal/table"
+)
+
+// This file checks that each range set has an address for the next pod.
+
+func (r *Result) room(u *node.Usage) {
+	churn := history.MeasureChurn(u.Store, r.facts.Now, u.Ranges.Cooldown)
+	for _, set := range u.Sets {
+		capacity, _ := set.Capacity.Float64()
+		name, pods := fmt.Sprintf("range set %s of network %s", set, u.Store.Network()), set.Used-set.Leaked
+		maxPods, larger := r.facts.MaxPods, report.Enlarge(*u, set, r.reader)
+		switch {
+		case set.Leaked > 0 && set.Free.Sign() == 0:
+			collect := r.reader.Step()
+			if u.NewLeaks > 0 {
+				collect = r.reader.Step("--grace", "0s")
+			}
+			r.fail(onNode(Leaked, fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked), "").then(collect))
+		case float64(pods) >= capacity && r.isMeantToBeFull(u, set, churn):
+			r.pass(name + " has no address to spare, and no pod has been refused one")
+		case float64(pods) >= capacity:
+			r.fail(onNode(Full, name+" is full", r.fullRemedy(u, larger)))
+		case u.Configured && float64(maxPods) > capacity:
+			r.fail(onNode(MaxPods, fmt.Sprintf("%s has %.0f addresses, and kubelet may start %d pods", name, capacity, maxPods),
+				"lower kubelet's maxPods, or "+larger))
+		case u.CooldownRefuses() && float64(pods+churn.Peak) > capacity && (capacity > 1 || churn.Refused > 0):
+			r.fail(onNode(Cooldown, fmt.Sprintf("%s has room for %.0f, and needs room for %s and for the %d that have ended "+
+				"within one cooldown", name, capacity, table.Plural(pods, "running pod"), churn.Peak),
+				report.CooldownRemedy(*u, set, churn, r.reader)))
+		case u.CooldownRefuses() && churn.Refused > 0 && report.IsTightest(*u, set):
+			r.fail(onNode(Cooldown, fmt.Sprintf("%s lately refused %s because of the cooldown", name,
+				table.Plural(churn.Refused, "ADD")), report.CooldownRemedy(*u, set, churn, r.reader)))
+		case !u.CooldownRefuses() || churn.Peak == 0:
+			r.pass(fmt.Sprintf("%s has room for its %s", name, table.Plural(pods, "pod")))
+		default:
+			r.pass(fmt.Sprintf("%s has room for its %s, and the %d that ended within one cooldown", name,
+				table.Plural(pods, "pod"), churn.Peak))
+		}
+		if u.Stock {
+			r.foreseeCooldown(u, set, name)
+		}
+	}
+}
+
+// isMeantToBeFull reports whether no further pod is expected: the set pins one
+// container's address, or gives addresses only on request, or kubelet starts no more pods.
+func (r *Result) isMeantToBeFull(u *node.Usage, set node.SetUsage, churn history.Churn) bool {
+	inUse := u.Verdicts[engine.Live] + u.Verdicts[engine.Held] - u.Orphans
+	atMaxPods := u.Configured && r.facts.MaxPods > 0 && r.facts.MaxPods <= inUse
+	isPinned := set.Capacity.Cmp(big.NewInt(1)) <= 0 && inUse >= set.Used
+	return churn.RefusedFull == 0 && (isPinned || atMaxPods)
+}
+
+// fullRemedy starts with what would free an address, if anything would.
+func (r *Result) fullRemedy(u *node.Usage, larger string) string {
+	idle := u.Orphans + u.Verdicts[engine.Young] + u.Verdicts[engine.Foreign] + u.Verdicts[engine.Unverified]
+	if steps := report.Advice(*u, r.reader, r.facts.Now); idle > 0 && len(steps) > 0 {
+		return steps[0]
+	}
+	return "see what holds it with: " + r.reader.Command("status") + "; or " + larger
+}
+
+// foreseeCooldown says, before ipam-local is swapped in, whether its cooldown would refuse the pods that come and go.
+func (r *Result) foreseeCooldown(u *node.Usage, set node.SetUsage, name string) {
+	would := *u
+	would.Tuning = u.UnderOurs
+	if !would.CooldownRefuses() {
+		return
+	}
+	capacity, _ := set.Capacity.Float64()
+	pods, churn := set.Used-set.Leaked, history.Churn{Peak: r.facts.Turnover.Peak(u.Store.Dir(), would.Ranges.Cooldown)}
+	if churn.Peak > 0 && float64(pods+churn.Peak) > capacity && capacity > 1 {
+		r.warn(onNode(Cooldown, fmt.Sprintf("with ipam-local, its cooldown of %s would refuse pods: %s has room for %.0f, "+
+			"and has had %s and about %d more within one cooldown", would.Ranges.Cooldown, name, capacity,
+			table.Plural(pods, "running pod"), churn.Peak), report.CooldownRemedy(would, set, churn, r.reader)))
+	}
+}

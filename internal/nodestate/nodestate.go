@@ -1,0 +1,207 @@
+// Package nodestate is what an agent tells the monitor, which copies it into the node's IPAMNode. It names no pod.
+// The fields are documented output, and where ipam-gc status or check has the same fact, they have its name.
+package nodestate
+
+import (
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/table"
+)
+
+// Path is where the agent serves a [State], on its port "metrics".
+const Path = "/node"
+
+// Limits keep one node from filling the monitor's memory, or the cluster's database.
+const (
+	MaxSize     = 256 << 10
+	maxNetworks = 32
+	maxItems    = 16
+	maxName     = 128
+	maxText     = 600
+)
+
+// Supply is what a new pod would meet.
+type Supply string
+
+// The supplies, from the best to the worst.
+const (
+	Available Supply = "available"
+	// Unknown is a range that looks full, while the agent has yet to see whether ADD would heal it.
+	Unknown Supply = "unknown"
+	// Cooling is a range whose only free addresses are withheld for now.
+	Cooling Supply = "cooling"
+	None    Supply = "none"
+)
+
+// Worse returns the one that is.
+func Worse(a, b Supply) Supply {
+	order := []Supply{Available, Unknown, Cooling, None}
+	return order[max(slices.Index(order, a), slices.Index(order, b), 0)]
+}
+
+// State is one node's.
+type State struct {
+	// Version is the agent's.
+	Version string `json:"version"`
+	Mode    string `json:"mode"`
+	Plugin  Plugin `json:"plugin"`
+	// Supply is that of the runtime's own pod network.
+	Supply Supply `json:"supply"`
+	// LastGrant is when the newest reservation of that network was made, by the node's clock. It is set if Supply is None.
+	LastGrant time.Time `json:"lastGrant,omitzero"`
+	Networks  []Network `json:"networks"`
+	Problems  []Problem `json:"problems"`
+	Warnings  []Problem `json:"warnings"`
+}
+
+// Plugin is what the runtime runs as host-local.
+type Plugin struct {
+	Name    string `json:"name"`
+	Version string `json:"version"`
+	// Drifts counts how often something has put stock back since the agent started.
+	Drifts int `json:"drifts"`
+	// Failure says why the plugin or its defaults are not what the agent's mode asks for.
+	Failure string `json:"failure,omitempty"`
+	// Kept says why an agent that is being uninstalled has left ipam-local in place.
+	Kept string `json:"kept,omitempty"`
+}
+
+// Network is one of the node's.
+type Network struct {
+	Name    string `json:"network"`
+	DataDir string `json:"dataDir"`
+	// ForPods is whether it is the runtime's own pod network.
+	ForPods  bool           `json:"forPods"`
+	Supply   Supply         `json:"supply"`
+	Settings []Setting      `json:"settings,omitempty"`
+	Sets     []Set          `json:"rangeSets"`
+	Verdicts map[string]int `json:"verdicts"`
+	Orphans  int            `json:"orphans"`
+}
+
+// Setting is a key of ipam-local's, and where its value came from.
+type Setting struct {
+	Key    string `json:"key"`
+	Value  string `json:"value"`
+	Origin string `json:"from"`
+}
+
+// Set is one range set. Capacity and Free are decimal numbers, which for IPv6 are too large for JSON's.
+type Set struct {
+	Ranges   []string `json:"ranges"`
+	Capacity string   `json:"capacity"`
+	Used     int      `json:"used"`
+	Cooling  int      `json:"cooling"`
+	Free     string   `json:"free"`
+}
+
+// Usage is the share that is used or cooling.
+func (s Set) Usage() float64 {
+	if capacity, _ := strconv.ParseFloat(s.Capacity, 64); capacity >= 1 {
+		return min(max(float64(s.Used+s.Cooling)/capacity, 0), 1)
+	}
+	return 0
+}
+
+// Problem is one that ipam-gc check finds.
+type Problem struct {
+	Code    string `json:"code"`
+	File    string `json:"file"`
+	Key     string `json:"key"`
+	Message string `json:"message"`
+	Remedy  string `json:"remedy"`
+}
+
+// Clip cuts text short, and leaves nothing in it that a terminal would act on.
+func Clip(text string) string { return clip(text, maxText) }
+
+func clip(text string, most int) string {
+	if text = table.Escape(text[:min(len(text), 4*most)]); len(text) > most {
+		return strings.ToValidUTF8(text[:most-3], "") + "..."
+	}
+	return text
+}
+
+func clipNames(names ...*string) {
+	for _, name := range names {
+		*name = clip(*name, maxName)
+	}
+}
+
+func first[T Network | Set | Setting | Problem | string](list []T, most int) []T {
+	return append([]T{}, list[:min(len(list), most)]...)
+}
+
+// Clipped returns a copy that is within the limits.
+func (s State) Clipped() State {
+	clipNames(&s.Version, &s.Mode, &s.Plugin.Name, &s.Plugin.Version)
+	s.Plugin.Failure, s.Plugin.Kept, s.Supply = Clip(s.Plugin.Failure), Clip(s.Plugin.Kept), Worse(s.Supply, Available)
+	s.Networks, s.Problems, s.Warnings = first(s.Networks, maxNetworks), clipProblems(s.Problems), clipProblems(s.Warnings)
+	for i := range s.Networks {
+		s.Networks[i].clip()
+	}
+	return s
+}
+
+func (n *Network) clip() {
+	clipNames(&n.Name, &n.DataDir)
+	n.Supply, n.Settings, n.Sets = Worse(n.Supply, Available), first(n.Settings, maxItems), first(n.Sets, maxItems)
+	for i := range n.Settings {
+		clipNames(&n.Settings[i].Key, &n.Settings[i].Value, &n.Settings[i].Origin)
+	}
+	for i := range n.Sets {
+		set := &n.Sets[i]
+		set.Ranges = first(set.Ranges, maxItems)
+		for j := range set.Ranges {
+			clipNames(&set.Ranges[j])
+		}
+		clipNames(&set.Capacity, &set.Free)
+	}
+	verdicts := map[string]int{}
+	for _, name := range first(slices.Sorted(maps.Keys(n.Verdicts)), maxItems) {
+		verdicts[clip(name, maxName)] = n.Verdicts[name]
+	}
+	n.Verdicts = verdicts
+}
+
+func clipProblems(problems []Problem) []Problem {
+	problems = first(problems, maxItems)
+	for i := range problems {
+		p := &problems[i]
+		clipNames(&p.Code, &p.File, &p.Key)
+		p.Message, p.Remedy = Clip(p.Message), Clip(p.Remedy)
+	}
+	return problems
+}
+
+// Count adds up a verdict over the networks.
+func (s State) Count(verdict string) (n int) {
+	for _, network := range s.Networks {
+		n += network.Verdicts[verdict]
+	}
+	return n
+}
+
+// Orphans adds them up over the networks.
+func (s State) Orphans() (n int) {
+	for _, network := range s.Networks {
+		n += network.Orphans
+	}
+	return n
+}
+
+// Fullest returns the range set that will run out first: of the pod network, if that is known.
+func (s State) Fullest() (network Network, set Set, found bool) {
+	for _, n := range s.Networks {
+		for _, candidate := range n.Sets {
+			if !found || (n.ForPods && !network.ForPods) || (n.ForPods == network.ForPods && candidate.Usage() > set.Usage()) {
+				network, set, found = n, candidate, true
+			}
+		}
+	}
+	return network, set, found
+}
