@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
 )
@@ -34,7 +35,10 @@ func assignAll(b *testing.B, start func(*cluster) *process) (seconds, peakMiB fl
 	creates.SetLimit(16)
 	for i := range benchNodes {
 		creates.Go(func() error {
-			_, err := api.Create(b.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("n", i)}, Status: status}, metav1.CreateOptions{})
+			node := &corev1.Node{Status: status}
+			node.Name, node.Labels = fmt.Sprint("n", i), map[string]string{"pool": fmt.Sprint(i % 100)}
+			node.Status.Capacity = corev1.ResourceList{corev1.ResourcePods: resource.MustParse([]string{"30", "110", "250"}[i%3])}
+			_, err := api.Create(b.Context(), node, metav1.CreateOptions{})
 			return err
 		})
 	}
@@ -60,40 +64,49 @@ func assignAll(b *testing.B, start func(*cluster) *process) (seconds, peakMiB fl
 			owners[cidr] = node.Name
 		}
 	}
-	seconds = time.Since(began).Seconds()
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Process.Pid))
-	must(b, err)
-	_, peak, _ := strings.Cut(string(text), "VmHWM:")
-	_, err = fmt.Sscan(peak, &peakMiB)
-	must(b, err)
-	return seconds, peakMiB / 1024
+	return time.Since(began).Seconds(), p.peakMiB(b)
 }
 
+func (p *process) peakMiB(b *testing.B) (peak float64) {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Process.Pid))
+	must(b, err)
+	_, rest, _ := strings.Cut(string(text), "VmHWM:")
+	_, err = fmt.Sscan(rest, &peak)
+	must(b, err)
+	return peak / 1024
+}
+
+// BenchmarkAssign runs the three in turn, twice, at a rate that the API server can only just serve.
 func BenchmarkAssign(b *testing.B) {
-	// The first is kube-controller-manager's default, and the second ours.
-	for _, limit := range [][2]int{{20, 30}, {50, 100}, {200, 300}} {
-		b.Run(fmt.Sprint("qps=", limit[0]), func(b *testing.B) {
-			flags := fmt.Sprintf("--kube-api-qps=%d --kube-api-burst=%d", limit[0], limit[1])
-			var theirs, ours, peak float64
-			b.Run("kube-controller-manager", func(b *testing.B) {
-				theirs, peak = assignAll(b, func(c *cluster) *process {
-					return c.launch(kubeBin+"kube-controller-manager", append(strings.Fields(flags), "--kubeconfig", c.file(c.env.KubeConfig),
-						"--secure-port=0", "--controllers=node-ipam-controller", "--allocate-node-cidrs", "--cluster-cidr="+benchPools)...)
-				})
-				b.ReportMetric(theirs, "s")
-				b.ReportMetric(peak, "MiB")
-				b.ReportMetric(0, "ns/op")
-			})
-			b.Run("ipam-controller", func(b *testing.B) {
-				ours, peak = assignAll(b, func(c *cluster) *process { return c.start(flags + " --cluster-cidrs=" + benchPools) })
-				b.ReportMetric(ours, "s")
-				b.ReportMetric(peak, "MiB")
-				b.ReportMetric(ours/theirs, "ratio")
-				b.ReportMetric(0, "ns/op")
-				if ours > theirs || peak >= 150 {
-					b.Errorf("missed: %.1f s against %.1f s, in %.0f MiB; the targets are no slower, and under 150 MiB", ours, theirs, peak)
-				}
-			})
+	const flags, rounds = "--kube-api-qps=200 --kube-api-burst=300", 2
+	pools := "pools:\n"
+	for i := range 100 {
+		pools += fmt.Sprintf(`- {name: p%[1]d, nodeSelector: {pool: "%[1]d"}, cidrs: [10.%[1]d.0.0/16, "fd00:%[1]d::/48"], maskSizes: [auto, 64]}`+"\n", i)
+	}
+	names := []string{"kube-controller-manager", "one-pool", "100-pools"}
+	starts := []func(*cluster) *process{
+		func(c *cluster) *process {
+			return c.launch(kubeBin+"kube-controller-manager", append(strings.Fields(flags), "--kubeconfig", c.file(c.env.KubeConfig),
+				"--secure-port=0", "--controllers=node-ipam-controller", "--allocate-node-cidrs", "--cluster-cidr="+benchPools)...)
+		},
+		func(c *cluster) *process { return c.start(flags + " --cluster-cidrs=" + benchPools) },
+		func(c *cluster) *process { return c.start(flags + " --pools=" + c.file([]byte(pools))) },
+	}
+	var total [3]float64
+	for turn := range rounds * len(starts) {
+		i := turn % len(starts)
+		b.Run(names[i], func(b *testing.B) {
+			seconds, peak := assignAll(b, starts[i])
+			total[i] += seconds
+			b.ReportMetric(seconds, "s")
+			b.ReportMetric(peak, "MiB")
+			if b.ReportMetric(0, "ns/op"); i > 0 && peak >= 150 {
+				b.Error("missed: the target is under 150 MiB")
+			}
 		})
+	}
+	fmt.Printf("one pool takes %.2f times as long as theirs, and 100 pools %.2f times as long as one\n", total[1]/total[0], total[2]/total[1])
+	if total[1] > total[0] || total[2] > 1.1*total[1] {
+		b.Error("missed: the targets are 1 and 1.1")
 	}
 }

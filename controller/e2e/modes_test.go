@@ -73,6 +73,9 @@ func TestModes(t *testing.T) {
 		c.await("RequestLimitExceeded", c.events)
 	})
 
+	shared.run(t, "a pool runs out", poolRunsOutAndOneIsAdded)
+	shared.run(t, "a block fits its Node", blockFitsTheNode)
+
 	shared.run(t, "existing Nodes", func(c *cluster) {
 		for i := range 5 {
 			c.add(fmt.Sprint("new", i)) // listed first

@@ -159,3 +159,24 @@ func BenchmarkStatusIsLinear(b *testing.B) {
 		b.Fatal("it is not linear: ", ratio)
 	}
 }
+
+func TestOneProblemOnManyNodesIsOneLine(t *testing.T) {
+	c := newCluster(t, 500, false, func(node int, command []string) string {
+		if slices.Contains(command, "status") {
+			return status(node, "")
+		}
+		return fmt.Sprintf(`{"problems":[{"code":"bridge-address","file":"a.conflist","message":"cni0 has 10.0.%d.1","remedy":"mend it"}]}`, node)
+	})
+	text := c.run("check")
+	if contains(t, text, "problem: 500 nodes (n0, n1, ", "[bridge-address]", "0 of 500", "exit 1"); strings.Count(text, "\n") != 3 {
+		t.Fatal(text)
+	}
+	contains(t, c.run("check", "--node=n1", "--ignore=bridge-address"), "1 of 1 nodes are in order", "exit 0")
+}
+
+func TestReleaseNeedsANode(t *testing.T) {
+	c := newCluster(t, 2, false, func(int, []string) string { return "{}" })
+	contains(t, c.run("release", "10.0.0.2"), "needs --node", "exit 2")
+	contains(t, c.run("release", "10.0.0.2", "--node=n1", "--dry-run"), "exit 0")
+	contains(t, strings.Join(*c.lastQueryWords.Load(), " "), "release --dry-run=true -- 10.0.0.2")
+}

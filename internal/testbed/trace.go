@@ -43,7 +43,8 @@ var fileCalls = map[int32]struct {
 	hasPath bool
 }{
 	unix.SYS_OPENAT: {"openat", true}, unix.SYS_MKDIRAT: {"mkdirat", true}, unix.SYS_UNLINKAT: {"unlinkat", true},
-	unix.SYS_LINKAT: {"linkat", true}, unix.SYS_RENAMEAT: {"renameat", true}, unix.SYS_UTIMENSAT: {"utimensat", true},
+	unix.SYS_LINKAT: {"linkat", true}, unix.SYS_RENAMEAT: {"renameat", true}, unix.SYS_RENAMEAT2: {"renameat", true},
+	unix.SYS_UTIMENSAT:  {"utimensat", true},
 	unix.SYS_NEWFSTATAT: {"fstatat", true}, unix.SYS_FSTAT: {"fstat", false}, unix.SYS_FLOCK: {"flock", false},
 	unix.SYS_PREAD64: {"pread", false}, unix.SYS_PWRITE64: {"pwrite", false}, unix.SYS_LSEEK: {"lseek", false},
 	unix.SYS_GETDENTS64: {"getdents", false}, unix.SYS_FTRUNCATE: {"ftruncate", false},

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	"go4.org/netipx"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"sigs.k8s.io/controller-runtime/pkg/log"
@@ -110,12 +111,48 @@ func take(ctx context.Context, lock *lease.Lock) bool {
 	return lock.Update(ctx, resourcelock.LeaderElectionRecord{HolderIdentity: lock.Identity()}) == nil
 }
 
-func TestNoOverlapAndNoLeak(t *testing.T) { synctest.Test(t, runModel) }
+func rangeOf(cidr string, bits int) pool.Range {
+	return pool.Range{CIDR: netip.MustParsePrefix(cidr), Bits: bits}
+}
 
-func runModel(t *testing.T) {
-	ctx := log.IntoContext(t.Context(), logr.New(log.NullLogSink{}))
+// somePools returns up to three that overlap each other and the services, with mixed sizes.
+func somePools(r *rand.Rand) Plan {
+	plan := Plan{Services: []netip.Prefix{netip.MustParsePrefix("10.0.1.64/26")}}
+	for i := range 1 + r.IntN(3) {
+		p := pool.Pool{Name: fmt.Sprint(i), Ranges: []pool.Range{
+			rangeOf([]string{"10.0.0.0/22", "10.0.0.0/23", "10.0.2.0/23"}[r.IntN(3)], []int{pool.Auto, 24, 26}[r.IntN(3)]),
+			rangeOf("fd00::/61", 64),
+		}}
+		if r.IntN(2) == 0 {
+			p.Selector = map[string]string{"tier": fmt.Sprint(r.IntN(2))}
+		}
+		plan.Pools = append(plan.Pools, p)
+	}
+	pool.MarkMixed(plan.Pools)
+	return plan
+}
+
+// hasRoom tries every aligned block of the size that the Node would get.
+func hasRoom(r pool.Range, node nodes.Node, held []netip.Prefix) bool {
+	r = r.For(node.MaxPods)
+	for at := r.CIDR.Addr(); r.CIDR.Contains(at); at = netipx.PrefixLastIP(netip.PrefixFrom(at, r.Bits)).Next() {
+		if !slices.ContainsFunc(held, netip.PrefixFrom(at, r.Bits).Overlaps) {
+			return true
+		}
+	}
+	return false
+}
+
+func TestNoOverlapAndNoLeak(t *testing.T) {
 	// The second family runs out first.
-	v4, v6 := pool.Pool{CIDR: netip.MustParsePrefix("10.0.0.0/21"), Bits: 24}, pool.Pool{CIDR: netip.MustParsePrefix("fd00::/62"), Bits: 64}
+	fixed := Plan{Pools: []pool.Pool{{Ranges: []pool.Range{rangeOf("10.0.0.0/21", 24), rangeOf("fd00::/62", 64)}}}}
+	synctest.Test(t, func(t *testing.T) { runModel(t, func(*rand.Rand) Plan { return fixed }) })
+	synctest.Test(t, func(t *testing.T) { runModel(t, somePools) })
+}
+
+// runModel gives each new leader the pools that plan returns.
+func runModel(t *testing.T, plan func(*rand.Rand) Plan) {
+	ctx := log.IntoContext(t.Context(), logr.New(log.NullLogSink{}))
 	names := []string{"a", "b", "c", "d", "e", "f"}
 	for seed := range uint64(500) {
 		h := &hostile{Rand: rand.New(rand.NewPCG(seed, 0)), live: map[string]nodes.Node{}, cached: map[string]nodes.Node{}}
@@ -124,24 +161,30 @@ func runModel(t *testing.T) {
 			elections++
 			lock := &lease.Lock{Interface: sharedLease{identity: fmt.Sprint(elections), record: record}}
 			take(ctx, lock)
-			a := New(h, lock, []Source{FromPool(v4), FromPool(v6)}, nil)
+			a := New(h, lock, plan(h.Rand))
 			a.enqueue = func(string) {}
 			if err := a.count(ctx); err != nil {
 				t.Fatal(err)
 			}
 			return a
 		}
-		check := func() (assigned int) {
-			owners := map[netip.Prefix]string{}
-			for name, node := range h.live {
+		check := func() (held []netip.Prefix) {
+			for _, node := range h.live {
 				for _, cidr := range node.CIDRs {
-					if owners[cidr] != "" || len(node.CIDRs) != 2 {
+					if slices.ContainsFunc(held, cidr.Overlaps) || len(node.CIDRs) != 2 {
 						t.Fatalf("seed %d: %v", seed, h.live)
 					}
-					owners[cidr] = name
+					held = append(held, cidr)
 				}
 			}
-			return len(owners) / 2
+			return held
+		}
+		label := func(node nodes.Node) nodes.Node {
+			if node.AwaitsLabels {
+				node.Labels, node.AwaitsLabels = map[string]string{"tier": fmt.Sprint(h.IntN(2))}, false
+				node.MaxPods = []int64{30, 110, 250}[h.IntN(3)]
+			}
+			return node
 		}
 		leader := elect()
 		deposed, standbyCache := leader, h.cached
@@ -150,11 +193,11 @@ func runModel(t *testing.T) {
 			node, exists := h.live[name]
 			switch action := h.IntN(40); {
 			case action < 6 && !exists:
-				h.store(nodes.Node{Name: name, UID: types.UID(fmt.Sprint(h.version))})
+				h.store(nodes.Node{Name: name, UID: types.UID(fmt.Sprint(h.version)), AwaitsLabels: true})
 			case action < 2:
 				delete(h.live, name)
 			case action < 4:
-				h.store(node) // a heartbeat
+				h.store(label(node)) // a heartbeat; the first brings the labels and the capacity
 			case action == 6:
 				time.Sleep(lease.Duration) // the leader is frozen
 				deposed, leader = leader, elect()
@@ -181,15 +224,48 @@ func runModel(t *testing.T) {
 		}
 
 		h.calm = true
+		for _, name := range names {
+			if node, exists := h.live[name]; exists {
+				h.store(label(node))
+			}
+		}
 		for range 3 {
 			h.cached = maps.Clone(h.live)
 			for _, name := range names {
 				_, _ = leader.Reconcile(ctx, requestFor(name))
 			}
 		}
-		want := min(len(h.live), 4)
-		if check() != want || leader.ledger.Used(v4) != float64(want) || leader.ledger.Used(v6) != float64(want) {
-			t.Fatalf("seed %d: %v and %v blocks are reserved for %v", seed, leader.ledger.Used(v4), leader.ledger.Used(v6), h.live)
+		held := append(check(), leader.Services...)
+		var truth pool.Ledger
+		truth.Record("all", held)
+		for _, all := range []pool.Range{rangeOf("10.0.0.0/8", 32), rangeOf("fd00::/48", 64)} {
+			if leader.ledger.Used(all) != truth.Used(all) {
+				t.Fatalf("seed %d: %v of %s are reserved for %v", seed, leader.ledger.Used(all), all.CIDR, h.live)
+			}
+		}
+		for _, node := range h.live {
+			for _, p := range leader.Pools {
+				if len(node.CIDRs) == 0 && p.Selects(node.Labels) && hasRoom(p.Ranges[0], node, held) && hasRoom(p.Ranges[1], node, held) {
+					t.Fatalf("seed %d: %s waits, though %v has room beside %v", seed, node.Name, p, held)
+				}
+			}
+		}
+	}
+}
+
+func TestNodeWaitsForWhatCouldChangeItsPool(t *testing.T) {
+	a := New(nil, nil, Plan{Pools: []pool.Pool{
+		{Name: "edge", Selector: map[string]string{"tier": "edge"}, Ranges: []pool.Range{rangeOf("10.0.0.0/26", pool.Auto)}},
+	}})
+	edge := map[string]string{"tier": "edge"}
+	for want, node := range map[nodes.Reason]nodes.Node{
+		nodes.AwaitingLabels:   {AwaitsLabels: true, MaxPods: 30},
+		nodes.AwaitingCapacity: {Labels: edge},
+		nodes.NoPool:           {MaxPods: 30},
+		nodes.Exhausted:        {Labels: edge, MaxPods: 110},
+	} {
+		if _, err := a.take(t.Context(), node); reasonFor(err) != want {
+			t.Errorf("want %s, got %v", want, err)
 		}
 	}
 }

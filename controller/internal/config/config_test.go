@@ -9,17 +9,29 @@ import (
 	"testing"
 )
 
+func describe(c Config) (text string) {
+	for _, p := range c.Pools {
+		for _, r := range p.Ranges {
+			text += fmt.Sprintf("%s by %d; ", r.CIDR, r.Bits)
+		}
+	}
+	if c.EC2 {
+		text += "EC2"
+	}
+	return text
+}
+
 func TestGoodFlags(t *testing.T) {
 	for args, want := range map[string]string{
-		"--cluster-cidrs 10.0.0.0/16":                                                 "[{10.0.0.0/16 24}] ipv4 false",
-		"--cluster-cidrs fd00::/32,10.0.0.0/16":                                       "[{fd00::/32 64} {10.0.0.0/16 24}] ipv6 false",
-		"--cluster-cidrs fd00::/32 --cluster-cidrs 10.0.0.0/8, --primary-family ipv4": "[{fd00::/32 64} {10.0.0.0/8 24}] ipv4 false",
-		"--cluster-cidrs 10.0.0.0/26,fd00::/64 --node-cidr-mask-sizes 26,/112":        "[{10.0.0.0/26 26} {fd00::/64 112}] ipv4 false",
-		"--ipv6-source ec2-prefix":                                                    "[] ipv6 true",
-		"--ipv6-source ec2-prefix --cluster-cidrs 10.0.0.0/16":                        "[{10.0.0.0/16 24}] ipv4 true",
+		"--cluster-cidrs 10.0.0.0/16":                                                 "10.0.0.0/16 by 24; ",
+		"--cluster-cidrs fd00::/32,10.0.0.0/16":                                       "fd00::/32 by 64; 10.0.0.0/16 by 24; ",
+		"--cluster-cidrs fd00::/32 --cluster-cidrs 10.0.0.0/8, --primary-family ipv4": "10.0.0.0/8 by 24; fd00::/32 by 64; ",
+		"--cluster-cidrs 10.0.0.0/26,fd00::/64 --node-cidr-mask-sizes 26,/112":        "10.0.0.0/26 by 26; fd00::/64 by 112; ",
+		"--ipv6-source ec2-prefix":                                                    "EC2",
+		"--ipv6-source ec2-prefix --cluster-cidrs 10.0.0.0/16":                        "10.0.0.0/16 by 24; EC2",
 	} {
 		c, err := Parse(strings.Fields(args), io.Discard)
-		if got := fmt.Sprintf("%v %s %v", c.Pools, c.Primary, c.EC2); err != nil || got != want || !c.LeaderElect {
+		if got := describe(c); err != nil || got != want || !c.LeaderElect {
 			t.Errorf("%s: got %s, %v; want %s", args, got, err, want)
 		}
 	}
@@ -70,8 +82,10 @@ func FuzzPools(f *testing.F) {
 	f.Fuzz(func(t *testing.T, cidrs, masks string) {
 		c, err := Parse([]string{"--cluster-cidrs", cidrs, "--node-cidr-mask-sizes", masks}, io.Discard)
 		for _, p := range c.Pools {
-			if err == nil && (len(c.Pools) > 2 || p.Bits < p.CIDR.Bits() || p.Bits > p.CIDR.Addr().BitLen()) {
-				t.Fatal(c.Pools)
+			for _, r := range p.Ranges {
+				if r = r.For(1); err == nil && (len(p.Ranges) > 2 || r.Bits < r.CIDR.Bits() || r.Bits > r.CIDR.Addr().BitLen()) {
+					t.Fatal(c.Pools)
+				}
 			}
 		}
 	})

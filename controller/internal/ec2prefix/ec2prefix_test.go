@@ -1,11 +1,15 @@
 package ec2prefix
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/allocator"
 	"github.com/ipamlocal/ipam-local/controller/internal/ec2test"
@@ -48,13 +52,17 @@ func TestSource(t *testing.T) {
 			server := ec2test.Start(t)
 			server.Attach(id, c.attached...)
 			server.Fail(c.failures...)
-			take, err := New(t.Context())
+			woken := make(chan string, 1)
+			take, err := New(t.Context(), func(node string) { woken <- node })
 			if err != nil {
 				t.Fatal(err)
 			}
 			var ledger pool.Ledger
 			ledger.Record("dead", []netip.Prefix{netip.MustParsePrefix("2001:db8:0:1:1::/80")})
 			prefix, err := take(t.Context(), &ledger, nodes.Node{Name: "n", ProviderID: c.providerID})
+			if errors.Is(err, allocator.ErrAsking) {
+				prefix, err = take(t.Context(), &ledger, nodes.Node{Name: <-woken, ProviderID: c.providerID})
+			}
 			if got := fmt.Sprint(prefix, err); !strings.Contains(got, c.text) || server.Calls() != c.calls {
 				t.Errorf("got %s in %d calls, want %s in %d", got, server.Calls(), c.text, c.calls)
 			}
@@ -70,10 +78,56 @@ func TestSource(t *testing.T) {
 	}
 }
 
+func TestAThousandNodesShareAFewCalls(t *testing.T) {
+	const count = 1000
+	server, woken := ec2test.Start(t), make(chan string, count)
+	take, err := New(t.Context(), func(node string) { woken <- node })
+	if err != nil {
+		t.Fatal(err)
+	}
+	var ledger pool.Ledger
+	for i := range count {
+		id := fmt.Sprintf("i-%x", i+1)
+		server.Attach(id, ec2test.Interface{Prefixes: []string{fmt.Sprintf("2001:db8:%x::/80", i+1)}})
+		if _, err := take(t.Context(), &ledger, nodes.Node{Name: id, ProviderID: id}); !errors.Is(err, allocator.ErrAsking) {
+			t.Fatal(err)
+		}
+	}
+	for range count {
+		id := <-woken
+		if prefix, err := take(t.Context(), &ledger, nodes.Node{Name: id, ProviderID: id}); prefix.String() != "2001:db8:"+id[2:]+"::/80" {
+			t.Fatal(id, prefix, err)
+		}
+	}
+	if t.Log(server.Calls(), " calls"); server.Calls() > 50 {
+		t.Fatal("want at most 50")
+	}
+}
+
+func TestFailedCallsBackOff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var calls atomic.Int32
+		b := &batcher{wake: func(string) {}, wanted: make(chan struct{}, 1), waiters: map[string][]string{}, answers: map[string]answer{}}
+		b.describe = func(context.Context, []string) (map[string]answer, error) {
+			calls.Add(1)
+			return nil, errors.New("throttled")
+		}
+		go b.run(t.Context())
+		for range 600 {
+			b.forget("i-1")
+			b.ask("i-1", "n")
+			time.Sleep(time.Second)
+		}
+		if calls.Load() < 10 || calls.Load() > 16 {
+			t.Fatal(calls.Load(), " calls in ten minutes; want about one a minute")
+		}
+	})
+}
+
 func TestRegionIsNeeded(t *testing.T) {
 	ec2test.Start(t)
 	t.Setenv("AWS_REGION", "")
-	if _, err := New(t.Context()); !strings.Contains(fmt.Sprint(err), "AWS_REGION") {
+	if _, err := New(t.Context(), nil); !strings.Contains(fmt.Sprint(err), "AWS_REGION") {
 		t.Fatal(err)
 	}
 }

@@ -32,7 +32,7 @@ var (
 	Denied    = Failure{http.StatusForbidden, "UnauthorizedOperation"}
 )
 
-// Server gives one interface on each page.
+// Server gives one interface on each page for each instance that is asked for.
 type Server struct {
 	mu        sync.Mutex
 	instances map[string][]Interface
@@ -93,6 +93,8 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		failure = Failure{http.StatusBadRequest, "InvalidAction"}
 	case r.FormValue("Filter.1.Name") != "attachment.instance-id":
 		failure = Failure{http.StatusBadRequest, "InvalidParameterValue"}
+	case r.Form.Has("Filter.1.Value.201"):
+		failure = Failure{http.StatusBadRequest, "FilterLimitExceeded"}
 	case len(s.failures) > 0:
 		failure, s.failures = s.failures[0], s.failures[1:]
 	}
@@ -103,21 +105,24 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 
-	instance := r.FormValue("Filter.1.Value.1")
 	page, _ := strconv.Atoi(r.FormValue("NextToken"))
-	var item, next string
-	if rest := s.instances[instance][page:]; len(rest) > 0 {
+	var items, next string
+	for key, values := range r.Form {
+		attached := s.instances[values[0]]
+		if !strings.HasPrefix(key, "Filter.1.Value.") || page >= len(attached) {
+			continue
+		}
 		var prefixes string
-		for _, prefix := range rest[0].Prefixes {
+		for _, prefix := range attached[page].Prefixes {
 			prefixes += "<item><ipv6Prefix>" + prefix + "</ipv6Prefix></item>"
 		}
-		item = fmt.Sprintf(`<item><networkInterfaceId>eni-%d</networkInterfaceId><status>in-use</status><attachment><instanceId>%s</instanceId>
-<deviceIndex>%d</deviceIndex><networkCardIndex>%d</networkCardIndex><status>attached</status></attachment><ipv6PrefixSet>%s</ipv6PrefixSet></item>`,
-			page, instance, rest[0].Device, rest[0].Card, prefixes)
-		if len(rest) > 1 {
+		items += fmt.Sprintf(`<item><networkInterfaceId>eni-%d</networkInterfaceId><status>in-use</status><attachment>
+<instanceId>%s</instanceId><deviceIndex>%d</deviceIndex><networkCardIndex>%d</networkCardIndex><status>attached</status>
+</attachment><ipv6PrefixSet>%s</ipv6PrefixSet></item>`, page, values[0], attached[page].Device, attached[page].Card, prefixes)
+		if page+1 < len(attached) {
 			next = fmt.Sprintf("<nextToken>%d</nextToken>", page+1)
 		}
 	}
 	fmt.Fprintf(w, `<DescribeNetworkInterfacesResponse xmlns="http://ec2.amazonaws.com/doc/2016-11-15/"><requestId>1</requestId>
-<networkInterfaceSet>%s</networkInterfaceSet>%s</DescribeNetworkInterfacesResponse>`, item, next)
+<networkInterfaceSet>%s</networkInterfaceSet>%s</DescribeNetworkInterfacesResponse>`, items, next)
 }

@@ -11,10 +11,46 @@ import (
 
 func one(text string) []netip.Prefix { return []netip.Prefix{netip.MustParsePrefix(text)} }
 
+func poolOf(cidr string, bits int) Range { return Range{CIDR: one(cidr)[0], Bits: bits} }
+
+func take(l *Ledger, r Range, owner Owner) (netip.Prefix, error) {
+	blocks, err := l.Take(Pool{Ranges: []Range{r}}, 0, owner)
+	if err != nil {
+		return netip.Prefix{}, err
+	}
+	return blocks[0], nil
+}
+
+func TestAutoFitsTheNode(t *testing.T) {
+	for pods, want := range map[int64]int{1: 28, 30: 26, 32: 26, 33: 25, 110: 24, 250: 23} {
+		if got := poolOf("10.0.0.0/16", Auto).For(pods).Bits; got != want {
+			t.Errorf("%d pods get a /%d, want a /%d", pods, got, want)
+		}
+	}
+}
+
+func TestSmallBlocksLeaveRoomForLargeOnes(t *testing.T) {
+	var ledger Ledger
+	pools := []Pool{{Ranges: []Range{poolOf("10.0.0.0/22", Auto)}}}
+	MarkMixed(pools)
+	ledger.Follow(pools)
+	// The sizes add up to the whole pool, so a single badly placed block starves a later Node.
+	for i, pods := range []int64{30, 110, 30, 30, 250, 30} {
+		blocks, err := ledger.Take(pools[0], pods, Owner(fmt.Sprint(i)))
+		if err != nil {
+			t.Fatal(i, err)
+		}
+		ledger.Record(Owner(fmt.Sprint(i)), blocks)
+	}
+	if use := ledger.UseOf(pools[0])[0]; use.Nodes != 6 || use.Left != 0 {
+		t.Fatal(use)
+	}
+}
+
 // The model is a plain list, searched block by block. Claims come in any size, and
 // the pool lies at the end of the address space.
 func TestAgainstAModel(t *testing.T) {
-	p := Pool{netip.MustParsePrefix("255.255.255.192/26"), 29}
+	p := poolOf("255.255.255.192/26", 29)
 	at := func(last, bits int) netip.Prefix {
 		return netip.PrefixFrom(netip.AddrFrom4([4]byte{255, 255, 255, byte(last)}), bits).Masked()
 	}
@@ -51,7 +87,7 @@ func TestAgainstAModel(t *testing.T) {
 			model[owner] = prefix
 			continue
 		}
-		block, err := ledger.Take(p, owner)
+		block, err := take(&ledger, p, owner)
 		if errors.Is(err, ErrExhausted) != (used == 8) || (err == nil && (holders(block) > 0 || block.Bits() != 29 || !p.CIDR.Contains(block.Addr()))) {
 			t.Fatalf("step %d: took %s, %v from %v", step, block, err, model)
 		} else if err == nil {
@@ -63,8 +99,10 @@ func TestAgainstAModel(t *testing.T) {
 func TestFreedBlocksComeRoundLast(t *testing.T) {
 	var ledger Ledger
 	var order string
+	p := poolOf("10.0.0.0/22", 24)
+	ledger.Follow([]Pool{{Ranges: []Range{p}}})
 	for range 5 {
-		block, _ := ledger.Take(Pool{one("10.0.0.0/22")[0], 24}, "n")
+		block, _ := take(&ledger, p, "n")
 		ledger.Record("n", []netip.Prefix{block})
 		ledger.Release("n")
 		order += block.String()[5:6]
@@ -76,9 +114,9 @@ func TestFreedBlocksComeRoundLast(t *testing.T) {
 
 func TestHugePoolIsSkippedByArithmetic(t *testing.T) {
 	var ledger Ledger
-	p := Pool{one("fd00::/8")[0], 124}
+	p := poolOf("fd00::/8", 124)
 	ledger.Record(Services, one("fd00::/9"))
-	if block, err := ledger.Take(p, "n"); block.String() != "fd80::/124" || ledger.Used(p) != p.Capacity()/2 {
+	if block, err := take(&ledger, p, "n"); block.String() != "fd80::/124" || ledger.Used(p) != p.Capacity()/2 {
 		t.Fatal(block, err, ledger.Used(p))
 	}
 }
@@ -86,9 +124,9 @@ func TestHugePoolIsSkippedByArithmetic(t *testing.T) {
 func TestConcurrentTakesDiffer(t *testing.T) {
 	var ledger Ledger
 	var takers sync.WaitGroup
-	p := Pool{one("fd00::/32")[0], 64}
+	p := poolOf("fd00::/32", 64)
 	for i := range 200 {
-		takers.Go(func() { _, _ = ledger.Take(p, Owner(fmt.Sprint(i))) })
+		takers.Go(func() { _, _ = take(&ledger, p, Owner(fmt.Sprint(i))) })
 	}
 	if takers.Wait(); ledger.Used(p) != 200 {
 		t.Fatal(ledger.Used(p))

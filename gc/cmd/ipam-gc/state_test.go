@@ -1,0 +1,91 @@
+package main_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	. "github.com/ipamlocal/ipam-local/internal/testbed"
+)
+
+// podNetwork makes n the runtime's own, and returns the flags that lead to it and to a directory with stock host-local.
+func podNetwork(t *testing.T, n Network) (plugins string, flags []string) {
+	t.Helper()
+	configs, plugins := t.TempDir(), t.TempDir()
+	WriteFile(t, configs+"/10-net.conf", n.Config())
+	copyBinary(t, HostLocal, plugins+"/host-local")
+	return plugins, []string{"--cni-conf-dir", configs, "--cni-bin-dir", plugins, NewRuntime(t).Flag()}
+}
+
+func TestCountsStayFreshBetweenRuns(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/30","cooldown":"1h"`).WithTop(`"type":"ptp"`)
+	_, flags := podNetwork(t, n)
+	a := startAgent(t, n, append(flags, "--interval=1h")...)
+	supply := func(want string) string { return a.await("/node", `},"supply":"`+want+`"`) }
+	supply("available")
+
+	ns, _ := running(t, n, "secret-name")
+	Equal(t, "a pod's name", strings.Contains(supply("none"), "secret-name"), false)
+	a.await("/metrics", `state="free"} 0`)
+
+	// ADD would heal this, so the range is not full.
+	n.Del(t, "secret-name")
+	ns.Destroy()
+	supply("cooling")
+	Must(t, os.Remove(n.SideDir()+"/cooling"))
+	supply("available")
+	leak(t, n, "dead")
+	a.await("/node", `"used":1`, `},"supply":"available"`)
+}
+
+func TestAgentKeepsTheDefaultsFile(t *testing.T) {
+	const admins, agents = `{"sticky":"1h"}`, `{"cooldownPolicy":"bestEffort"}`
+	path, n := NodeDefaults(t, admins), NewNetwork(t, subnet).Using(HostLocal).WithTop(`"type":"bridge"`)
+	_, flags := podNetwork(t, n)
+	for _, step := range [][2]string{{"--mode=collect", admins}, {"--mode=replace", agents}, {"--mode=observe", admins}} {
+		a := startAgent(t, n, append(flags, step[0], "--plugin-defaults", agents)...)
+		a.await("/readyz", "ok\n")
+		a.stop()
+		Equal(t, step[0], read(t, path), step[1])
+	}
+	Equal(t, "files", strings.Count(listing(t, filepath.Dir(path)), "\n"), 1)
+}
+
+func TestAgentSwapsOnlyAfterATrial(t *testing.T) {
+	n := NewNetwork(t, subnet+`,"cooldown":"soon"`).Using(HostLocal).WithTop(`"type":"bridge"`)
+	plugins, flags := podNetwork(t, n)
+	before := listing(t, plugins)
+	a := startAgent(t, n, append(flags, "--mode=replace")...)
+	a.await("/node", `"name":"host-local"`, `"failure":"the new binary does not work`, "10-net.conf", "ipam.cooldown")
+	a.await("/readyz", "could not set the plugin up")
+	a.stop()
+	Equal(t, "the plugins", strings.Contains(listing(t, plugins), before) && !strings.Contains(listing(t, plugins), "stock"), true)
+}
+
+func TestLeavingKeepsOursWhereTheConfigNeedsIt(t *testing.T) {
+	for ipam, want := range map[string]string{subnet: `"name":"host-local"`, subnet + `,"exclude":["10.0.0.9"]`: `has exclude, which stock`} {
+		n := NewNetwork(t, ipam).Using(HostLocal).WithTop(`"type":"bridge"`)
+		_, flags := podNetwork(t, n)
+		a := startAgent(t, n, append(flags, "--mode=replace")...)
+		a.await("/node", `"name":"ipam-local"`)
+		a.stop()
+		a = startAgent(t, n, append(flags, "--mode=replace", "--leave")...)
+		a.await("/node", want)
+		a.stop()
+	}
+}
+
+func TestCooldownIsForeseenUnderStock(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/29"`).Using(HostLocal).WithTop(`"type":"bridge"`)
+	n.Add(t, "first", nil)
+	_, flags := podNetwork(t, n)
+	a := startAgent(t, n, flags...)
+	Equal(t, "a warning with no churn", strings.Contains(a.await("/node", `"used":1`), `"code":"cooldown"`), false)
+	for i := range 8 {
+		n.Add(t, fmt.Sprint("job", i), nil)
+		n.Del(t, fmt.Sprint("job", i))
+	}
+	a.await("/node", `"code":"cooldown"`, "its cooldown of 30s would refuse pods", "bestEffort")
+}
