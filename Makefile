@@ -75,6 +75,9 @@ lint: ## Run gofmt, go vet and golangci-lint on every module
 	@unformatted=$$(gofmt -l $$(ls -d */ | grep -v '^bin/\|^dist/')); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	[ -x "$(LINTER)" ] || GOBIN="$(TOOLS)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 	for module in $(MODULES); do (cd $$module && go vet -tags e2e,compat ./... && "$(LINTER)" run ./...) || exit 1; done
+	@# kubectl-ipam runs on other systems too, and so must what it shares with the nodes' programs.
+	shared=$$(go list -C controller -deps ./kubectl-ipam | grep "^$$(go list -m)/internal/"); \
+		for os in darwin windows; do GOOS=$$os go build $$shared || exit 1; done
 
 compat: ## Check the exported Go names against each release's, and upgrade from each under running pods
 	[ -x "$(APIDIFF)" ] || GOBIN="$(TOOLS)" go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5

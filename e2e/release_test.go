@@ -19,14 +19,15 @@ func (f *fleet) release() {
 	f.sh(clone + `mkdir .tools; ln -sfn "$TESTBED_ROOT"/.tools/{conda,kube,nfpm} $NODE/clone/.tools/
 		go build -C "$TESTBED_ROOT"/scripts/image -o $NODE/ ./registry; cd $NODE; COSIGN_PASSWORD= cosign generate-key-pair`)
 	f.daemon("registry", "$NODE/registry")
-	const inClone = "cd $NODE/clone; export MAKEFLAGS= SOURCE_DATE_EPOCH=1 COSIGN_PASSWORD=; "
+	// Each further system would take the compiler minutes. make lint checks that our code suits them.
+	const inClone = "cd $NODE/clone; export MAKEFLAGS= SOURCE_DATE_EPOCH=1 COSIGN_PASSWORD= PLATFORMS=linux/" + runtime.GOARCH + "; "
 	const reproducible = "; cd dist; sha256sum *.tar *.tar.gz *.tgz *.deb *.yaml"
 	first := f.sh(inClone + "make -s release PUSH=" + registry + " >&2" + reproducible)
 	Equal(f.t, "a second build", f.sh(inClone+"rm -r dist; make -s release KEY=$NODE/cosign.key PUSH="+registry+" >&2"+reproducible), first)
 	f.dist = f.dir + "/clone/dist"
 
 	files := f.sh("ls " + f.dist)
-	Contains(f.t, files, "darwin-arm64.tar.gz", "windows-amd64.tar.gz", "ipam.yaml", ".rpm")
+	Contains(f.t, files, "linux-arm64.tar.gz", "ipam.yaml", ".rpm")
 	for _, name := range []string{"ipam-agent", "ipam-controller", "ipam-local", "kubectl-ipam"} {
 		Contains(f.t, readFile(f.t, f.dist+"/"+name+"-"+f.version+".spdx.json"), "golang.org/x/sys")
 	}

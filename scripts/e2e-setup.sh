@@ -44,6 +44,7 @@ unpack() {
 unpack prometheus promtool 2>/dev/null || unpack prometheus prometheus
 ln -sf prometheus/usr/bin/promtool "$tools/promtool"
 unpack podman podman conmon golang-github-containers-common golang-github-containers-image libgpgme11 libsubid4 libassuan0 libgpg-error0 libdevmapper1.02.1 libglib2.0-0
+unpack cni containernetworking-plugins
 unpack rootless slirp4netns libslirp0 uidmap catatonit
 unpack kernel "$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')"
 for modules in "$tools"/kernel/lib/modules/*; do

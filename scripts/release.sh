@@ -40,7 +40,7 @@ spec:
   shortDescription: See and heal the pod addresses of every node
   platforms:
 END
-for platform in linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64; do
+for platform in ${PLATFORMS:-linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 windows/amd64}; do
 	os=${platform%/*} arch=${platform#*/}
 	archive=kubectl-ipam-$VERSION-$os-$arch.tar.gz
 	mkdir -p "$work/$platform"
@@ -67,7 +67,7 @@ for image in agent controller; do
 	describe "dir:$work/$image.files" "ipam-$image"
 done
 describe "file:dist/ipam-local-$VERSION-linux-amd64.tar.gz" ipam-local
-describe "file:dist/kubectl-ipam-$VERSION-linux-amd64.tar.gz" kubectl-ipam
+describe "file:$(printf '%s\n' dist/kubectl-ipam-*.tar.gz | head -1)" kubectl-ipam
 (cd dist && sha256sum -- * >"$work/sums" && mv "$work/sums" SHA256SUMS)
 
 # A registry on this machine is taken to have no TLS.
