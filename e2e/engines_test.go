@@ -85,16 +85,17 @@ func TestNomadHealsAfterACrash(t *testing.T) {
 func TestRootlessPodmanHeals(t *testing.T) {
 	h := newPodmanHost(t)
 	h.sh(`ipam-gc plugin enable; cp -rn "$TESTBED_ROOT"/.tools/rootless/usr /; chmod u+s /usr/bin/new{u,g}idmap
-		echo 'dev:x:4242:4242::/run/dev-home:/bin/sh' >>/etc/passwd; echo dev:200000:65536 | tee /etc/sub{u,g}id
-		mkdir -p /run/dev-home/.config/cni/net.d /run/dev-home/image/bin /run/user/4242 /run/own-dev/{net,shm,pts} /var/lib/cni
-		cp -a $NODE/image/bin /run/dev-home/image/; cp ` + confFile + ` /run/dev-home/.config/cni/net.d/; chown -R 4242:4242 /run/dev-home /run/user/4242
+		echo 'dev:x:4242:4242::/var/lib/dev:/bin/sh' >>/etc/passwd; echo dev:200000:65536 | tee /etc/sub{u,g}id
+		mkdir -p /var/lib/dev/.config/cni/net.d /var/lib/dev/image/bin /run/user/4242 /run/own-dev/{net,shm,pts} /var/lib/cni
+		cp -a $NODE/image/bin /var/lib/dev/image/; cp ` + confFile + ` /var/lib/dev/.config/cni/net.d/; chown -R 4242:4242 /var/lib/dev /run/user/4242
 		cp -a /dev/{null,zero,full,random,urandom,tty,ptmx,fd,stdin,stdout,stderr} /run/own-dev/; mknod -m 666 /run/own-dev/net/tun c 10 200
+		mkdir /run/own-proc; mount -t proc proc /run/own-proc # a user may mount /proc only where one is wholly visible
 		chmod 1777 /run/own-dev/shm; mount --rbind /run/own-dev /dev; rm /etc/containers/storage.conf`)
-	const podman = "cd /; setpriv --reuid 4242 --regid 4242 --clear-groups env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run/dev-home " +
+	const podman = "cd /; setpriv --reuid 4242 --regid 4242 --clear-groups env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/var/lib/dev " +
 		"XDG_RUNTIME_DIR=/run/user/4242 STORAGE_DRIVER=vfs podman "
-	const run = podman + "run --network podnet --cgroups disabled "
+	const run = podman + "run --network podnet "
 	start := func(name string) *pod {
-		h.sh(run + "-d --name " + name + " --rootfs /run/dev-home/image /bin/sleep 9999")
+		h.sh(run + "-d --name " + name + " --rootfs /var/lib/dev/image /bin/sleep 9999")
 		f := strings.Fields(h.sh(podman + "inspect " + name + " --format '{{.State.Pid}} {{.NetworkSettings.SandboxKey}} {{.NetworkSettings.Networks.podnet.IPAddress}}'"))
 		return &pod{pause: f[0], netns: f[1], addrs: f[2:]}
 	}
@@ -105,7 +106,7 @@ func TestRootlessPodmanHeals(t *testing.T) {
 		h.sh(podman + "unshare umount " + p.netns)
 	}
 	for range 7 {
-		got := h.sh(run + "--rm --rootfs /run/dev-home/image /bin/busybox ip -4 addr show eth0")
+		got := h.sh(run + "--rm --rootfs /var/lib/dev/image /bin/busybox ip -4 addr show eth0")
 		Contains(t, got, "inet 10.89.0.")
 		Equal(t, "a job has the live container's address", strings.Contains(got, live.addrs[0]+"/"), false)
 	}

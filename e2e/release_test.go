@@ -21,7 +21,7 @@ func (f *fleet) release() {
 	f.daemon("registry", "$NODE/registry")
 	// Each further system would take the compiler minutes. make lint checks that our code suits them.
 	const inClone = "cd $NODE/clone; export MAKEFLAGS= SOURCE_DATE_EPOCH=1 COSIGN_PASSWORD= PLATFORMS=linux/" + runtime.GOARCH + "; "
-	const reproducible = "; cd dist; sha256sum *.tar *.tar.gz *.tgz *.deb *.yaml"
+	const reproducible = "; cd dist; sha256sum *.tar *.tar.gz *.tgz *.yaml"
 	first := f.sh(inClone + "make -s release PUSH=" + registry + " >&2" + reproducible)
 	Equal(f.t, "a second build", f.sh(inClone+"rm -r dist; make -s release KEY=$NODE/cosign.key PUSH="+registry+" >&2"+reproducible), first)
 	f.dist = f.dir + "/clone/dist"

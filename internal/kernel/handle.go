@@ -8,7 +8,6 @@ import (
 	"sync"
 	"unsafe"
 
-	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 )
@@ -85,7 +84,16 @@ func (h handle) enter(do func() error) error {
 	}
 	defer home.Close()
 	if netns.Set(home) != nil {
-		return ns.WithNetNSPath(descriptorPath(int(h.fd)), func(ns.NetNS) error { return do() })
+		done := make(chan error)
+		go func() {
+			runtime.LockOSThread() // and never unlocked, so that Go ends the thread
+			if err := netns.Set(h.fd); err != nil {
+				done <- err
+			} else {
+				done <- do()
+			}
+		}()
+		return <-done
 	} else if err := netns.Set(h.fd); err != nil {
 		return err
 	}

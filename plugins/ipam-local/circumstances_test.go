@@ -151,6 +151,9 @@ func (s *scene) fill(t *testing.T) (granted int) {
 		c := s.Call(verb, fmt.Sprint("pod", pod), nil)
 		c.NetNS = s.netns
 		reply, err := ParseReply(s.run(c.Command()))
+		if err != nil && s.Binary == HostLocal { // with no /proc, it prints a result and then an error
+			return Reply{Code: 999}
+		}
 		Must(t, err)
 		return reply
 	}

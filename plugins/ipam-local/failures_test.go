@@ -115,6 +115,7 @@ func TestFullDisk(t *testing.T) {
 			n.Add(t, "a", nil)
 			n.Using(HostLocal).Add(t, "b", nil)
 			n.Write(t, "10.0.0.6", "")
+			Must(t, os.RemoveAll(filepath.Dir(n.SideDir()))) // or it would give way
 			exhaust(t, n.DataDir, disk.filler)
 			before := n.Files(t)
 			refused(t, n.Call(Add, "c", nil), 5, "no space left on device")

@@ -139,6 +139,7 @@ func TestRequestOnly(t *testing.T) {
 	Equal(t, "in turn", n.Add(t, "a", nil)+" "+n.Add(t, "b", nil), "10.0.0.2 10.0.0.4")
 	refused(t, n.Call(Add, "c", nil), 999, "no IP addresses available")
 	Equal(t, "inside the range", asking(n.Call(Add, "c", nil), "10.0.0.3").Must(t).Addrs, "10.0.0.3")
+	n.Del(t, "b")
 	for _, addr := range []string{"10.0.0.0", "10.0.0.1", "10.0.0.9", "10.0.0.249", "10.0.0.250", "10.0.0.255"} {
 		refused(t, asking(n.Call(Add, "d", nil), addr), 999, addr)
 	}

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"bufio"
 	"context"
+	"encoding/json"
 	"fmt"
 	"net/netip"
 	"os"
@@ -10,12 +12,12 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
-func (b *bench) history() {
-	n := b.network(testbed.Plugin, contents{subnet: "10.0.0.0/16", held: podCount})
+func (b *bench) fillLog(n testbed.Network) {
 	s, err := store.Open(n.DataDir, store.Network(n.Name), store.SystemClock())
 	testbed.Must(b, err)
 	// The pods go round one /24, so each address has hundreds of holdings.
@@ -33,6 +35,11 @@ func (b *bench) history() {
 			return nil
 		}))
 	}
+}
+
+func (b *bench) history() {
+	n := b.network(testbed.Plugin, contents{subnet: "10.0.0.0/16", held: podCount})
+	b.fillLog(n)
 	b.settle(n)
 	files, _ := filepath.Glob(n.SideDir() + "/history*")
 	var size int64
@@ -59,5 +66,38 @@ func (b *bench) history() {
 		}
 		r, peak := ratio(median(queries), median(cats)), b.peakMiB(command(), 0)
 		fmt.Printf("| %v | %.1f | %.1f | %.1f%s | %.0f%s |\n", query, ms(median(cats)), ms(median(queries)), r, b.target(r <= 10), peak, b.target(peak < 64))
+	}
+	b.longListings(n)
+}
+
+// longListings measures the commands that read more than fits in memory.
+func (b *bench) longListings(n testbed.Network) {
+	const networks, savedSize = 10, 1 << 30
+	other := n
+	for i := range networks - 1 {
+		other.Name = fmt.Sprint("other", i)
+		other.Add(b, "a", b.netns)
+		b.fillLog(other)
+	}
+	saved, err := os.Create(b.TempDir() + "/saved.log")
+	testbed.Must(b, err)
+	defer saved.Close()
+	lines := bufio.NewWriter(saved)
+	for i, size := 0, 0; size < savedSize; i++ {
+		e := eventlog.Event{Kind: []eventlog.Kind{eventlog.Granted, eventlog.Released}[i%2], By: eventlog.ByAdd}
+		e.Wall, e.Addr = time.Unix(1_700_000_000+int64(i), 0), netip.AddrFrom4([4]byte{10, 0, byte(i >> 9), byte(i >> 1)})
+		e.Owner = store.Owner{ID: store.ContainerID(fmt.Sprintf("%064d", i/2)), IfName: "eth0"}
+		line, err := json.Marshal(holdings.LineOf(holdings.Source{Node: "n1", Network: "net"}, e))
+		testbed.Must(b, err)
+		written, _ := fmt.Fprintf(lines, "%s\n", line) // Flush tells
+		size += written
+	}
+	testbed.Must(b, lines.Flush())
+
+	fmt.Println("\n| `history`, over ten full logs or 1 GiB of saved lines | s | Peak MiB (target 64) |\n|---|---|---|")
+	for _, query := range [][]string{nil, {"-o", "json"}, {"10.0.9.17", "--from", saved.Name()}} {
+		start := time.Now()
+		peak := b.peakMiB(n.Collector(append([]string{"history"}, query...)...), 0)
+		fmt.Printf("| %v | %.1f | %.0f%s |\n", query[:min(len(query), 2)], time.Since(start).Seconds(), peak, b.target(peak < 64))
 	}
 }

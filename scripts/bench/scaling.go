@@ -8,14 +8,18 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
-// scaling runs two cases at a tenth of their size and at all of it. A cost that is the
+// scaling runs each case at a tenth of their size and at all of it. A cost that is the
 // sum of two sizes grows tenfold, and one that is their product a hundredfold.
 func (b *bench) scaling() {
 	fmt.Println("| Case | A tenth, CPU ms | All, CPU ms | Ratio (linear is 10, and the target 15) |\n|---|---|---|---|")
 	for _, c := range []struct {
 		name    string
 		arrange func(divisor int) func() *exec.Cmd
-	}{{"A dry run, 5,000 networks and 50,000 cache entries", b.manyNetworks}, {"`status`, 1,024 range sets and 65,536 excludes", b.manySets}} {
+	}{
+		{"A dry run, 5,000 networks and 50,000 cache entries", b.manyNetworks},
+		{"`status`, 1,024 range sets and 65,536 excludes", b.manySets},
+		{"`check`, 5,000 configs and 5,000 routes", b.manyConfigs},
+	} {
 		measure := func(divisor int) float64 {
 			command := c.arrange(divisor)
 			return ms(b.medianCPU(3, func() []*exec.Cmd { return []*exec.Cmd{command()} }))
@@ -58,4 +62,21 @@ func (b *bench) manySets(divisor int) func() *exec.Cmd {
 	n := testbed.NewNetwork(b, `"ranges":[`+strings.Join(sets, ",")+`],"exclude":[`+strings.Join(excludes, ",")+`]`)
 	n.Add(b, "a", b.netns)
 	return func() *exec.Cmd { return n.Collector("status", "--no-runtime") }
+}
+
+// manyConfigs adds the routes to the benchmark's own netns.
+func (b *bench) manyConfigs(divisor int) func() *exec.Cmd {
+	dir, link := b.TempDir(), fmt.Sprint("lan", divisor)
+	routes := "link add " + link + " up type bridge\n"
+	for i := range 5000 / divisor {
+		testbed.WriteFile(b, fmt.Sprintf("%s/%d.conflist", dir, i), fmt.Sprintf(`{"cniVersion":"1.0.0","name":"n%d","plugins":[
+			{"type":"ptp","ipam":{"type":"host-local","subnet":"10.%d.%d.0/24"}}]}`, i, 100+i/256, i%256))
+		routes += fmt.Sprintf("route replace 172.%d.%d.0/24 dev %s\n", i/256, i%256, link)
+	}
+	add := exec.Command("ip", "-batch", "-")
+	add.Stdin = strings.NewReader(routes)
+	testbed.Must(b, add.Run())
+	return func() *exec.Cmd {
+		return exec.Command(testbed.Collector.Path(), "check", "--no-runtime", "--cni-conf-dir", dir, "--ignore", "no-plugin,no-collector")
+	}
 }

@@ -55,7 +55,7 @@ func TestHistoryFromASavedLog(t *testing.T) {
 	})), "\n")
 	quote := func(text string) string { quoted, _ := json.Marshal(text); return string(quoted) }
 	ask := func(log string) Outcome {
-		cmd := exec.Command(Collector.Path(), "history", addr, "--at", at, "--from", "-")
+		cmd := exec.Command(Collector.Path(), "history", addr, at, "--from", "-")
 		cmd.Stdin = strings.NewReader(log)
 		return Run(t, cmd)
 	}
@@ -84,7 +84,7 @@ func TestSinceReadsOnlyTheFilesThatItNeeds(t *testing.T) {
 		n.Add(t, fmt.Sprint("job", i), nil)
 		n.Del(t, fmt.Sprint("job", i))
 	}
-	since := moment()
+	since := strings.TrimPrefix(moment(), "--at=")
 	n.Add(t, "recent", nil)
 	opened := map[string]bool{}
 	out := Trace(t, n.Collector("history", "--since", since), n.SideDir(), func(s Step) Fault {
