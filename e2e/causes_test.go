@@ -93,6 +93,14 @@ func TestCheckNamesEachCauseAndItsRemedyWorks(t *testing.T) {
 			n.mend("not-loaded", "10-podnet.conf")
 			n.awaitPod("address 10.88.")
 		},
+		"IPv6 is off": func(n *node) {
+			n.sh("sysctl -w net.ipv6.conf.default.disable_ipv6=1") // of the node's own netns
+			n.write(confFile, conflist(bridge, Plugin, dualStack))
+			n.restartRuntime()
+			n.awaitPod("permission denied")
+			n.mend("no-ipv6", "podnet")
+			n.awaitPod("address 10.88.")
+		},
 		"leaks": func(n *node) {
 			n.write(confFile, conflist(bridge, HostLocal, `"subnet":"10.88.0.0/30"`))
 			n.restartRuntime()

@@ -9,7 +9,7 @@ PATH=$PATH:/usr/sbin:/sbin
 
 missing=
 for need in containerd:containerd runc:runc iptables:iptables ip:iproute2 nsenter:util-linux systemd-analyze:systemd \
-	man:man-db rpm:rpm git:git openssl:openssl \
+	sysctl:procps man:man-db rpm:rpm git:git openssl:openssl \
 	qemu-system-x86_64:qemu-system-x86 qemu-aarch64:qemu-user cpio:cpio depmod:kmod mkfs.ext4:e2fsprogs; do
 	command -v "${need%:*}" >/dev/null || missing="$missing ${need#*:}"
 done

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"regexp"
 	"slices"
 
@@ -101,6 +102,7 @@ func (r *Result) links() {
 		before := r.found
 		if r.masterExists(n); n.Routed {
 			r.subnetClash(n, clashes)
+			r.ipv6IsOn(n)
 		}
 		if r.found == before && !n.displaced {
 			r.bridgeAddress(n)
@@ -123,6 +125,28 @@ func (r *Result) masterExists(n *network) {
 		r.fail(n.problem(BridgeFull, "bridge", fmt.Sprintf("bridge %s has %d ports, and Linux allows no more",
 			n.Link.Name, mostPorts), "use ptp, or fewer pods; if some are orphans,").
 			then(r.reader.Step("--teardown-orphans")))
+	}
+}
+
+// ipv6IsOn reports a host that cannot take the IPv6 gateway of a network which it routes.
+func (r *Result) ipv6IsOn(n *network) {
+	if !slices.ContainsFunc(n.subnets(), func(p netip.Prefix) bool { return p.Addr().Is6() }) {
+		return
+	}
+	dev := n.Link.GatewayLink()
+	if r.facts.Host.links[dev] == nil { // a new interface starts with these
+		dev = "default"
+	}
+	setting := "net/ipv6/conf/" + dev + "/disable_ipv6"
+	value, _ := os.ReadFile("/proc/sys/" + setting)
+	_, v4Err := os.Stat("/proc/sys/net/ipv4")
+	_, v6Err := os.Stat("/proc/sys/net/ipv6")
+	message := fmt.Sprintf("network %s has an IPv6 range, and IPv6 is off on this node, so every ADD fails", n.Network)
+	if v4Err == nil && v6Err != nil {
+		r.fail(n.problem(NoIPv6, "ipam", message, "remove the range, or boot without ipv6.disable=1"))
+	} else if string(value) == "1\n" {
+		r.fail(n.problem(NoIPv6, "ipam", message, "remove the range, or take the setting out of /etc/sysctl.d and").
+			then(advice.Step{"sysctl", "-w", setting + "=0"}))
 	}
 }
 

@@ -38,6 +38,7 @@ const (
 	BridgeFull    Code = "bridge-full"
 	SubnetClash   Code = "subnet-clash"
 	NoLink        Code = "no-link"
+	NoIPv6        Code = "no-ipv6"
 	NoFile        Code = "no-file"
 	NotReady      Code = "network-not-ready"
 	NoPlugin      Code = "no-plugin"
@@ -60,8 +61,8 @@ const (
 func Codes() []Code {
 	return []Code{
 		Unreadable, NoConfig, Syntax, NotLoaded, Invalid, NoRange, NoEffect, UnknownKey, RangeEdge, StrayGateway,
-		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults, BridgeAddress, BridgeFull, SubnetClash, NoLink, NoFile,
-		NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, LockHeld, NoEvidence, CannotAsk, NoCollector,
+		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults, BridgeAddress, BridgeFull, SubnetClash, NoLink, NoIPv6,
+		NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, LockHeld, NoEvidence, CannotAsk, NoCollector,
 		Conflict, Leaked, Full, MaxPods, Cooldown,
 	}
 }
