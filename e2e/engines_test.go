@@ -80,7 +80,6 @@ func TestNomadHealsAfterACrash(t *testing.T) {
 	Contains(t, n.sh("ipam-gc status"), "cooldown 1s (wait)", "5 of them reclaimed by the plugin")
 }
 
-
 // A rootless engine runs the plugin in user, mount and network namespaces of its own.
 func TestRootlessPodmanHeals(t *testing.T) {
 	h := newPodmanHost(t)

@@ -69,7 +69,8 @@ func (o *Outcome) Settle(ctx context.Context, wish Wish, n *node.Node) (done []s
 	o.Plugin = n.Plugins.Inspect(ctx)
 	o.Drifted = o.Plugin.Drifted()
 	step := func(what string, do func() (bool, error)) {
-		if changed := false; err == nil {
+		if err == nil {
+			var changed bool
 			if changed, err = do(); changed {
 				done = append(done, what)
 			}

@@ -175,7 +175,7 @@ func (r *Result) bridgeAddress(n *network) {
 			r.fail(p)
 			continue
 		}
-		r.fail(p.then(append(steps, advice.Step{"ip", "addr", "replace", g.Prefix.String(), "dev", dev})...))
+		r.fail(p.then(append(steps, advice.Step{"ip", "addr", "replace", g.String(), "dev", dev})...))
 	}
 }
 

@@ -134,7 +134,7 @@ func (p Problem) withOwnBridge(n *network, present []netip.Prefix) Problem {
 	p.Remedy, p.Steps = p.Remedy+", and then restart its pods;", []advice.Step{replaceIn(n.file, old, `"`+own+`"`)}
 	for _, g := range n.gateways() {
 		if slices.Contains(present, g.Prefix) {
-			p.Steps = append(p.Steps, advice.Step{"ip", "addr", "del", g.Prefix.String(), "dev", n.Link.Name})
+			p.Steps = append(p.Steps, advice.Step{"ip", "addr", "del", g.String(), "dev", n.Link.Name})
 		}
 	}
 	return p

@@ -68,7 +68,7 @@ func (w *Watcher) Watch(dir, path string) {
 func (w *Watcher) count() {
 	for {
 		select {
-		case <-w.notify.Errors: // events were lost, so the count is low
+		case <-w.notify.Errors: //nolint:errcheck // events were lost, so the count is low
 		case e := <-w.notify.Events:
 			addr, err := netip.ParseAddr(filepath.Base(e.Name))
 			if err != nil || !e.Has(fsnotify.Remove) || w.Paused.Load() {
