@@ -32,7 +32,8 @@ const leaveFlag = "--leave"
 // leave has every agent undo its work, and names the nodes on which ipam-local stays or may stay.
 // It gives up on a node after patience, since one that is broken must not stop an uninstall.
 func (f hook) leave(ctx context.Context, patience time.Duration, out io.Writer) error {
-	sets, err := f.API.AppsV1().DaemonSets(f.Namespace).List(ctx, metav1.ListOptions{LabelSelector: ipamnode.AgentLabel})
+	sets, err := f.API.AppsV1().DaemonSets(f.Namespace).List(ctx,
+		metav1.ListOptions{LabelSelector: ipamnode.AgentLabel})
 	if err != nil || len(sets.Items) == 0 {
 		return err
 	}
@@ -84,7 +85,8 @@ func (f hook) askToLeave(ctx context.Context, set *appsv1.DaemonSet) error {
 	}
 	patch := fmt.Sprintf(`{"spec":{"updateStrategy":{"rollingUpdate":{"maxUnavailable":"100%%"}},`+
 		`"template":{"spec":{"containers":[{"name":%q,"args":%s}]}}}}`, ipamnode.AgentContainer, list)
-	_, err = f.API.AppsV1().DaemonSets(f.Namespace).Patch(ctx, set.Name, types.StrategicMergePatchType, []byte(patch), metav1.PatchOptions{})
+	_, err = f.API.AppsV1().DaemonSets(f.Namespace).Patch(ctx, set.Name, types.StrategicMergePatchType, []byte(patch),
+		metav1.PatchOptions{})
 	return err
 }
 
@@ -113,7 +115,8 @@ func (f hook) stopMonitor(ctx context.Context) error {
 // dropStrandedPods removes the pods of hooks that are over: that of helm test, and those of this
 // Job that were put on a node which has died. The Job would otherwise never be complete.
 func (f hook) dropStrandedPods(ctx context.Context, job string) error {
-	pods, err := f.API.CoreV1().Pods(f.Namespace).List(ctx, metav1.ListOptions{LabelSelector: "app.kubernetes.io/name=ipam-hook"})
+	pods, err := f.API.CoreV1().Pods(f.Namespace).List(ctx,
+		metav1.ListOptions{LabelSelector: "app.kubernetes.io/name=ipam-hook"})
 	if err != nil {
 		return err
 	}

@@ -59,9 +59,11 @@ func (c *config) parse(args []string) error {
 	flags := flag.NewFlagSet("", flag.ContinueOnError)
 	c.Add(flags)
 	flags.StringVar(&c.Namespace, "namespace", "kube-system", "the `NAMESPACE` of the agents")
-	onFull := flags.String("on-full", string(monitor.Report), "what to do about a node with no address left: `report|taint|evict`")
+	onFull := flags.String("on-full", string(monitor.Report),
+		"what to do about a node with no address left: `report|taint|evict`")
 	flags.StringVar(&c.TaintKey, "taint-key", monitor.DefaultTaintKey, "the `KEY` of the taint")
-	flags.IntVar(&c.EvictionsPerMinute, "evictions-per-minute", 60, "evict at most this `NUMBER` of pods a minute in the cluster")
+	flags.IntVar(&c.EvictionsPerMinute, "evictions-per-minute", 60,
+		"evict at most this `NUMBER` of pods a minute in the cluster")
 	flags.DurationVar(&c.timeout, "timeout", 4*time.Minute, "how long wait and uninstall wait for the nodes")
 	flags.StringVar(&c.job, "job", "", "the `NAME` of the Job that runs a command")
 	err := c.Parse(flags, args, usage, os.Stdout)

@@ -42,11 +42,15 @@ type document struct {
 }
 
 func (o *options) commands() []*cobra.Command {
-	status := &cobra.Command{Use: "status", Short: "Show how full each node's networks are, the fullest first", Args: cobra.NoArgs}
-	list := &cobra.Command{Use: "list [ADDRESS|ID|POD|VERDICT]", Short: "Show reservations, with their verdicts", Args: cobra.MaximumNArgs(1)}
-	history := &cobra.Command{Use: "history [ADDRESS|ID|POD]", Short: "Show who had each address, and on which node", Args: cobra.MaximumNArgs(1)}
+	status := &cobra.Command{Use: "status", Short: "Show how full each node's networks are, the fullest first",
+		Args: cobra.NoArgs}
+	list := &cobra.Command{Use: "list [ADDRESS|ID|POD|VERDICT]", Short: "Show reservations, with their verdicts",
+		Args: cobra.MaximumNArgs(1)}
+	history := &cobra.Command{Use: "history [ADDRESS|ID|POD]", Short: "Show who had each address, and on which node",
+		Args: cobra.MaximumNArgs(1)}
 	check := &cobra.Command{Use: "check", Short: "Check every node, and that no two share a range", Args: cobra.NoArgs}
-	collect := &cobra.Command{Use: "collect", Short: "Free leaked addresses now, whatever the agents' mode", Args: cobra.NoArgs}
+	collect := &cobra.Command{Use: "collect", Short: "Free leaked addresses now, whatever the agents' mode",
+		Args: cobra.NoArgs}
 
 	release := &cobra.Command{
 		Use: "release ADDRESS|ID|POD|VERDICT...", Short: "Free reservations by hand, on the nodes that --node names", Args: cobra.MinimumNArgs(1),
@@ -54,9 +58,11 @@ func (o *options) commands() []*cobra.Command {
 	mend := &cobra.Command{
 		Use: "mend CODE", Short: "Run the commands that check gives for a problem, on the nodes that --node names", Args: cobra.ExactArgs(1),
 	}
-	history.Flags().StringVar(&o.from, "from", "", "answer from a `FILE` with the agents' saved log, or - for standard input")
+	history.Flags().StringVar(&o.from, "from", "",
+		"answer from a `FILE` with the agents' saved log, or - for standard input")
 	check.Flags().BoolVar(&o.strict, "strict", false, "exit with 1 for a warning too")
-	check.Flags().StringSliceVar(&o.ignored, "ignore", nil, "leave out problems and warnings with this `CODE` (repeatable)")
+	check.Flags().StringSliceVar(&o.ignored, "ignore", nil,
+		"leave out problems and warnings with this `CODE` (repeatable)")
 	collect.Flags().Bool("no-runtime", false, "use the kernel's evidence alone")
 	release.Flags().Bool("force", false, "also free a reservation that is in use, or that cannot be judged")
 	release.Flags().Bool("teardown", false, "first remove the sandbox, if it has no process")
@@ -137,7 +143,8 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 		return errors.New("give --at or --since, not both")
 	case cmd.Flags().Changed("from"):
 		return o.historyFrom(cmd, strings.Join(args, ""))
-	case name == "release" && len(o.fleet.Nodes) == 0, name == "mend" && len(o.fleet.Nodes) == 0 && o.fleet.Selector == "":
+	case name == "release" && len(o.fleet.Nodes) == 0, name == "mend" && len(o.fleet.Nodes) == 0 &&
+		o.fleet.Selector == "":
 		return errors.New(name + " needs --node, so that a slip cannot reach every node")
 	}
 	doc, err := o.ask(cmd, nodeArgs(cmd, args))
@@ -172,7 +179,8 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 func (o *options) forThisCluster(text string) string {
 	var flags string
 	for _, flag := range [][2]string{
-		{"kubeconfig", o.files.ExplicitPath}, {"context", o.overrides.CurrentContext}, {"server", o.overrides.ClusterInfo.Server},
+		{"kubeconfig", o.files.ExplicitPath}, {"context", o.overrides.CurrentContext}, {"server",
+			o.overrides.ClusterInfo.Server},
 	} {
 		if flag[1] != "" {
 			flags += " --" + flag[0] + "=" + ident.ShellWord(flag[1])
@@ -188,7 +196,8 @@ var adviceStart = regexp.MustCompile(`: kubectl (ipam [a-z]+|delete|-n [a-z0-9-]
 
 func (o *options) connect() (err error) {
 	o.fleet.Namespace = o.overrides.Context.Namespace
-	if o.fleet.Config, err = clientcmd.NewNonInteractiveDeferredLoadingClientConfig(o.files, &o.overrides).ClientConfig(); err != nil {
+	if o.fleet.Config, err = clientcmd.NewNonInteractiveDeferredLoadingClientConfig(o.files,
+		&o.overrides).ClientConfig(); err != nil {
 		return fmt.Errorf("find the cluster (see --kubeconfig): %w", err)
 	}
 	o.fleet.Config.QPS, o.fleet.Config.Burst = 50, 100

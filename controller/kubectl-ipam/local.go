@@ -29,8 +29,10 @@ func (o *options) historyFrom(cmd *cobra.Command, argument string) error {
 		return err
 	}
 	networks, _ := cmd.Flags().GetStringSlice("network") // every command has it
-	listing := &holdings.Listing{JSON: o.output == "json", WithNodes: true, Style: table.StyleOf(o.stdout), Zone: time.Local}
-	err = holdings.Saved{Query: query, File: o.from, Nodes: o.fleet.Nodes, Networks: networks}.Answer(cmd.Context(), listing)
+	listing := &holdings.Listing{JSON: o.output == "json", WithNodes: true, Style: table.StyleOf(o.stdout),
+		Zone: time.Local}
+	err = holdings.Saved{Query: query, File: o.from, Nodes: o.fleet.Nodes,
+		Networks: networks}.Answer(cmd.Context(), listing)
 	if err == nil {
 		err = listing.Write(o.stdout)
 	}

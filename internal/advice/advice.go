@@ -97,7 +97,8 @@ func (r Reader) word(network store.Network, f *engine.Finding) string {
 		r.Flags = slices.DeleteFunc(slices.Clone(r.Flags), func(flag string) bool {
 			return strings.Contains(flag, "-runtime") && !strings.Contains(flag, "-dir=")
 		})
-		return "if this host's containers are all visible from here, run: " + r.Command("--network", name, "--no-runtime")
+		return "if this host's containers are all visible from here, run: " + r.Command("--network", name,
+			"--no-runtime")
 	case engine.TearDownByHand:
 		return "--teardown-orphans cannot reach " + addr + " through libcni's cache, so run: " +
 			r.Command("release --teardown", addr)

@@ -51,7 +51,8 @@ func (p *pass) judgeSandboxes() {
 		for j, file := range n.Findings {
 			// The usual address is on one interface and reported by one sandbox, its owner.
 			holders, reporters := p.holders[file.Addr], p.reporters[file.Addr]
-			usual := len(holders) <= 1 && (len(reporters) == 0 || (len(reporters) == 1 && reporters[0].ID == file.Owner.ID))
+			usual := len(holders) <= 1 &&
+				(len(reporters) == 0 || (len(reporters) == 1 && reporters[0].ID == file.Owner.ID))
 			if inConflict[file.Addr] || (usual && (len(holders) == 0 || !holders[0].ns.Host)) {
 				continue
 			}
@@ -106,7 +107,8 @@ func (p *pass) judgeClaims(network int, claims []claim) {
 		}
 		r := p.rule(&f)
 		// ptp and macvlan free the address before they remove the interface.
-		deleted := r.verdict == Missing && c.source != ownRecord && n.Store.ReleasedWithin(recentRelease, c.addr, c.owner.ID)
+		deleted := r.verdict == Missing && c.source != ownRecord &&
+			n.Store.ReleasedWithin(recentRelease, c.addr, c.owner.ID)
 		if r.verdict != "" && !deleted {
 			p.addFinding(network, c, r)
 		}
@@ -126,7 +128,8 @@ func (p *pass) claimsByNetwork() [][]claim {
 		for addr, records := range n.unbound {
 			for _, record := range records {
 				if isUnreserved(i, record.Owner, addr) {
-					claims[i] = append(claims[i], claim{addr, record.Owner, record.Pod, ownRecord, p.recordedNetNS(record)})
+					claims[i] = append(claims[i],
+						claim{addr, record.Owner, record.Pod, ownRecord, p.recordedNetNS(record)})
 				}
 			}
 		}
@@ -141,7 +144,8 @@ func (p *pass) claimsByNetwork() [][]claim {
 				// A plugin may keep its files where its config does not say, as Antrea does.
 				hasFile := func(network int) bool { return !isUnreserved(network, entry.Owner, addr) }
 				if !slices.ContainsFunc(named[entry.Network], hasFile) {
-					claims[i] = append(claims[i], claim{addr, entry.Owner, entry.Pod, source, p.cachedNetNS(entry.Owner.ID, false)})
+					claims[i] = append(claims[i],
+						claim{addr, entry.Owner, entry.Pod, source, p.cachedNetNS(entry.Owner.ID, false)})
 				}
 			}
 		}
@@ -181,10 +185,12 @@ func (p *pass) reportedClaims() [][]claim {
 	for addr, sandboxes := range p.reporters {
 		s := sandboxes[0]
 		// If the cache names the network that gave the address, no other may claim it.
-		givenBy := slices.DeleteFunc(slices.Clone(p.cache[s.ID]), func(e *CacheEntry) bool { return !slices.Contains(e.Addrs, addr) })
+		givenBy := slices.DeleteFunc(slices.Clone(p.cache[s.ID]),
+			func(e *CacheEntry) bool { return !slices.Contains(e.Addrs, addr) })
 		for i := 0; i < len(claims) && !explained[addr]; i++ {
 			n := &p.report.Networks[i]
-			gave := len(givenBy) == 0 || slices.ContainsFunc(givenBy, func(e *CacheEntry) bool { return e.Network == n.name })
+			gave := len(givenBy) == 0 ||
+				slices.ContainsFunc(givenBy, func(e *CacheEntry) bool { return e.Network == n.name })
 			if !gave || (!n.Exists && !n.Configured) || n.Pool == nil || !n.Pool.Contains(addr) {
 				continue
 			}

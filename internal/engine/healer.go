@@ -105,7 +105,8 @@ func (h Healer) GiveIDs(ctx context.Context) error {
 		}
 		// The process that led to it may have ended, while another keeps the netns.
 		if _, given := h.Collector.Kernel.Describe(ns); !given && (err == nil || errors.Is(err, kernel.ErrCannotAsk)) {
-			if seen := h.Collector.Kernel.Locate(store.NetNS{Path: ns.Path}); seen.ID == ns.ID || isProcessPath(ns.Path) {
+			if seen := h.Collector.Kernel.Locate(store.NetNS{Path: ns.Path}); seen.ID == ns.ID ||
+				isProcessPath(ns.Path) {
 				return errors.New("could not give an ID to " + ns.Where)
 			}
 		}
@@ -134,7 +135,8 @@ func (h Healer) Examine(
 	n := &report.Networks[0]
 	isOthers := func(r store.Reservation) bool { return !r.Owner.Covers(owner) }
 	c.restore(ctx, report, n, eventlog.ByAdd)
-	c.release(ctx, report, n, eventlog.ByReclaim, func(f *Finding) bool { return isLeaked(f) && isOthers(f.Reservation) })
+	c.release(ctx, report, n, eventlog.ByReclaim,
+		func(f *Finding) bool { return isLeaked(f) && isOthers(f.Reservation) })
 	c.forget(ctx, report, n)
 	return &Examination{slices.DeleteFunc(report.Leaked(), isOthers), n.Unreserved, report}, report.Err()
 }
@@ -144,7 +146,8 @@ func (h Healer) Examine(
 // record's sandbox to be gone.
 func (e *Examination) Objection(addr netip.Addr, holders []kernel.Holder, records []*store.Record) string {
 	n, o := &e.report.Networks[0], e.report.seen
-	i, inUse := slices.BinarySearchFunc(e.Unreserved, addr, func(u Unreserved, a netip.Addr) int { return u.Addr.Compare(a) })
+	i, inUse := slices.BinarySearchFunc(e.Unreserved, addr,
+		func(u Unreserved, a netip.Addr) int { return u.Addr.Compare(a) })
 	if inUse {
 		return e.Unreserved[i].Reason
 	}

@@ -241,7 +241,8 @@ func (o *observations) find(id kernel.NamespaceID, where string) *kernel.Namespa
 	for _, ns := range o.byInode[id.Inode] {
 		// With no cookie, a reused inode looks the same. Runtimes pin each
 		// netns under a new name, so only another name tells the two apart.
-		byName := len(ns.Pins) == 0 || ns.Path == where || path.Base(where) == "net" || slices.ContainsFunc(ns.Pins, sameName)
+		byName := len(ns.Pins) == 0 || ns.Path == where || path.Base(where) == "net" ||
+			slices.ContainsFunc(ns.Pins, sameName)
 		if mayBeOne(id, ns.ID) && (byName || (id.Cookie != 0 && ns.ID.Cookie != 0)) {
 			return ns
 		}

@@ -78,7 +78,8 @@ func isSandbox(ns *kernel.Namespace) bool {
 }
 
 func isOnAParent(ns *kernel.Namespace) bool {
-	return !ns.Host && slices.ContainsFunc(ns.Interfaces, func(i kernel.Interface) bool { return i.Link.Kind == link.Parent })
+	return !ns.Host && slices.ContainsFunc(ns.Interfaces,
+		func(i kernel.Interface) bool { return i.Link.Kind == link.Parent })
 }
 
 // findUnlistable returns a netns whose addresses could not all be listed, and that

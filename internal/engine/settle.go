@@ -37,7 +37,10 @@ func (c *Collector) settledSurvey(ctx context.Context, s scope, wanted func(*Fin
 	after := c.survey(ctx, s)
 	for i, n := range after.Networks {
 		for j, f := range n.Findings {
-			same := func(old Finding) bool { return old.Verdict == Missing && old.Addr == f.Addr && old.Owner == f.Owner }
+			same := func(old Finding) bool {
+				return old.Verdict == Missing && old.Addr == f.Addr &&
+					old.Owner == f.Owner
+			}
 			if f.Verdict == Missing && !slices.ContainsFunc(before.Networks[i].Findings, same) {
 				n.Findings[j].Action = Changed
 			}

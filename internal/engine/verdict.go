@@ -75,7 +75,8 @@ func judge(f *facts, by authority) ruling {
 	case f.Junk != nil:
 		return r
 	case f.age < f.grace && f.era != earlierBoot:
-		return ruling{verdict: Young, reason: "newer than --grace " + f.grace.String(), needs: min(r.needs, kernel.Pins)}
+		return ruling{verdict: Young, reason: "newer than --grace " + f.grace.String(),
+			needs: min(r.needs, kernel.Pins)}
 	case gap != nil:
 		return ruling{Unverified, "evidence is missing: " + gap.Error(), NoAdvice, incomplete, r.needs, gap}
 	case f.age < f.settle && r.ground != provablyDead && (r.verdict == Leaked || by >= byAdmin):
@@ -196,7 +197,8 @@ func depthForAbsence(f *facts, by authority, r ruling) kernel.Depth {
 		return 0
 	case f.netns.state == netnsUndecided, f.netns.state == netnsElsewhere && f.place == onTheNode:
 		return f.netns.depthToSettle(f.sight)
-	case !mayBeFreed && (by == byProof || f.netns.state == netnsDummy || (f.Record == nil && f.ownerKind == placeholder)):
+	case !mayBeFreed && (by == byProof || f.netns.state == netnsDummy ||
+		(f.Record == nil && f.ownerKind == placeholder)):
 		return 0
 	case !mayBeFreed:
 		return max(kernel.Pins, depthToAdopt(f)) // a sandbox with no veth may have the address
@@ -262,7 +264,8 @@ func missingEvidence(f *facts, by authority, r ruling) error {
 	case f.netns.state == netnsElsewhere && f.listing == notAsked && !by.inPlugin():
 		return errors.New("some reservations were made in another network namespace; run ipam-gc in that one")
 	case f.unlistable != nil && f.netns.isUnknown() && restsOnAbsence:
-		return fmt.Errorf("the addresses in %s could not be listed, and it may be this sandbox's netns", f.unlistable.Where)
+		return fmt.Errorf("the addresses in %s could not be listed, and it may be this sandbox's netns",
+			f.unlistable.Where)
 	}
 	return nil
 }

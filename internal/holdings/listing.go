@@ -147,7 +147,8 @@ func (l *Listing) AddNearest(s Source, found Found) {
 func (l *Listing) AddRefusal(s Source, e eventlog.Event) {
 	at := e.Wall.In(l.Zone)
 	add(l, &l.refusals, at, netip.Addr{}, refusalJSON{s, at, e.Owner.ID, podOf(e.Pod), e.Why}, []string{
-		s.Node, string(s.Network), cmp.Or(ident.FullName(e.Pod), "-"), l.Style.Owner(e.Owner.ID), at.Format(TimeLayout), e.Why,
+		s.Node, string(s.Network), cmp.Or(ident.FullName(e.Pod),
+			"-"), l.Style.Owner(e.Owner.ID), at.Format(TimeLayout), e.Why,
 	})
 }
 

@@ -56,7 +56,8 @@ type Query struct {
 
 // WantsRefusal reports whether e is a refused ADD that answers the query.
 func (q Query) WantsRefusal(e eventlog.Event) bool {
-	return e.Kind == eventlog.Refused && q.At.IsZero() && !e.Wall.Before(q.Since) && q.Matches(e.Addr, e.Owner.ID, e.Pod)
+	return e.Kind == eventlog.Refused && q.At.IsZero() && !e.Wall.Before(q.Since) &&
+		q.Matches(e.Addr, e.Owner.ID, e.Pod)
 }
 
 // Found sums up the holdings that were offered to a query.

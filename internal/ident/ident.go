@@ -89,7 +89,8 @@ func IsNerdctl(id ContainerID) bool {
 // IsNomad reports whether id is a UUID, as a Nomad allocation's is.
 func IsNomad(id ContainerID) bool {
 	digits := strings.ReplaceAll(string(id), "-", "")
-	return len(id) == 36 && len(digits) == 32 && isHex(digits) && id[8] == '-' && id[13] == '-' && id[18] == '-' && id[23] == '-'
+	return len(id) == 36 && len(digits) == 32 && isHex(digits) && id[8] == '-' && id[13] == '-' && id[18] == '-' &&
+		id[23] == '-'
 }
 
 // FromRuntime reports whether id looks like one that a runtime made. Any other

@@ -69,7 +69,8 @@ func (s Set) UsableSpans() iter.Seq[Span] {
 				if !span.Contains(r.Gateway) {
 					return yield(span)
 				}
-				return !slices.ContainsFunc(Spans{span}.Without(r.Gateway), func(part Span) bool { return !yield(part) })
+				return !slices.ContainsFunc(Spans{span}.Without(r.Gateway),
+					func(part Span) bool { return !yield(part) })
 			}
 			next := r.First
 			for _, gap := range s.Exclude[s.Exclude.search(r.First):] {

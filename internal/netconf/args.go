@@ -66,7 +66,8 @@ func NeverRetries(id ident.ContainerID, cniArgs string) bool {
 		return false
 	}
 	args := ";" + cniArgs
-	return pod.Name != "" || strings.Contains(args, ";NERDCTL_") || strings.Contains(args, ";NOMAD_") || ident.IsNerdctl(id) || ident.IsNomad(id)
+	return pod.Name != "" || strings.Contains(args, ";NERDCTL_") || strings.Contains(args, ";NOMAD_") ||
+		ident.IsNerdctl(id) || ident.IsNomad(id)
 }
 
 // SetPodArg notes one CNI argument in pod, if it is about the pod.

@@ -43,7 +43,8 @@ func unparsable(key, what, form string) *Error {
 }
 
 // errNoRanges lets check tell that a config has no range from other faults.
-var errNoRanges = refuse("ipam", "no IP ranges specified", "set ipam.subnet or ipam.ranges, or have the runtime pass ipRanges")
+var errNoRanges = refuse("ipam", "no IP ranges specified",
+	"set ipam.subnet or ipam.ranges, or have the runtime pass ipRanges")
 
 // NoRanges is ADD's answer to a config that has none.
 func NoRanges() *Error { return errNoRanges }

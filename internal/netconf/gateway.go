@@ -22,8 +22,10 @@ func checkNoGateway(plugin object, sets []iprange.Set) error {
 			isUsable := func(s iprange.Set) bool { return s.Usable(own) }
 			switch main := plugin.text("type"); {
 			case main == "ptp":
-				return refuse("ipam", fmt.Sprintf(`ptp needs a gateway, and %s has "gateway": "none"`, r.Subnet), "remove that key")
-			case main == "bridge" && (plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway")) && slices.ContainsFunc(sets, isUsable):
+				return refuse("ipam", fmt.Sprintf(`ptp needs a gateway, and %s has "gateway": "none"`, r.Subnet),
+					"remove that key")
+			case main == "bridge" && (plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway")) &&
+				slices.ContainsFunc(sets, isUsable):
 				return refuse("ipam",
 					fmt.Sprintf(`bridge takes %s as its own address, and with "gateway": "none" a pod would get it too`, own),
 					"remove that key, or isGateway and isDefaultGateway")

@@ -112,7 +112,8 @@ func asList(key string, raw rawJSON, limit int) ([]rawJSON, error) {
 
 func asString(key string, raw rawJSON) (string, error) {
 	// Most strings have no escapes, and the decoder costs a microsecond a call.
-	if n := len(raw); n >= 2 && raw[0] == '"' && !strings.ContainsFunc(string(raw[1:n-1]), func(r rune) bool { return r == '\\' || r > '~' }) {
+	if n := len(raw); n >= 2 && raw[0] == '"' &&
+		!strings.ContainsFunc(string(raw[1:n-1]), func(r rune) bool { return r == '\\' || r > '~' }) {
 		return string(raw[1 : n-1]), nil
 	}
 	return decode[string](key, raw, "want a string")

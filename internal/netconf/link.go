@@ -28,7 +28,8 @@ func linkOf(plugin object) link.Link {
 	case main == "ptp" || main == "calico":
 		return link.Link{Kind: link.Routed}
 	case main == "bridge":
-		return link.Link{Kind: link.Bridge, Name: cmp.Or(clip(plugin.text("bridge")), defaultBridge), VLAN: number("vlan")}
+		return link.Link{Kind: link.Bridge, Name: cmp.Or(clip(plugin.text("bridge")), defaultBridge),
+			VLAN: number("vlan")}
 	case (main == "macvlan" || main == "ipvlan" || main == "vlan") && !plugin.isTrue("linkInContainer"):
 		return link.Link{Kind: link.Parent, Name: clip(plugin.text("master")), VLAN: number("vlanId")}
 	}

@@ -18,13 +18,15 @@ func (u Usage) Mistakes() (found []Fault) {
 	}
 	for _, key := range []string{"rangeStart", "rangeEnd", "gateway"} {
 		if ipam.get(key) != nil && ipam.get("subnet") == nil && passesIPAMOn(u.Main) {
-			found = append(found, Fault{"ipam." + key, "it is ignored, as there is no subnet beside it", "move it into the range that it is for"})
+			found = append(found, Fault{"ipam." + key, "it is ignored, as there is no subnet beside it",
+				"move it into the range that it is for"})
 		}
 	}
 	routes, _ := asList("", ipam.get("routes"), MaxRoutes)
 	for i, raw := range routes {
 		if route, _ := asObject("", raw); route != nil && route.get("dst") == nil {
-			found = append(found, Fault{"ipam.routes[" + strconv.Itoa(i) + "]", "it has no dst, so the main plugin cannot read the result", `write it as {"dst": "0.0.0.0/0"}`})
+			found = append(found, Fault{"ipam.routes[" + strconv.Itoa(i) + "]",
+				"it has no dst, so the main plugin cannot read the result", `write it as {"dst": "0.0.0.0/0"}`})
 		}
 	}
 	return append(found, u.mistakesInExclude(ipam)...)
@@ -61,7 +63,8 @@ func (u Usage) IPAMType() string {
 // MisnamedIPAM returns a key other than ipam that has a host-local or ipam-local object, or "".
 func (u Usage) MisnamedIPAM() string {
 	for _, key := range slices.Sorted(maps.Keys(u.plugin)) {
-		if value, _ := asObject(key, u.plugin[key]); value.text("type") == "host-local" || value.text("type") == "ipam-local" {
+		if value, _ := asObject(key, u.plugin[key]); value.text("type") == "host-local" ||
+			value.text("type") == "ipam-local" {
 			return key
 		}
 	}

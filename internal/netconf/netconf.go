@@ -167,7 +167,8 @@ func Parse(data []byte, defaults Defaults) (*Config, error) {
 	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig, c.CNIVersion); err != nil {
 		return nil, err
 	}
-	errs := slices.Concat(c.readOurKeys(doc.ipam, defaults), c.readResultKeys(doc.ipam), strayRequestOnly(doc.ipam, c.Sets))
+	errs := slices.Concat(c.readOurKeys(doc.ipam, defaults), c.readResultKeys(doc.ipam),
+		strayRequestOnly(doc.ipam, c.Sets))
 	if err := cmp.Or(firstError(errs), checkNoGateway(doc.top, c.Sets)); err != nil {
 		return nil, err
 	}

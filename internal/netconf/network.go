@@ -46,7 +46,8 @@ type Usage struct {
 
 // passesIPAMOn reports whether a main plugin is known to leave ipam.dataDir as it is.
 func passesIPAMOn(main string) bool {
-	return slices.Contains([]string{"bridge", "ptp", "macvlan", "ipvlan", "vlan", "host-device", "tap", "dummy", "flannel", "calico", "sriov"}, main)
+	return slices.Contains([]string{"bridge", "ptp", "macvlan", "ipvlan", "vlan", "host-device", "tap", "dummy",
+		"flannel", "calico", "sriov"}, main)
 }
 
 // Uses finds the users of host-local's files in a .conf or a .conflist, those nested
@@ -87,8 +88,10 @@ func usesInNetwork(top object, outer Usage, depth int) ([]Usage, error) {
 	if err != nil {
 		return nil, err
 	}
-	outer.Network, outer.CNIVersion = cmp.Or(ident.Network(name), outer.Network), cmp.Or(top.text("cniVersion"), outer.CNIVersion)
-	uses, err := usesInList(top, "plugins", outer, func(plugin object, inner Usage) ([]Usage, error) { return usesInPlugin(plugin, inner, depth) })
+	outer.Network, outer.CNIVersion = cmp.Or(ident.Network(name), outer.Network), cmp.Or(top.text("cniVersion"),
+		outer.CNIVersion)
+	uses, err := usesInList(top, "plugins", outer,
+		func(plugin object, inner Usage) ([]Usage, error) { return usesInPlugin(plugin, inner, depth) })
 	if err != nil {
 		return nil, err
 	}
@@ -96,7 +99,9 @@ func usesInNetwork(top object, outer Usage, depth int) ([]Usage, error) {
 	return append(uses, own...), err
 }
 
-func usesInList(parent object, key string, outer Usage, find func(object, Usage) ([]Usage, error)) (uses []Usage, err error) {
+func usesInList(
+	parent object, key string, outer Usage, find func(object, Usage) ([]Usage, error),
+) (uses []Usage, err error) {
 	list, err := asList(outer.Key+key, parent.get(key), maxPlugins)
 	if err != nil {
 		return nil, err
@@ -120,7 +125,8 @@ func usesInList(parent object, key string, outer Usage, find func(object, Usage)
 func usesInPlugin(plugin object, use Usage, depth int) (uses []Usage, err error) {
 	if depth < maxNesting {
 		// Each of Multus's delegates is a network of its own.
-		uses, err = usesInList(plugin, "delegates", use, func(network object, inner Usage) ([]Usage, error) { return usesInNetwork(network, inner, depth+1) })
+		uses, err = usesInList(plugin, "delegates", use,
+			func(network object, inner Usage) ([]Usage, error) { return usesInNetwork(network, inner, depth+1) })
 		if err != nil {
 			return nil, err
 		}
@@ -158,7 +164,8 @@ func usesInPlugin(plugin object, use Usage, depth int) (uses []Usage, err error)
 
 // FlannelFiles returns where a flannel plugin reads its subnet and saves each ADD's config.
 func (u Usage) FlannelFiles() (subnetFile, savedDir string) {
-	return cmp.Or(u.plugin.text("subnetFile"), platform.FlannelSubnetFile), cmp.Or(u.plugin.text("dataDir"), platform.FlannelSavedDir)
+	return cmp.Or(u.plugin.text("subnetFile"), platform.FlannelSubnetFile),
+		cmp.Or(u.plugin.text("dataDir"), platform.FlannelSavedDir)
 }
 
 // MultusCacheDir returns where a Multus config keeps its delegates' cache, if it says.
@@ -257,7 +264,10 @@ func (u Usage) AsCalled(dataDir string, podCIDRs []netip.Prefix) []byte {
 		fields = object{}
 	}
 	maps.DeleteFunc(fields, func(key string, _ rawJSON) bool { return strings.EqualFold(key, "dataDir") })
-	maps.DeleteFunc(call, func(key string, _ rawJSON) bool { return containsFold([]string{"ipam", "name", "cniVersion"}, key) })
+	maps.DeleteFunc(call, func(key string,
+		_ rawJSON) bool {
+		return containsFold([]string{"ipam", "name", "cniVersion"}, key)
+	})
 	text := func(s string) rawJSON { quoted, _ := json.Marshal(s); return quoted }
 	fields["dataDir"], fields["type"] = text(dataDir), text("host-local")
 	call["name"], call["cniVersion"], call["ipam"] = text(string(u.Network)), text(u.CNIVersion), fields.encode()

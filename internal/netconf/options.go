@@ -48,7 +48,8 @@ func strayRequestOnly(ipam object, sets []iprange.Set) (errs []error) {
 		key := itemKey("requestOnly", i)
 		span, err := addressSpan(key, item)
 		if around, _ := subnets.Find(span.First); err == nil && !around.Contains(span.Last) {
-			errs = append(errs, invalid(key, item, "want an address or a CIDR that lies in one of the network's subnets"))
+			errs = append(errs, invalid(key, item,
+				"want an address or a CIDR that lies in one of the network's subnets"))
 		}
 	}
 	return errs
@@ -90,7 +91,8 @@ func duration(key string, raw rawJSON, fallback time.Duration) (time.Duration, e
 	if s, err := strconv.ParseFloat(text, 64); err == nil && s >= 0 && s < math.MaxInt64/float64(time.Second) {
 		return time.Duration(s * float64(time.Second)), nil
 	}
-	return fallback, invalid("ipam."+key, raw, `want a duration such as "30s", "5m" or "24h", or a number of seconds, and not below zero`)
+	return fallback, invalid("ipam."+key, raw,
+		`want a duration such as "30s", "5m" or "24h", or a number of seconds, and not below zero`)
 }
 
 // historySize reads a size in the forms that Kubernetes and people use. With an error
@@ -101,13 +103,15 @@ func historySize(raw rawJSON) (int64, error) {
 	}
 	text := textOrNumber(raw)
 	number := strings.TrimRight(text, "KMGkiB ")
-	units := map[string]float64{"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "Ki": 1 << 10, "Mi": 1 << 20, "Gi": 1 << 30}
+	units := map[string]float64{"": 1, "k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "Ki": 1 << 10, "Mi": 1 << 20,
+		"Gi": 1 << 30}
 	unit, known := units[strings.TrimSuffix(strings.TrimSpace(text[len(number):]), "B")]
 	n, err := strconv.ParseFloat(number, 64)
 	if size := n * unit; known && err == nil && (size == 0 || (size >= eventlog.MinSize && size <= MaxHistory)) {
 		return int64(size), nil
 	}
-	return eventlog.DefaultSize, invalid("ipam.history", raw, `want a size from "64KiB" to "4GiB", such as "16MiB", "16MB" or a number of bytes, or 0 for none`)
+	return eventlog.DefaultSize, invalid("ipam.history", raw,
+		`want a size from "64KiB" to "4GiB", such as "16MiB", "16MB" or a number of bytes, or 0 for none`)
 }
 
 func boolean(key string, raw rawJSON, fallback bool) (bool, error) {
@@ -155,7 +159,8 @@ func addressSpan(key string, item rawJSON) (iprange.Span, error) {
 	case p != p.Masked():
 		// Either reading could be meant, and the narrow one would hand
 		// out addresses that the admin wanted kept.
-		return iprange.Span{}, invalid(key, item, fmt.Sprintf("host bits are set; write %s or %s", p.Masked(), p.Addr()))
+		return iprange.Span{}, invalid(key, item,
+			fmt.Sprintf("host bits are set; write %s or %s", p.Masked(), p.Addr()))
 	}
 	return iprange.SpanOf(p), nil
 }

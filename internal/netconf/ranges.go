@@ -65,7 +65,8 @@ func readSets(key string, raw rawJSON, budget *int) ([][]writtenRange, error) {
 		if err := checkLength(setKey, rawSet, MaxRanges); err != nil {
 			return nil, err
 		}
-		items, err := decode[[]rawJSON](setKey, rawSet, `want a list of ranges, as in "ranges": [[{"subnet": "10.0.0.0/24"}]]`)
+		items, err := decode[[]rawJSON](setKey, rawSet,
+			`want a list of ranges, as in "ranges": [[{"subnet": "10.0.0.0/24"}]]`)
 		if err != nil {
 			return nil, err
 		}
@@ -138,11 +139,14 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 	tiny := w.subnet.Bits() > base.BitLen()-2
 	switch {
 	case !w.subnet.IsValid():
-		return r, refuse(w.key+".subnet", "IP <nil> not v4 nor v6", w.key+`.subnet is missing; add one, such as "10.0.0.0/24"`)
+		return r, refuse(w.key+".subnet", "IP <nil> not v4 nor v6",
+			w.key+`.subnet is missing; add one, such as "10.0.0.0/24"`)
 	case tiny && !w.noGateway:
-		return fail("subnet", `a subnet of four addresses or more, or add "gateway": "none"`, fmt.Sprintf("Network %s too small to allocate from", w.subnet))
+		return fail("subnet", `a subnet of four addresses or more, or add "gateway": "none"`,
+			fmt.Sprintf("Network %s too small to allocate from", w.subnet))
 	case base.Is4In6():
-		return fail("subnet", "an IPv4 subnet in its usual form, and not "+w.subnet.String(), "IPNet IP and Mask version mismatch")
+		return fail("subnet", "an IPv4 subnet in its usual form, and not "+w.subnet.String(),
+			"IPNet IP and Mask version mismatch")
 	case w.subnet != w.subnet.Masked():
 		return fail("subnet", w.subnet.Masked().String()+", and not "+w.subnet.String(), fmt.Sprintf("Network has host bits set. For a subnet mask of length %d the network address is %s", w.subnet.Bits(), w.subnet.Masked().Addr()))
 	}
@@ -152,23 +156,27 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 	case !r.Gateway.IsValid():
 		r.Gateway = base.Next()
 	case r.Gateway.Is4() != base.Is4():
-		return fail("gateway", "an address of the subnet's family", fmt.Sprintf("gateway %s not in network %s", r.Gateway, w.subnet))
+		return fail("gateway", "an address of the subnet's family",
+			fmt.Sprintf("gateway %s not in network %s", r.Gateway, w.subnet))
 	}
 	r.Span = iprange.HostsOf(w.subnet)
 	if w.start.IsValid() {
 		if !w.subnet.Contains(w.start) || (w.end.IsValid() && w.end.Is4() == base.Is4() && w.end.Less(w.start)) {
-			return fail("rangeStart", "an address in the subnet, and not after rangeEnd", fmt.Sprintf("RangeStart %s not in network %s", w.start, w.subnet))
+			return fail("rangeStart", "an address in the subnet, and not after rangeEnd",
+				fmt.Sprintf("RangeStart %s not in network %s", w.start, w.subnet))
 		}
 		r.First = w.start
 	}
 	if w.end.IsValid() {
 		if !w.subnet.Contains(w.end) || w.end.Less(r.First) {
-			return fail("rangeEnd", "an address in the subnet, after its first", fmt.Sprintf("RangeEnd %s not in network %s", w.end, w.subnet))
+			return fail("rangeEnd", "an address in the subnet, after its first",
+				fmt.Sprintf("RangeEnd %s not in network %s", w.end, w.subnet))
 		}
 		r.Last = w.end
 	}
 	if r.Last.Less(r.First) {
-		return fail("rangeStart", "an address before the broadcast address", fmt.Sprintf("RangeStart %s is after RangeEnd %s in network %s", r.First, r.Last, w.subnet))
+		return fail("rangeStart", "an address before the broadcast address",
+			fmt.Sprintf("RangeStart %s is after RangeEnd %s in network %s", r.First, r.Last, w.subnet))
 	}
 	return r, nil
 }
@@ -209,7 +217,8 @@ func checkTogether(sets []iprange.Set, cniVersion string) error {
 	}
 	if v4 > 1 || len(sets)-v4 > 1 {
 		if ok, _ := version.GreaterThanOrEqualTo(cniVersion, "0.3.0"); !ok {
-			return refuse("ipam", fmt.Sprintf("CNI version %v does not support more than 1 address per family", cniVersion),
+			return refuse("ipam", fmt.Sprintf("CNI version %v does not support more than 1 address per family",
+				cniVersion),
 				"raise cniVersion to 0.3.0 or later")
 		}
 	}

@@ -46,7 +46,8 @@ func (s Settings) Overlaps(other Settings) bool {
 	}
 	theirs := iprange.Merge(spans)
 	return slices.ContainsFunc(s.Sets, func(set iprange.Set) bool {
-		return slices.ContainsFunc(set.Ranges, func(r iprange.Range) bool { _, ok := theirs.Overlapping(r.Span); return ok })
+		return slices.ContainsFunc(set.Ranges,
+			func(r iprange.Range) bool { _, ok := theirs.Overlapping(r.Span); return ok })
 	})
 }
 

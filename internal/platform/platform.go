@@ -38,7 +38,8 @@ func Systems() []System {
 	return []System{
 		// RKE2 has k3s's socket, and the usual directories. So does k3s without its flannel.
 		{
-			Name: "k3s", Sockets: []string{"/run/k3s/containerd/containerd.sock", "/run/k3s/cri-dockerd/cri-dockerd.sock"},
+			Name: "k3s", Sockets: []string{"/run/k3s/containerd/containerd.sock",
+				"/run/k3s/cri-dockerd/cri-dockerd.sock"},
 			ConfDirs: []string{"/var/lib/rancher/k3s/agent/etc/cni/net.d"}, BinDirs: []string{"/var/lib/rancher/k3s/data/cni", "/var/lib/rancher/k3s/data/current/bin"},
 		},
 		{
@@ -49,7 +50,8 @@ func Systems() []System {
 		{Name: "OpenShift", ConfDirs: []string{"/etc/kubernetes/cni/net.d"}, BinDirs: []string{"/var/lib/cni/bin"}},
 		{Name: "GKE", BinDirs: []string{"/home/kubernetes/bin"}},
 		// AKS, Talos and kind have these too. kind's config names its data directory.
-		{Name: "containerd", Sockets: []string{"/run/containerd/containerd.sock"}, ConfDirs: []string{ConfDir}, BinDirs: []string{BinDir}, CacheDirs: []string{CacheDir}},
+		{Name: "containerd", Sockets: []string{"/run/containerd/containerd.sock"}, ConfDirs: []string{ConfDir},
+			BinDirs: []string{BinDir}, CacheDirs: []string{CacheDir}},
 		{Name: "k0s", Sockets: []string{"/run/k0s/containerd.sock"}},
 		{Name: "CRI-O", Sockets: []string{"/run/crio/crio.sock"}},
 		{Name: "cri-dockerd", Sockets: []string{"/run/cri-dockerd.sock"}, CacheDirs: []string{"/var/lib/cni/cache"}},

@@ -118,7 +118,8 @@ func (s *Spool) All() iter.Seq[[]byte] {
 		advance := func(r *run) {
 			var err error
 			if r.first, err = r.next(r.first); err == nil {
-				at, _ := slices.BinarySearchFunc(queue, r, func(a, b *run) int { return bytes.Compare(b.first, a.first) })
+				at, _ := slices.BinarySearchFunc(queue, r,
+					func(a, b *run) int { return bytes.Compare(b.first, a.first) })
 				queue = slices.Insert(queue, at, r)
 			} else if !errors.Is(err, io.EOF) {
 				s.fail(err)

@@ -71,7 +71,8 @@ func (s *Store) spareHistory(yield func(string) bool) { s.inEachSideDir(historyO
 // spareState yields what gives way to a reservation, the least missed first. A record
 // that names an address with no file stays, since it alone may keep that from a second pod.
 func (s *Store) spareState(yield func(string) bool) {
-	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, indexName, string(Reclaiming), string(Collecting),
+	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, indexName, string(Reclaiming),
+		string(Collecting),
 		string(TearingDown), countersName, stickyName, coolingName, settingsName)
 	if !s.inEachSideDir(files, yield) {
 		return
@@ -96,7 +97,8 @@ func (s *Store) boundRecords(yield func(string) bool) bool {
 	return !slices.ContainsFunc(names, func(name string) bool {
 		data, _, _ := d.read(name, maxRecord)
 		record := decodeRecord(data)
-		isNeeded := record != nil && slices.ContainsFunc(record.Addresses(), func(a netip.Addr) bool { return !s.Has(a) })
+		isNeeded := record != nil &&
+			slices.ContainsFunc(record.Addresses(), func(a netip.Addr) bool { return !s.Has(a) })
 		return !isNeeded && !yield(filepath.Join(d.path, name))
 	})
 }

@@ -63,7 +63,8 @@ func build() error {
 	if err != nil {
 		return fmt.Errorf("go env GOMOD: %w", err)
 	}
-	if err := errors.Join(os.Setenv(rootVar, filepath.Dir(strings.TrimSpace(string(goMod)))), os.MkdirAll(BinDir(), 0o755)); err != nil {
+	if err := errors.Join(os.Setenv(rootVar, filepath.Dir(strings.TrimSpace(string(goMod)))),
+		os.MkdirAll(BinDir(), 0o755)); err != nil {
 		return err
 	}
 	if os.Getenv(binDirVar) != "" {
@@ -78,7 +79,8 @@ func build() error {
 		return err
 	}
 	goBuild := func(cgo string, args ...string) error {
-		cmd := exec.Command("go", slices.Concat([]string{"build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-o", BinDir() + "/"}, args)...)
+		cmd := exec.Command("go", slices.Concat([]string{"build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w",
+			"-o", BinDir() + "/"}, args)...)
 		cmd.Dir, cmd.Env, cmd.Stderr = Root(), append(os.Environ(), "CGO_ENABLED="+cgo), os.Stderr
 		return cmd.Run()
 	}

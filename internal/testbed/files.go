@@ -59,7 +59,8 @@ func (n Network) Reserved(t T) string {
 func (n Network) Write(t T, name, content string) {
 	t.Helper()
 	path := filepath.Join(n.Dir(), name)
-	Must(t, errors.Join(os.MkdirAll(n.Dir(), 0o755), os.WriteFile(path, []byte(content), 0o600), os.Chtimes(path, time.Time{}, earlierInThisBoot())))
+	Must(t, errors.Join(os.MkdirAll(n.Dir(), 0o755), os.WriteFile(path, []byte(content), 0o600),
+		os.Chtimes(path, time.Time{}, earlierInThisBoot())))
 }
 
 func bootTime() time.Time {
@@ -144,7 +145,8 @@ func (n Network) CheckWhole(t T) {
 	for name, content := range n.Files(t) {
 		_, notAddr := netip.ParseAddr(name)
 		_, notCursor := netip.ParseAddr(content)
-		whole := (name == "lock" && content == "") || (cursorName.MatchString(name) && notCursor == nil) || (notAddr == nil && wholeOwner.MatchString(content))
+		whole := (name == "lock" && content == "") || (cursorName.MatchString(name) && notCursor == nil) ||
+			(notAddr == nil && wholeOwner.MatchString(content))
 		if !whole {
 			t.Fatal(fmt.Sprintf("torn or stray file %s: %q", name, content))
 		}

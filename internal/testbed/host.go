@@ -56,7 +56,8 @@ func Denying(cmd *exec.Cmd, call uint32, errno unix.Errno) (stdout []byte, err e
 		defer close(done)
 		runtime.LockOSThread() // for good: the child inherits this thread's filter
 		filter := unix.SockFprog{Len: uint16(len(program)), Filter: &program[0]}
-		_, _, failed := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(&filter)))
+		_, _, failed := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0,
+			uintptr(unsafe.Pointer(&filter)))
 		if err = failed; failed == 0 {
 			stdout, err = cmd.Output()
 		}

@@ -95,8 +95,10 @@ func isolate() (int, error) {
 	}
 	defer os.RemoveAll(tmp)
 	cmd := self(roleInit)
-	cmd.Env = append(cmd.Env, "TMPDIR="+tmp, "CONTAINER_RUNTIME_ENDPOINT=", "CRI_CONFIG_FILE=", "GORACE=atexit_sleep_ms=0")
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID, Pdeathsig: unix.SIGKILL}
+	cmd.Env = append(cmd.Env, "TMPDIR="+tmp, "CONTAINER_RUNTIME_ENDPOINT=", "CRI_CONFIG_FILE=",
+		"GORACE=atexit_sleep_ms=0")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID,
+		Pdeathsig: unix.SIGKILL}
 	if os.Geteuid() != 0 {
 		cmd.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
 		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
@@ -158,7 +160,8 @@ func furnish() error {
 			return fmt.Errorf("hide %s: %w", dir, err)
 		}
 	}
-	if err := unix.Mount(os.DevNull, "/etc/crictl.yaml", "", unix.MS_BIND, ""); err != nil && !errors.Is(err, unix.ENOENT) {
+	if err := unix.Mount(os.DevNull, "/etc/crictl.yaml", "", unix.MS_BIND, ""); err != nil &&
+		!errors.Is(err, unix.ENOENT) {
 		return err
 	}
 	return errors.Join(
@@ -186,7 +189,8 @@ func hide(dir string, keep ...string) error {
 		return err
 	}
 	for path, f := range kept {
-		if err := errors.Join(os.MkdirAll(path, 0o755), unix.Mount(fmt.Sprint("/proc/self/fd/", f.Fd()), path, "", unix.MS_BIND|unix.MS_REC, "")); err != nil {
+		if err := errors.Join(os.MkdirAll(path, 0o755),
+			unix.Mount(fmt.Sprint("/proc/self/fd/", f.Fd()), path, "", unix.MS_BIND|unix.MS_REC, "")); err != nil {
 			return err
 		}
 	}

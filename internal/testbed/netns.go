@@ -118,7 +118,8 @@ func DestroyAll(all []*NetNS) {
 // AwaitDeath waits until no netns has the ID, for at most two seconds, since a test
 // may be keeping the netns alive on purpose.
 func AwaitDeath(nsid int) {
-	for deadline := time.Now().Add(2 * time.Second); nsid >= 0 && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(2 * time.Second); nsid >= 0 &&
+		time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		req := nl.NewNetlinkRequest(unix.RTM_GETNSID, 0)
 		req.AddData(nl.NewRtGenMsg())
 		req.AddData(nl.NewRtAttr(unix.NETNSA_NSID, nl.Uint32Attr(uint32(nsid))))
@@ -242,7 +243,8 @@ func (n *NetNS) TryAssign(addrs ...string) error {
 		eth0, err := netlink.LinkByName("eth0")
 		for _, text := range addrs {
 			if a := netip.MustParseAddr(text); err == nil {
-				err = netlink.AddrAdd(eth0, &netlink.Addr{IPNet: &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(a.BitLen(), a.BitLen())}})
+				err = netlink.AddrAdd(eth0,
+					&netlink.Addr{IPNet: &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(a.BitLen(), a.BitLen())}})
 			}
 		}
 		return err

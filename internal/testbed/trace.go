@@ -101,12 +101,14 @@ func Trace(t T, cmd *exec.Cmd, dir string, decide func(Step) Fault) Outcome {
 		}
 		var n notice
 		ready := []unix.PollFd{{Fd: int32(listener), Events: unix.POLLIN}}
-		if _, _ = unix.Poll(ready, 1); ready[0].Revents&unix.POLLIN == 0 || ioctl(listener, unix.SECCOMP_IOCTL_NOTIF_RECV, unsafe.Pointer(&n)) != 0 {
+		if _, _ = unix.Poll(ready, 1); ready[0].Revents&unix.POLLIN == 0 ||
+			ioctl(listener, unix.SECCOMP_IOCTL_NOTIF_RECV, unsafe.Pointer(&n)) != 0 {
 			continue
 		}
 		reply := answer{id: n.id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE}
 		if path := n.path(); path == dir || strings.HasPrefix(path, dir+"/") {
-			fault := decide(Step{N: steps, Call: fileCalls[n.call].name, Path: strings.TrimPrefix(path, dir), Flags: int(n.args[2]), PID: int(n.pid)})
+			fault := decide(Step{N: steps, Call: fileCalls[n.call].name, Path: strings.TrimPrefix(path, dir),
+				Flags: int(n.args[2]), PID: int(n.pid)})
 			steps++
 			if fault.Crash {
 				Must(t, unix.Kill(int(n.pid), unix.SIGKILL))
@@ -141,7 +143,8 @@ func filterThread() (listener int, err error) {
 	var errno unix.Errno
 	for _, flags := range []uintptr{unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, 0} {
 		var fd uintptr
-		fd, _, errno = unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags|unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, uintptr(unsafe.Pointer(&filter)))
+		fd, _, errno = unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER,
+			flags|unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, uintptr(unsafe.Pointer(&filter)))
 		if errno == 0 {
 			return int(fd), nil
 		}

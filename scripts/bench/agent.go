@@ -21,7 +21,8 @@ func (b *bench) agent() {
 	n, plugins := testbed.NewNetwork(b, `"subnet":"10.1.0.0/24"`), b.TempDir()
 	sandboxes, namespaces := b.startPods(n, podCount)
 	flags := []string{testbed.NewRuntime(b, sandboxes...).Flag(), "--cni-bin-dir", plugins}
-	cmd := n.Collector(append([]string{"agent", "--mode=replace", "--interval=1ms", "--listen=" + address}, flags...)...)
+	cmd := n.Collector(append([]string{"agent", "--mode=replace", "--interval=1ms", "--listen=" + address},
+		flags...)...)
 	log, err := cmd.StderrPipe()
 	testbed.Must(b, err)
 	testbed.Must(b, cmd.Start())

@@ -95,7 +95,8 @@ func (b *bench) startPods(n testbed.Network, count int) (sandboxes []testbed.San
 		ns.Plug()
 		addr := n.Add(b, name, ns)
 		testbed.Must(b, ns.TryAssign(addr))
-		sandboxes, namespaces = append(sandboxes, testbed.Sandbox{Pod: name, Ready: true, Addrs: []string{addr}}), append(namespaces, ns)
+		sandboxes, namespaces = append(sandboxes,
+			testbed.Sandbox{Pod: name, Ready: true, Addrs: []string{addr}}), append(namespaces, ns)
 	}
 	return sandboxes, namespaces
 }
@@ -127,11 +128,13 @@ func (b *bench) busy() {
 	for _, files := range []int{busyFiles, 10 * busyFiles} {
 		b.addBallast(files/filesEach-len(b.ballast), 0)
 		row := func(name string, base, got time.Duration, target float64) {
-			fmt.Printf("| %d | %s | %.0f | %.0f | %.2f%s | %.1f |\n", files, name, ms(base), ms(got), ratio(got, base), b.target(ratio(got, base) <= target), target)
+			fmt.Printf("| %d | %s | %.0f | %.0f | %.2f%s | %.1f |\n", files, name, ms(base), ms(got), ratio(got, base),
+				b.target(ratio(got, base) <= target), target)
 		}
 		row("A run that finds all in use", quiet, collect(), 1.5)
 		for _, callers := range []int{30, 100} {
-			row(fmt.Sprint(callers, " ADDs at once that must reclaim"), b.addsAtOnce(callers, false), b.addsAtOnce(callers, true), 5)
+			row(fmt.Sprint(callers, " ADDs at once that must reclaim"), b.addsAtOnce(callers, false),
+				b.addsAtOnce(callers, true), 5)
 		}
 	}
 	b.endBallast()

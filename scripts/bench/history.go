@@ -23,17 +23,19 @@ func (b *bench) fillLog(n testbed.Network) {
 	// The pods go round one /24, so each address has hundreds of holdings.
 	const batches, each = 600, 100
 	for batch := range batches {
-		testbed.Must(b, s.With(store.Options{HistorySize: eventlog.DefaultSize}).Update(context.Background(), time.Minute, func(tx *store.Tx) error {
-			for i := batch * each; i < (batch+1)*each; i++ {
-				pod := store.Pod{Namespace: "production", Name: fmt.Sprintf("checkout-5d8f7c9b6d-%05d", i)}
-				e := eventlog.Event{Kind: eventlog.Granted, By: eventlog.ByAdd, Addr: netip.AddrFrom4([4]byte{10, 0, 9, byte(i)}), Pod: pod}
-				e.Owner = store.Owner{ID: store.ContainerID(testbed.ID(pod.Name)), IfName: "eth0"}
-				tx.Log(e)
-				e.Kind, e.By = eventlog.Released, eventlog.ByDel
-				tx.Log(e)
-			}
-			return nil
-		}))
+		testbed.Must(b, s.With(store.Options{HistorySize: eventlog.DefaultSize}).Update(context.Background(),
+			time.Minute, func(tx *store.Tx) error {
+				for i := batch * each; i < (batch+1)*each; i++ {
+					pod := store.Pod{Namespace: "production", Name: fmt.Sprintf("checkout-5d8f7c9b6d-%05d", i)}
+					e := eventlog.Event{Kind: eventlog.Granted, By: eventlog.ByAdd,
+						Addr: netip.AddrFrom4([4]byte{10, 0, 9, byte(i)}), Pod: pod}
+					e.Owner = store.Owner{ID: store.ContainerID(testbed.ID(pod.Name)), IfName: "eth0"}
+					tx.Log(e)
+					e.Kind, e.By = eventlog.Released, eventlog.ByDel
+					tx.Log(e)
+				}
+				return nil
+			}))
 	}
 }
 
@@ -50,7 +52,8 @@ func (b *bench) history() {
 	}
 	floor, ours := b.againstFloor(n, func() {})
 	fmt.Printf("With a full log of %.1f MiB%s, ADD plus DEL is %.2f times the floor (target 1.3)%s\n\n",
-		float64(size)/(1<<20), b.target(size <= eventlog.DefaultSize), ratio(ours, floor), b.target(ratio(ours, floor) <= 1.3))
+		float64(size)/(1<<20), b.target(size <= eventlog.DefaultSize), ratio(ours,
+			floor), b.target(ratio(ours, floor) <= 1.3))
 
 	fmt.Println("| Query | `cat` ms | `history` ms | Ratio (target 10) | Peak MiB (target 64) |\n|---|---|---|---|---|")
 	took := func(cmd *exec.Cmd) time.Duration {
@@ -58,14 +61,16 @@ func (b *bench) history() {
 		testbed.Must(b, cmd.Run())
 		return time.Since(start)
 	}
-	for _, query := range [][]string{{"10.0.9.17"}, {"10.0.9.17", "--at", "0s"}, {"production/checkout-5d8f7c9b6d-50000"}, {"--at", "0s"}} {
+	for _, query := range [][]string{{"10.0.9.17"}, {"10.0.9.17", "--at", "0s"},
+		{"production/checkout-5d8f7c9b6d-50000"}, {"--at", "0s"}} {
 		command := func() *exec.Cmd { return n.Collector(append([]string{"history"}, query...)...) }
 		var cats, queries []time.Duration
 		for range 21 {
 			cats, queries = append(cats, took(exec.Command("cat", files...))), append(queries, took(command()))
 		}
 		r, peak := ratio(median(queries), median(cats)), b.peakMiB(command(), 0)
-		fmt.Printf("| %v | %.1f | %.1f | %.1f%s | %.0f%s |\n", query, ms(median(cats)), ms(median(queries)), r, b.target(r <= 10), peak, b.target(peak < 64))
+		fmt.Printf("| %v | %.1f | %.1f | %.1f%s | %.0f%s |\n", query, ms(median(cats)), ms(median(queries)), r,
+			b.target(r <= 10), peak, b.target(peak < 64))
 	}
 	b.longListings(n)
 }
@@ -85,7 +90,8 @@ func (b *bench) longListings(n testbed.Network) {
 	lines := bufio.NewWriter(saved)
 	for i, size := 0, 0; size < savedSize; i++ {
 		e := eventlog.Event{Kind: []eventlog.Kind{eventlog.Granted, eventlog.Released}[i%2], By: eventlog.ByAdd}
-		e.Wall, e.Addr = time.Unix(1_700_000_000+int64(i), 0), netip.AddrFrom4([4]byte{10, 0, byte(i >> 9), byte(i >> 1)})
+		e.Wall, e.Addr = time.Unix(1_700_000_000+int64(i),
+			0), netip.AddrFrom4([4]byte{10, 0, byte(i >> 9), byte(i >> 1)})
 		e.Owner = store.Owner{ID: store.ContainerID(fmt.Sprintf("%064d", i/2)), IfName: "eth0"}
 		line, err := json.Marshal(holdings.LineOf(holdings.Source{Node: "n1", Network: "net"}, e))
 		testbed.Must(b, err)
@@ -98,6 +104,7 @@ func (b *bench) longListings(n testbed.Network) {
 	for _, query := range [][]string{nil, {"-o", "json"}, {"10.0.9.17", "--from", saved.Name()}} {
 		start := time.Now()
 		peak := b.peakMiB(n.Collector(append([]string{"history"}, query...)...), 0)
-		fmt.Printf("| %v | %.1f | %.0f%s |\n", query[:min(len(query), 2)], time.Since(start).Seconds(), peak, b.target(peak < 64))
+		fmt.Printf("| %v | %.1f | %.0f%s |\n", query[:min(len(query), 2)], time.Since(start).Seconds(), peak,
+			b.target(peak < 64))
 	}
 }

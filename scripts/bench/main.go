@@ -64,7 +64,8 @@ func main() {
 	testbed.Main(func() int {
 		b := &bench{Logger: log.New(os.Stderr, "bench: ", 0)}
 		flag.IntVar(&b.rounds, "rounds", 400, "ADD and DEL pairs for each figure")
-		only := flag.String("only", "sizes,live,crowded,cliffs,concurrent,history,scaling,agent,busy,collector", "the parts to run")
+		only := flag.String("only", "sizes,live,crowded,cliffs,concurrent,history,scaling,agent,busy,collector",
+			"the parts to run")
 		flag.Parse()
 		b.reinstall(testbed.Floor, testbed.Plugin, testbed.HostLocal)
 		b.netns = testbed.NewNetNS(b)

@@ -47,7 +47,8 @@ func (b *bench) sizes() {
 			theirs = append(theirs, b.pair(stock))
 		}
 		oursMiB, theirsMiB := b.pairMemory(n), b.pairMemory(stock)
-		fmt.Printf("| %d | %.2f | %.2f | %.2f%s | %.1f | %.1f | %.1f%s | %.1f |\n", held, ms(floor), ms(ours), ratio(ours, floor), b.target(ratio(ours, floor) <= 1.3),
+		fmt.Printf("| %d | %.2f | %.2f | %.2f%s | %.1f | %.1f | %.1f%s | %.1f |\n", held, ms(floor), ms(ours),
+			ratio(ours, floor), b.target(ratio(ours, floor) <= 1.3),
 			ms(median(theirs)), ratio(median(theirs), floor), oursMiB, b.target(oursMiB <= 1.25*theirsMiB), theirsMiB)
 	}
 }
@@ -56,7 +57,8 @@ func (b *bench) sizes() {
 func (b *bench) pairMemory(n testbed.Network) (mib float64) {
 	const samples = 5
 	for range samples {
-		mib += max(b.peakMiB(n.Call(testbed.Add, "memory", b.netns).Command(), 0), b.peakMiB(n.Call(testbed.Del, "memory", b.netns).Command(), 0)) / samples
+		mib += max(b.peakMiB(n.Call(testbed.Add, "memory", b.netns).Command(), 0),
+			b.peakMiB(n.Call(testbed.Del, "memory", b.netns).Command(), 0)) / samples
 	}
 	return mib
 }
@@ -72,10 +74,12 @@ func (b *bench) cliffs() {
 		cursor string
 	}{
 		{"/16 with 1 address free", contents{subnet: "10.0.0.0/16", held: 65532, extra: noCooldown}, ""},
-		{"/16 with 500 free, scattered", contents{subnet: "10.0.0.0/16", held: 65030, gapEvery: 130, extra: noCooldown}, ""},
+		{"/16 with 500 free, scattered",
+			contents{subnet: "10.0.0.0/16", held: 65030, gapEvery: 130, extra: noCooldown}, ""},
 		{"/64 with 250 held", contents{subnet: "fd00::/64", held: 250}, ""},
 		{"10,000 cooling", contents{subnet: "10.0.0.0/16", cooling: 10000, held: 250, extra: longCooldown}, ""},
-		{"10,000 cooling, all just ahead of the cursor", contents{subnet: "10.0.0.0/16", cooling: 10000, held: 250, extra: longCooldown}, "10.0.0.1"},
+		{"10,000 cooling, all just ahead of the cursor",
+			contents{subnet: "10.0.0.0/16", cooling: 10000, held: 250, extra: longCooldown}, "10.0.0.1"},
 	} {
 		n := b.network(testbed.Plugin, c.contents)
 		floor, ours := b.againstFloor(n, func() {
@@ -83,7 +87,8 @@ func (b *bench) cliffs() {
 				n.Write(b, "last_reserved_ip.0", c.cursor)
 			}
 		})
-		fmt.Printf("| %s | %.2f | %.2f | %.2f%s |\n", c.name, ms(floor), ms(ours), ratio(ours, floor), b.target(ratio(ours, floor) <= cliff))
+		fmt.Printf("| %s | %.2f | %.2f | %.2f%s |\n", c.name, ms(floor), ms(ours), ratio(ours, floor),
+			b.target(ratio(ours, floor) <= cliff))
 	}
 }
 

@@ -30,7 +30,8 @@ func (b *bench) scaling() {
 
 	fmt.Println("\n| Refusing 16 MiB of | Peak MiB (target 100) |\n|---|---|")
 	for _, list := range []struct{ key, item string }{{"exclude", `"::"`}, {"ranges", `[]`}, {"routes", `{}`}} {
-		n := testbed.NewNetwork(b, `"subnet":"10.0.0.0/24","`+list.key+`":[`+strings.Repeat(list.item+",", (16<<20-1000)/(len(list.item)+1))+list.item+`]`)
+		n := testbed.NewNetwork(b, `"subnet":"10.0.0.0/24","`+list.key+`":[`+strings.Repeat(list.item+",",
+			(16<<20-1000)/(len(list.item)+1))+list.item+`]`)
 		testbed.Contains(b, n.Call(testbed.Add, "a", nil).Run(b).Msg, "the limit is")
 		peak := b.peakMiB(n.Call(testbed.Add, "a", nil).Command(), 1)
 		fmt.Printf("| `%s` | %.0f%s |\n", list.key, peak, b.target(peak < 100))
@@ -39,7 +40,8 @@ func (b *bench) scaling() {
 
 func (b *bench) manyNetworks(divisor int) func() *exec.Cmd {
 	dir := testbed.Tmpfs(b, "nr_inodes=0")
-	n := testbed.Network{Binary: testbed.HostLocal, Version: "1.0.0", DataDir: dir + "/networks", IPAM: `"subnet":"10.0.0.0/24"`}
+	n := testbed.Network{Binary: testbed.HostLocal, Version: "1.0.0", DataDir: dir + "/networks",
+		IPAM: `"subnet":"10.0.0.0/24"`}
 	for i := range 5000 / divisor {
 		n.Name = fmt.Sprint("net", i)
 		n.Write(b, "10.0.0.2", testbed.Owned(n.Name+"-0"))
@@ -77,6 +79,7 @@ func (b *bench) manyConfigs(divisor int) func() *exec.Cmd {
 	add.Stdin = strings.NewReader(routes)
 	testbed.Must(b, add.Run())
 	return func() *exec.Cmd {
-		return exec.Command(testbed.Collector.Path(), "check", "--no-runtime", "--cni-conf-dir", dir, "--ignore", "no-plugin,no-collector")
+		return exec.Command(testbed.Collector.Path(), "check", "--no-runtime", "--cni-conf-dir", dir, "--ignore",
+			"no-plugin,no-collector")
 	}
 }

@@ -52,7 +52,8 @@ func (b *bench) network(binary testbed.Binary, c contents) testbed.Network {
 			if err == nil && i < c.cooling {
 				_, err = tx.Release(store.Ending{By: eventlog.ByDel}, r)
 			} else if err == nil {
-				tx.Record(owner, netns, store.Pod{Namespace: "default", Name: pod, UID: store.PodUID(pod)}, []store.Reservation{r})
+				tx.Record(owner, netns, store.Pod{Namespace: "default", Name: pod, UID: store.PodUID(pod)},
+					[]store.Reservation{r})
 			}
 			if err != nil {
 				return err

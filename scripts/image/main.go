@@ -34,7 +34,8 @@ const binDir = "usr/bin/"
 
 func main() {
 	reference, out := flag.String("name", "", "the image's full name"), flag.String("out", "", "the archive to write")
-	push, user := flag.Bool("push", false, "also push it, with the credentials of docker login"), flag.String("user", "0", "who runs it")
+	push, user := flag.Bool("push", false, "also push it, with the credentials of docker login"), flag.String("user",
+		"0", "who runs it")
 	flag.Parse()
 	if flag.NArg() < 2 || *out == "" {
 		flag.Usage()
@@ -66,7 +67,8 @@ func buildIndex(dir string, binaries []string, user string) (v1.ImageIndex, erro
 		if err != nil {
 			return nil, err
 		}
-		index = mutate.AppendManifests(index, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: &v1.Platform{OS: "linux", Architecture: arch.Name()}}})
+		index = mutate.AppendManifests(index, mutate.IndexAddendum{Add: image,
+			Descriptor: v1.Descriptor{Platform: &v1.Platform{OS: "linux", Architecture: arch.Name()}}})
 	}
 	return index, nil
 }
@@ -74,7 +76,8 @@ func buildIndex(dir string, binaries []string, user string) (v1.ImageIndex, erro
 func buildImage(archDir string, binaries []string, user string) (v1.Image, error) {
 	var files bytes.Buffer
 	w := tar.NewWriter(&files)
-	err := errors.Join(w.WriteHeader(&tar.Header{Name: "usr/", Mode: 0o755}), w.WriteHeader(&tar.Header{Name: binDir, Mode: 0o755}))
+	err := errors.Join(w.WriteHeader(&tar.Header{Name: "usr/", Mode: 0o755}),
+		w.WriteHeader(&tar.Header{Name: binDir, Mode: 0o755}))
 	for _, binary := range binaries {
 		err = errors.Join(err, addFile(w, filepath.Join(archDir, binary), binDir+binary, 0o755))
 	}
@@ -86,7 +89,8 @@ func buildImage(archDir string, binaries []string, user string) (v1.Image, error
 	if err != nil {
 		return nil, err
 	}
-	base, err := mutate.ConfigFile(mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1), types.OCIConfigJSON), &v1.ConfigFile{
+	base, err := mutate.ConfigFile(mutate.ConfigMediaType(mutate.MediaType(empty.Image, types.OCIManifestSchema1),
+		types.OCIConfigJSON), &v1.ConfigFile{
 		OS: "linux", Architecture: filepath.Base(archDir), RootFS: v1.RootFS{Type: "layers"},
 		Config: v1.Config{Entrypoint: []string{"/" + binDir + binaries[0]}, Env: []string{"PATH=/usr/bin"}, User: user},
 	})
@@ -124,7 +128,8 @@ func writeArchive(index v1.ImageIndex, reference, out string) error {
 		return err
 	}
 	// kubelet finds an imported image by its digest only if it has that name too.
-	for _, name := range []string{reference, reference[:strings.LastIndexByte(reference, ':')] + "@" + digest.String()} {
+	for _, name := range []string{reference,
+		reference[:strings.LastIndexByte(reference, ':')] + "@" + digest.String()} {
 		names := map[string]string{"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name}
 		if err := path.AppendIndex(index, layout.WithAnnotations(names)); err != nil {
 			return err

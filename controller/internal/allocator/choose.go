@@ -62,7 +62,8 @@ func (a *Allocator) takeFromPools(node nodes.Node) ([]netip.Prefix, error) {
 	for _, p := range a.Pools {
 		switch selected := p.Selects(node.Labels); {
 		case !selected && node.AwaitsLabels:
-			return nil, fmt.Errorf("%w, since pool %s selects by label and the Node has the taint %s", errNoLabels, p.Name, nodes.Uninitialized)
+			return nil, fmt.Errorf("%w, since pool %s selects by label and the Node has the taint %s", errNoLabels,
+				p.Name, nodes.Uninitialized)
 		case !selected:
 			continue
 		case p.NeedsCapacity() && node.MaxPods <= 0:

@@ -32,7 +32,8 @@ func DryRun(ctx context.Context, plan Plan, all []nodes.Node, w io.Writer) error
 			if p.Ranges[i].Bits == pool.Auto {
 				mask = "auto, counted as " + mask
 			}
-			pools = append(pools, table.Cells(p.Name, use.CIDR.String(), mask, strconv.Itoa(use.Nodes), fmt.Sprintf("%.7g", use.Left),
+			pools = append(pools, table.Cells(p.Name, use.CIDR.String(), mask, strconv.Itoa(use.Nodes),
+				fmt.Sprintf("%.7g", use.Left),
 				cmp.Or(labels.Set(p.Selector).String(), "-")))
 		}
 	}
@@ -48,13 +49,15 @@ func DryRun(ctx context.Context, plan Plan, all []nodes.Node, w io.Writer) error
 			waiting = append(waiting, table.Cells(node.Name, a.foresee(ctx, node)))
 		}
 	}
-	err := table.Style{}.Write(w, []string{"POOL", "CIDR", "BLOCK", "NODES", "MORE FIT", "SELECTOR"}, slices.Values(pools))
+	err := table.Style{}.Write(w, []string{"POOL", "CIDR", "BLOCK", "NODES", "MORE FIT", "SELECTOR"},
+		slices.Values(pools))
 	if len(waiting) == 0 {
 		_, noteErr := fmt.Fprintln(w, "\nno Node is waiting")
 		return errors.Join(err, noteErr)
 	}
 	_, gapErr := fmt.Fprintln(w)
-	return errors.Join(err, gapErr, table.Style{}.Write(w, []string{"WAITING NODE", "WOULD GET"}, slices.Values(waiting)))
+	return errors.Join(err, gapErr,
+		table.Style{}.Write(w, []string{"WAITING NODE", "WOULD GET"}, slices.Values(waiting)))
 }
 
 func (a *Allocator) foresee(ctx context.Context, node nodes.Node) string {

@@ -14,15 +14,18 @@ import (
 func (a *Allocator) Metrics() []prometheus.Collector {
 	const namespace = "ipam_controller"
 	gauge := func(name, help string, labels prometheus.Labels, value func() float64) prometheus.Collector {
-		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Namespace: namespace, Name: name, Help: help, ConstLabels: labels}, value)
+		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Namespace: namespace, Name: name, Help: help,
+			ConstLabels: labels}, value)
 	}
 	counter := func(name, help string, value func() uint64) prometheus.Collector {
-		return prometheus.NewCounterFunc(prometheus.CounterOpts{Namespace: namespace, Name: name, Help: help}, func() float64 { return float64(value()) })
+		return prometheus.NewCounterFunc(prometheus.CounterOpts{Namespace: namespace, Name: name, Help: help},
+			func() float64 { return float64(value()) })
 	}
 	all := []prometheus.Collector{
 		counter("assignments_total", "Nodes that were given their CIDRs.", a.assignments.Load),
 		counter("releases_total", "Nodes whose blocks were freed.", a.releases.Load),
-		gauge("overlapping_nodes", "Nodes that share addresses with another Node or with the services.", nil, func() float64 { return float64(a.ledger.Overlapping()) }),
+		gauge("overlapping_nodes", "Nodes that share addresses with another Node or with the services.", nil,
+			func() float64 { return float64(a.ledger.Overlapping()) }),
 		gauge("waiting_nodes", "Nodes that have no CIDRs yet, and will be tried again.", nil, func() float64 {
 			a.mu.Lock()
 			defer a.mu.Unlock()
@@ -36,7 +39,8 @@ func (a *Allocator) Metrics() []prometheus.Collector {
 			return slices.MinFunc(a.ledger.UseOf(p), func(x, y pool.Use) int { return cmp.Compare(x.Left, y.Left) })
 		}
 		all = append(all,
-			gauge("pool_nodes", "Nodes that have a block of the pool.", byName, func() float64 { return float64(fullest().Nodes) }),
+			gauge("pool_nodes", "Nodes that have a block of the pool.", byName,
+				func() float64 { return float64(fullest().Nodes) }),
 			gauge("pool_nodes_left", "How many more Nodes fit. With auto, Nodes as large as the pool's largest.", byName,
 				func() float64 { return fullest().Left }))
 		for i, r := range p.Ranges {
@@ -47,7 +51,8 @@ func (a *Allocator) Metrics() []prometheus.Collector {
 			byCIDR, cut := prometheus.Labels{"pool": r.CIDR.String()}, func() pool.Range { return a.ledger.UseOf(p)[i].Range }
 			all = append(all,
 				gauge("capacity_blocks", "Blocks in the pool.", byCIDR, func() float64 { return cut().Capacity() }),
-				gauge("used_blocks", "Blocks of the pool that Nodes or services hold.", byCIDR, func() float64 { return a.ledger.Used(cut()) }))
+				gauge("used_blocks", "Blocks of the pool that Nodes or services hold.", byCIDR,
+					func() float64 { return a.ledger.Used(cut()) }))
 		}
 	}
 	return all

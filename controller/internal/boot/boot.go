@@ -47,7 +47,8 @@ func (f *Flags) Add(flags *flag.FlagSet) {
 	flags.Float64Var(&f.QPS, "kube-api-qps", 50, "`REQUESTS` a second for Nodes, and as many for Events")
 	flags.IntVar(&f.Burst, "kube-api-burst", 100, "`REQUESTS` in a burst")
 	flags.StringVar(&f.MetricsAddress, "metrics-bind-address", "0", "serve /metrics on `HOST:PORT`; 0 is off")
-	flags.StringVar(&f.ProbeAddress, "health-probe-bind-address", "0", "serve /healthz and /readyz on `HOST:PORT`; 0 is off")
+	flags.StringVar(&f.ProbeAddress, "health-probe-bind-address", "0",
+		"serve /healthz and /readyz on `HOST:PORT`; 0 is off")
 	flags.BoolVar(&f.Version, "version", false, "print the version")
 }
 
@@ -64,7 +65,8 @@ func (f *Flags) Parse(flags *flag.FlagSet, args []string, usage string, help io.
 	case err != nil || f.Version:
 		return err
 	case flags.NArg() > 0:
-		return fmt.Errorf("unexpected argument %q; join lists with commas, and write --leader-elect=false with its =", flags.Arg(0))
+		return fmt.Errorf("unexpected argument %q; join lists with commas, and write --leader-elect=false with its =",
+			flags.Arg(0))
 	case !(f.QPS > 0) || f.Burst < 1:
 		return fmt.Errorf("--kube-api-qps %v and --kube-api-burst %d must be above 0", f.QPS, f.Burst)
 	}
@@ -87,7 +89,9 @@ func (f Flags) Cluster() (*rest.Config, error) {
 }
 
 // Manager returns one that holds the Lease of this name. The lock is nil without --leader-elect.
-func (f Flags) Manager(cluster *rest.Config, name string, watched cache.Options) (m manager.Manager, lock *lease.Lock, err error) {
+func (f Flags) Manager(
+	cluster *rest.Config, name string, watched cache.Options,
+) (m manager.Manager, lock *lease.Lock, err error) {
 	options := manager.Options{
 		Cache: watched, Metrics: server.Options{BindAddress: f.MetricsAddress}, HealthProbeBindAddress: f.ProbeAddress,
 	}
@@ -103,7 +107,8 @@ func (f Flags) Manager(cluster *rest.Config, name string, watched cache.Options)
 		return nil, nil, err
 	}
 	return m, lock, errors.Join(
-		m.AddHealthzCheck("ping", healthz.Ping), m.AddReadyzCheck("ping", healthz.Ping), m.Add(manager.RunnableFunc(lock.Watch)),
+		m.AddHealthzCheck("ping", healthz.Ping), m.AddReadyzCheck("ping",
+			healthz.Ping), m.Add(manager.RunnableFunc(lock.Watch)),
 	)
 }
 

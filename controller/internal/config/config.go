@@ -68,11 +68,14 @@ func Parse(args []string, help io.Writer) (c Config, err error) {
 	}
 	cidrs := list("cluster-cidrs", "a last pool, for every Node, with at most one of each family, as `CIDR,CIDR`")
 	poolsFile := flags.String("pools", "", "a YAML or JSON `FILE` of pools, which may select Nodes by label")
-	flags.BoolVar(&c.DryRun, "dry-run", false, "print each pool's use and what each waiting Node would get, and write nothing")
-	masks := list("node-cidr-mask-sizes", "the mask of a Node's block, one for each cluster CIDR, as `BITS,BITS` (default 24 for IPv4, 64 for IPv6)")
+	flags.BoolVar(&c.DryRun, "dry-run", false,
+		"print each pool's use and what each waiting Node would get, and write nothing")
+	masks := list("node-cidr-mask-sizes",
+		"the mask of a Node's block, one for each cluster CIDR, as `BITS,BITS` (default 24 for IPv4, 64 for IPv6)")
 	services := list("service-cidrs", "never handed out, as `CIDR,CIDR`")
 	source := flags.String("ipv6-source", "pool", "where IPv6 blocks come from: `pool|ec2-prefix`")
-	primary := flags.String("primary-family", "", "which CIDR comes first: `ipv4|ipv6` (default: that of the first cluster CIDR)")
+	primary := flags.String("primary-family", "",
+		"which CIDR comes first: `ipv4|ipv6` (default: that of the first cluster CIDR)")
 	if err := c.Flags.Parse(flags, args, usage, help); err != nil || c.Version {
 		return c, err
 	} else if *source != "pool" && *source != "ec2-prefix" {
@@ -190,7 +193,8 @@ func (c *Config) settleFamilies() error {
 		for _, r := range p.Ranges {
 			family, smallest := FamilyOf(r.CIDR), r.For(1)
 			if other := sources[family]; other != "" {
-				return fmt.Errorf("%s %s and %s are two sources of the same family, %s; keep one", name, r.CIDR, other, family)
+				return fmt.Errorf("%s %s and %s are two sources of the same family, %s; keep one", name, r.CIDR,
+					other, family)
 			} else if p.Name == lastPoolName && ledger.Used(smallest) == smallest.Capacity() {
 				return fmt.Errorf("--service-cidrs %v leave no block of %s %s", c.Services, name, r.CIDR)
 			}

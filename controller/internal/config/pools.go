@@ -136,7 +136,8 @@ func parsePool(n *yaml.Node, key string, earlier []pool.Pool) (p pool.Pool, _ er
 	case len(cidrs) == 0:
 		return p, fault(cmp.Or(fields["cidrs"], n), key+".cidrs", "want one CIDR, or one of each family")
 	case len(masks) > 0 && len(masks) != len(cidrs):
-		return p, fault(fields["maskSizes"], key+".maskSizes", fmt.Sprintf("there are %d for %d CIDRs; give one for each", len(masks), len(cidrs)))
+		return p, fault(fields["maskSizes"], key+".maskSizes",
+			fmt.Sprintf("there are %d for %d CIDRs; give one for each", len(masks), len(cidrs)))
 	}
 	for i, item := range cidrs {
 		cidrKey, maskAt, mask := fmt.Sprintf("%s.cidrs[%d]", key, i), item, ""
@@ -144,7 +145,8 @@ func parsePool(n *yaml.Node, key string, earlier []pool.Pool) (p pool.Pool, _ er
 		if err != nil {
 			return p, fault(item, cidrKey, err.Error())
 		} else if slices.ContainsFunc(p.Ranges, func(r pool.Range) bool { return FamilyOf(r.CIDR) == FamilyOf(cidr) }) {
-			return p, fault(item, cidrKey, fmt.Sprintf("%s is a second CIDR of the family %s; give it a pool of its own", cidr, FamilyOf(cidr)))
+			return p, fault(item, cidrKey,
+				fmt.Sprintf("%s is a second CIDR of the family %s; give it a pool of its own", cidr, FamilyOf(cidr)))
 		}
 		if len(masks) > 0 {
 			maskAt, mask = masks[i], cmp.Or(textOf(masks[i]), "null")

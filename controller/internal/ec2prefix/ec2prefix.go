@@ -37,7 +37,8 @@ func New(ctx context.Context, wake func(node string)) (allocator.Source, error) 
 		return nil, errors.New("--ipv6-source ec2-prefix needs a region; set AWS_REGION")
 	}
 	api := ec2.NewFromConfig(settings)
-	batches := &batcher{wake: wake, wanted: make(chan struct{}, 1), waiters: map[string][]string{}, answers: map[string]answer{}}
+	batches := &batcher{wake: wake, wanted: make(chan struct{}, 1), waiters: map[string][]string{},
+		answers: map[string]answer{}}
 	batches.describe = func(ctx context.Context, instances []string) (map[string]answer, error) {
 		return delegated(ctx, api, instances)
 	}
@@ -62,7 +63,8 @@ func New(ctx context.Context, wake func(node string)) (allocator.Source, error) 
 			}
 		}
 		batches.forget(instance)
-		return netip.Prefix{}, fmt.Errorf("%w for an IPv6 prefix on the primary interface of %s: %w", allocator.ErrNotYet, instance, err)
+		return netip.Prefix{}, fmt.Errorf("%w for an IPv6 prefix on the primary interface of %s: %w",
+			allocator.ErrNotYet, instance, err)
 	}, nil
 }
 
@@ -94,7 +96,8 @@ func delegated(ctx context.Context, api *ec2.Client, instances []string) (map[st
 		}
 		for _, eni := range page.NetworkInterfaces {
 			// An instance with several network cards can have a device 0 on each.
-			if at := eni.Attachment; at != nil && at.DeviceIndex != nil && *at.DeviceIndex == 0 && aws.ToInt32(at.NetworkCardIndex) == 0 {
+			if at := eni.Attachment; at != nil && at.DeviceIndex != nil && *at.DeviceIndex == 0 &&
+				aws.ToInt32(at.NetworkCardIndex) == 0 {
 				answers[aws.ToString(at.InstanceId)] = prefixesOf(eni)
 			}
 		}

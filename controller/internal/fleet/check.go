@@ -17,10 +17,12 @@ func Ignore(answers []Answer, codes []string) {
 			fields map[string]json.RawMessage
 			result checkResult
 		)
-		if len(codes) == 0 || json.Unmarshal(a.Result, &fields) != nil || json.Unmarshal(a.Result, &result) != nil || fields == nil {
+		if len(codes) == 0 || json.Unmarshal(a.Result, &fields) != nil || json.Unmarshal(a.Result, &result) != nil ||
+			fields == nil {
 			continue
 		}
-		for key, list := range map[string][]nodestate.Problem{"problems": result.Problems, "warnings": result.Warnings} {
+		for key, list := range map[string][]nodestate.Problem{"problems": result.Problems,
+			"warnings": result.Warnings} {
 			list = slices.DeleteFunc(list, func(p nodestate.Problem) bool { return slices.Contains(codes, p.Code) })
 			fields[key], _ = json.Marshal(append([]nodestate.Problem{}, list...)) // it has only text
 		}
@@ -51,7 +53,8 @@ func CheckTable(answers []Answer, strict bool) (text string, failures int) {
 		}
 		for i, p := range slices.Concat(result.Warnings, result.Problems) {
 			label := map[bool]string{true: "warning", false: "problem"}[i < len(result.Warnings)]
-			key := strings.Join([]string{label, p.Code, p.File, p.Key, particular.ReplaceAllString(p.Message, "")}, "\n")
+			key := strings.Join([]string{label, p.Code, p.File, p.Key,
+				particular.ReplaceAllString(p.Message, "")}, "\n")
 			// A node's second problem of one kind gets a line of its own.
 			for known[key] != nil && known[key].nodes[len(known[key].nodes)-1] == node {
 				key += "\n"
@@ -83,5 +86,6 @@ func (f *folded) String() string {
 		remedy = "remedy, on that node"
 	}
 	parts := slices.DeleteFunc([]string{where, f.File, f.Key, f.Message}, func(part string) bool { return part == "" })
-	return fmt.Sprintf("%s: %s%s\n  %s: %s\n", f.label, Escape(strings.Join(parts, ": ")), Escape(code), remedy, Escape(f.Remedy))
+	return fmt.Sprintf("%s: %s%s\n  %s: %s\n", f.label, Escape(strings.Join(parts, ": ")), Escape(code), remedy,
+		Escape(f.Remedy))
 }

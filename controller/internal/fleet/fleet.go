@@ -96,7 +96,8 @@ func (f Fleet) findAgents(ctx context.Context, core *typedv1.CoreV1Client) ([]An
 	agents := map[string]*corev1.Pod{}
 	for i, pod := range pods.Items {
 		// During an upgrade a node can have two.
-		if old := agents[pod.Spec.NodeName]; old == nil || old.Status.Phase != corev1.PodRunning || old.DeletionTimestamp != nil {
+		if old := agents[pod.Spec.NodeName]; old == nil || old.Status.Phase != corev1.PodRunning ||
+			old.DeletionTimestamp != nil {
 			agents[pod.Spec.NodeName] = &pods.Items[i]
 		}
 	}
@@ -113,7 +114,8 @@ func (f Fleet) findAgents(ctx context.Context, core *typedv1.CoreV1Client) ([]An
 		case !exists:
 			a.Errors = append(a.Errors, "there is no such node, or --selector leaves it out")
 		case pod == nil:
-			a.Errors = append(a.Errors, "it has no agent in namespace "+f.Namespace+"; install the chart, or name its namespace with -n")
+			a.Errors = append(a.Errors,
+				"it has no agent in namespace "+f.Namespace+"; install the chart, or name its namespace with -n")
 		case pod.Status.Phase != corev1.PodRunning:
 			a.Errors = append(a.Errors, fmt.Sprintf("its agent %s is %s", pod.Name, pod.Status.Phase))
 		default:
@@ -131,7 +133,8 @@ func (f Fleet) nodeNames(ctx context.Context) ([]string, error) {
 		return nil, err
 	}
 	selector := strings.TrimPrefix(f.Selector+",kubernetes.io/os!=windows", ",")
-	nodes, err := client.Resource(corev1.SchemeGroupVersion.WithResource("nodes")).List(ctx, metav1.ListOptions{LabelSelector: selector})
+	nodes, err := client.Resource(corev1.SchemeGroupVersion.WithResource("nodes")).List(ctx,
+		metav1.ListOptions{LabelSelector: selector})
 	if err != nil {
 		return nil, fmt.Errorf("list the nodes: %w", err)
 	}
@@ -154,7 +157,8 @@ func (f Fleet) askOne(ctx context.Context, core *typedv1.CoreV1Client, a *Answer
 	finished := make(chan *output, 1)
 	go func() {
 		out := new(output)
-		out.err = f.exec(ctx, core, a.pod, append([]string{"ipam-gc", "--output=json"}, args...), remotecommand.StreamOptions{Stdout: &out.stdout, Stderr: &out.stderr})
+		out.err = f.exec(ctx, core, a.pod, append([]string{"ipam-gc", "--output=json"}, args...),
+			remotecommand.StreamOptions{Stdout: &out.stdout, Stderr: &out.stderr})
 		finished <- out
 	}()
 	var out *output
@@ -173,13 +177,17 @@ func (f Fleet) askOne(ctx context.Context, core *typedv1.CoreV1Client, a *Answer
 		return
 	}
 	complaint, _, _ := strings.Cut(strings.TrimPrefix(out.stderr.String(), "ipam-gc: "), "\n")
-	a.Errors = append(a.Errors, cmp.Or(complaint, "it cannot be reached: "+fmt.Sprint(cmp.Or(out.err, errors.New("its answer is not JSON")))))
+	a.Errors = append(a.Errors,
+		cmp.Or(complaint, "it cannot be reached: "+fmt.Sprint(cmp.Or(out.err, errors.New("its answer is not JSON")))))
 }
 
 // exec uses WebSockets, and SPDY with an API server or a proxy that lacks them, as kubectl does.
-func (f Fleet) exec(ctx context.Context, core *typedv1.CoreV1Client, pod string, command []string, streams remotecommand.StreamOptions) error {
+func (f Fleet) exec(
+	ctx context.Context, core *typedv1.CoreV1Client, pod string, command []string, streams remotecommand.StreamOptions,
+) error {
 	url := core.RESTClient().Post().Namespace(f.Namespace).Resource("pods").Name(pod).SubResource("exec").
-		VersionedParams(&corev1.PodExecOptions{Container: ipamnode.AgentContainer, Command: command, Stdout: true, Stderr: true}, scheme.ParameterCodec).URL()
+		VersionedParams(&corev1.PodExecOptions{Container: ipamnode.AgentContainer, Command: command, Stdout: true,
+			Stderr: true}, scheme.ParameterCodec).URL()
 	websocket, err := remotecommand.NewWebSocketExecutor(f.Config, "GET", url.String())
 	spdy, spdyErr := remotecommand.NewSPDYExecutor(f.Config, "POST", url)
 	if err := errors.Join(err, spdyErr); err != nil {

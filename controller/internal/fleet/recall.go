@@ -26,7 +26,8 @@ func (f Fleet) MayExec(ctx context.Context) bool {
 	if err != nil {
 		return true
 	}
-	exec := &authorizationv1.ResourceAttributes{Namespace: f.Namespace, Verb: "create", Resource: "pods", Subresource: "exec"}
+	exec := &authorizationv1.ResourceAttributes{Namespace: f.Namespace, Verb: "create", Resource: "pods",
+		Subresource: "exec"}
 	review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: exec}}
 	review, err = api.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx, review, metav1.CreateOptions{})
 	return err != nil || review.Status.Allowed
@@ -107,7 +108,8 @@ func (f Fleet) describeAge(ctx context.Context, api kubernetes.Interface, newest
 	switch {
 	case err != nil || lease.Spec.RenewTime == nil:
 		return text + ", and there is no telling whether the monitor is running"
-	case time.Since(lease.Spec.RenewTime.Time) > time.Minute || lease.Spec.HolderIdentity == nil || *lease.Spec.HolderIdentity == "":
+	case time.Since(lease.Spec.RenewTime.Time) > time.Minute || lease.Spec.HolderIdentity == nil ||
+		*lease.Spec.HolderIdentity == "":
 		return text + ", but the monitor last ran " + ago(lease.Spec.RenewTime.Time) + ", so they are at least that old"
 	}
 	return text + "; the monitor ran " + ago(lease.Spec.RenewTime.Time) + ", so counts are at most a minute old"

@@ -110,10 +110,12 @@ func ListTable(answers []Answer) string {
 	var rows [][]string
 	for node, result := range results[findingsResult](answers) {
 		for _, f := range result.Findings {
-			rows = append(rows, []string{node, f.Network, f.Address, shortID(f.Owner), f.Pod.String(), f.Verdict, f.Reason})
+			rows = append(rows, []string{node, f.Network, f.Address, shortID(f.Owner), f.Pod.String(),
+				f.Verdict, f.Reason})
 		}
 		for _, w := range result.Withheld {
-			rows = append(rows, []string{node, w.Network, w.Address, shortID(w.Owner), w.Pod.String(), w.State, fmt.Sprint("for ", time.Duration(w.LeftSeconds)*time.Second, " more")})
+			rows = append(rows, []string{node, w.Network, w.Address, shortID(w.Owner), w.Pod.String(), w.State,
+				fmt.Sprint("for ", time.Duration(w.LeftSeconds)*time.Second, " more")})
 		}
 	}
 	return cmp.Or(table("NODE,NETWORK,ADDRESS,OWNER,POD,VERDICT,REASON", rows), "no reservation matches\n")
@@ -130,7 +132,8 @@ func CollectTable(answers []Answer) string {
 				actions[f.Action]++
 			}
 			if f.Verdict != "live" {
-				rows = append(rows, []string{node, f.Network, f.Address, shortID(f.Owner), f.Pod.String(), f.Verdict, cmp.Or(f.Action, "kept"), f.Reason})
+				rows = append(rows, []string{node, f.Network, f.Address, shortID(f.Owner), f.Pod.String(), f.Verdict,
+					cmp.Or(f.Action, "kept"), f.Reason})
 			}
 		}
 	}
@@ -138,7 +141,8 @@ func CollectTable(answers []Answer) string {
 	for _, action := range slices.Sorted(maps.Keys(actions)) {
 		done = append(done, fmt.Sprint(Escape(strings.ReplaceAll(action, "-", " ")), " ", actions[action]))
 	}
-	summary := fmt.Sprintf("%d of %d nodes answered; %s\n", nodes, len(answers), cmp.Or(strings.Join(done, ", "), "nothing to do"))
+	summary := fmt.Sprintf("%d of %d nodes answered; %s\n", nodes, len(answers),
+		cmp.Or(strings.Join(done, ", "), "nothing to do"))
 	return table("NODE,NETWORK,ADDRESS,OWNER,POD,VERDICT,ACTION,REASON", rows) + summary
 }
 
@@ -170,9 +174,11 @@ func HistoryTable(answers []Answer) string {
 	)
 	for node, result := range results[historyResult](answers) {
 		answered++
-		holdings, nearest = appendHoldings(holdings, node, result.Holdings), appendHoldings(nearest, node, result.Nearest)
+		holdings, nearest = appendHoldings(holdings, node, result.Holdings), appendHoldings(nearest, node,
+			result.Nearest)
 		for _, r := range result.Refusals {
-			refusals = append(refusals, []string{node, r.Network, r.Pod.String(), r.Time.Local().Format(timeLayout), r.Cause})
+			refusals = append(refusals,
+				[]string{node, r.Network, r.Pod.String(), r.Time.Local().Format(timeLayout), r.Cause})
 		}
 		if !result.Complete {
 			everyNodeKnows, notes = false, append(notes, Escape(node+": "+strings.Join(result.Notes, "; "))+"\n")
@@ -206,7 +212,8 @@ func appendHoldings(rows [][]string, node string, holdings []holding) [][]string
 		if h.Approximate {
 			to = "by " + to
 		}
-		rows = append(rows, []string{node, h.Network, h.Address, h.Pod.String(), shortID(h.Owner), h.From.Local().Format(timeLayout), to, h.EndedBy, h.Why})
+		rows = append(rows, []string{node, h.Network, h.Address, h.Pod.String(), shortID(h.Owner),
+			h.From.Local().Format(timeLayout), to, h.EndedBy, h.Why})
 	}
 	return rows
 }

@@ -87,7 +87,8 @@ func StatusOf(pod string, state nodestate.State) Status {
 		free, _ := strconv.ParseFloat(set.Free, 64)
 		sum.Free, sum.Range = strconv.FormatFloat(free, 'g', 7, 64), nodestate.Clip(strings.Join(set.Ranges, ","))
 	}
-	status := Status{Agent: Answering, Pod: pod, Message: cmp.Or(state.Plugin.Failure, state.Plugin.Kept), State: &state}
+	status := Status{Agent: Answering, Pod: pod, Message: cmp.Or(state.Plugin.Failure, state.Plugin.Kept),
+		State: &state}
 	if sum.Problems = len(state.Problems); sum.Problems > 0 {
 		status.Message = cmp.Or(status.Message, state.Problems[0].Message)
 	}
@@ -101,7 +102,8 @@ func (s Status) Digests() (all, state string) {
 	text, _ := json.Marshal(s) // it has nothing that could fail
 	essence := fmt.Sprint(s.Agent, s.Pod)
 	if s.State != nil {
-		essence += fmt.Sprint(s.Version, s.Mode, s.Plugin, s.Supply == nodestate.None, s.Summary.Conflicts > 0, s.Summary.Orphans > 0)
+		essence += fmt.Sprint(s.Version, s.Mode, s.Plugin, s.Supply == nodestate.None, s.Summary.Conflicts > 0,
+			s.Summary.Orphans > 0)
 		for _, n := range s.Networks {
 			essence += fmt.Sprint(n.Name, n.DataDir, n.ForPods, n.Settings)
 			for _, set := range n.Sets {

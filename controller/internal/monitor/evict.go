@@ -22,7 +22,8 @@ const refusal = "no IP addresses available"
 func mayBeMoved(pod *corev1.Pod, taintKey string) bool {
 	owner := metav1.GetControllerOf(pod)
 	hasStarted := func(s corev1.ContainerStatus) bool {
-		return s.State.Waiting == nil || s.ContainerID != "" || s.RestartCount > 0 || s.LastTerminationState != corev1.ContainerState{}
+		return s.State.Waiting == nil || s.ContainerID != "" || s.RestartCount > 0 ||
+			s.LastTerminationState != corev1.ContainerState{}
 	}
 	hasSandbox := func(c corev1.PodCondition) bool {
 		return c.Type == corev1.PodReadyToStartContainers && c.Status == corev1.ConditionTrue
@@ -30,10 +31,14 @@ func mayBeMoved(pod *corev1.Pod, taintKey string) bool {
 	wouldReturn := func(t corev1.Toleration) bool {
 		return (t.Key == taintKey || t.Key == "") && (t.Effect == "" || t.Effect == corev1.TaintEffectNoSchedule)
 	}
-	return owner != nil && owner.APIVersion == "apps/v1" && (owner.Kind == "ReplicaSet" || owner.Kind == "StatefulSet") &&
-		pod.Status.Phase == corev1.PodPending && pod.Status.PodIP == "" && pod.DeletionTimestamp == nil && !pod.Spec.HostNetwork &&
-		!slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses), hasStarted) &&
-		!slices.ContainsFunc(pod.Status.Conditions, hasSandbox) && !slices.ContainsFunc(pod.Spec.Tolerations, wouldReturn)
+	return owner != nil && owner.APIVersion == "apps/v1" &&
+		(owner.Kind == "ReplicaSet" || owner.Kind == "StatefulSet") &&
+		pod.Status.Phase == corev1.PodPending && pod.Status.PodIP == "" && pod.DeletionTimestamp == nil &&
+		!pod.Spec.HostNetwork &&
+		!slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses),
+			hasStarted) &&
+		!slices.ContainsFunc(pod.Status.Conditions, hasSandbox) &&
+		!slices.ContainsFunc(pod.Spec.Tolerations, wouldReturn)
 }
 
 // lastRefusal returns when kubelet last reported that the pod got no address, by the node's clock.
@@ -84,8 +89,9 @@ func (m *Monitor) evictStuck(ctx context.Context, api *kubernetes.Clientset, n *
 // evict makes one try, and a short one. A later try would rest on an old answer.
 func (m *Monitor) evict(ctx context.Context, api *kubernetes.Clientset, n *node, pod *corev1.Pod) error {
 	eviction := &policyv1.Eviction{
-		ObjectMeta:    metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
-		DeleteOptions: &metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &pod.UID, ResourceVersion: &pod.ResourceVersion}},
+		ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
+		DeleteOptions: &metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &pod.UID,
+			ResourceVersion: &pod.ResourceVersion}},
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*evictFresh)
 	defer cancel()
@@ -94,7 +100,8 @@ func (m *Monitor) evict(ctx context.Context, api *kubernetes.Clientset, n *node,
 	if err == nil {
 		m.evicted.Inc()
 		log.FromContext(ctx).Info("evicted", "node", n.name, "pod", pod.Namespace+"/"+pod.Name)
-		m.tell(n, corev1.EventTypeNormal, "EvictedStuckPod", "evicted "+pod.Namespace+"/"+pod.Name+", which never got an address here")
+		m.tell(n, corev1.EventTypeNormal, "EvictedStuckPod",
+			"evicted "+pod.Namespace+"/"+pod.Name+", which never got an address here")
 	}
 	return err
 }

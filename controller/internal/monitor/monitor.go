@@ -106,14 +106,17 @@ func slim(object runtime.Object) {
 	switch o := object.(type) {
 	case *corev1.Node:
 		o.Labels, o.Annotations = only(o.Labels, corev1.LabelOSStable), only(o.Annotations, taintAnnotation)
-		conditions := slices.DeleteFunc(o.Status.Conditions, func(c corev1.NodeCondition) bool { return c.Type != Condition })
-		o.ManagedFields, o.Status = nil, corev1.NodeStatus{Conditions: append([]corev1.NodeCondition(nil), conditions...)}
+		conditions := slices.DeleteFunc(o.Status.Conditions,
+			func(c corev1.NodeCondition) bool { return c.Type != Condition })
+		o.ManagedFields, o.Status = nil, corev1.NodeStatus{Conditions: append([]corev1.NodeCondition(nil),
+			conditions...)}
 	case *corev1.Pod:
 		var ports []corev1.ContainerPort
 		for _, c := range o.Spec.Containers {
 			ports = append(ports, c.Ports...)
 		}
-		o.ManagedFields, o.Annotations, o.OwnerReferences, o.Labels = nil, nil, nil, only(o.Labels, "app.kubernetes.io/name")
+		o.ManagedFields, o.Annotations, o.OwnerReferences, o.Labels = nil, nil, nil, only(o.Labels,
+			"app.kubernetes.io/name")
 		o.Spec = corev1.PodSpec{NodeName: o.Spec.NodeName, Containers: []corev1.Container{{Ports: ports}}}
 		o.Status = corev1.PodStatus{Phase: o.Status.Phase, PodIP: o.Status.PodIP}
 	case *metav1.PartialObjectMetadata:
@@ -133,8 +136,10 @@ func New(m manager.Manager, cluster *rest.Config, leads func() bool, options Opt
 	const evictionBurst = 10
 	monitor := &Monitor{
 		Options: options, cache: m.GetCache(), events: m.GetEventRecorder(ipamnode.Monitor), leads: leads, nodes: map[string]*node{},
-		evictionRate: rate.NewLimiter(rate.Limit(options.EvictionsPerMinute)/60, min(evictionBurst, options.EvictionsPerMinute)),
-		evicted:      prometheus.NewCounter(prometheus.CounterOpts{Name: "ipam_monitor_evictions_total", Help: "Stuck pods that were evicted."}),
+		evictionRate: rate.NewLimiter(rate.Limit(options.EvictionsPerMinute)/60,
+			min(evictionBurst, options.EvictionsPerMinute)),
+		evicted: prometheus.NewCounter(prometheus.CounterOpts{Name: "ipam_monitor_evictions_total",
+			Help: "Stuck pods that were evicted."}),
 	}
 	cluster = rest.CopyConfig(cluster)
 	cluster.Timeout = 10 * time.Second
@@ -224,7 +229,8 @@ func (m *Monitor) refresh(ctx context.Context) (all []*node, _ error) {
 	for i := range pods.Items {
 		// During an upgrade a node can have two. The one that is leaving has the port until it has gone.
 		pod := &pods.Items[i]
-		if agent := AgentOf(pod); agent != (Agent{}) && (pod.DeletionTimestamp == nil || agents[pod.Spec.NodeName] == Agent{}) {
+		if agent := AgentOf(pod); agent != (Agent{}) &&
+			(pod.DeletionTimestamp == nil || agents[pod.Spec.NodeName] == Agent{}) {
 			agents[pod.Spec.NodeName] = agent
 		}
 	}
@@ -238,7 +244,8 @@ func (m *Monitor) refresh(ctx context.Context) (all []*node, _ error) {
 		}
 		n := m.nodes[object.Name]
 		if n == nil || n.uid != object.UID {
-			n = &node{name: object.Name, uid: object.UID, tracker: newTracker(time.Now(), conditionOf(object) == corev1.ConditionTrue)}
+			n = &node{name: object.Name, uid: object.UID,
+				tracker: newTracker(time.Now(), conditionOf(object) == corev1.ConditionTrue)}
 		}
 		n.mu.Lock()
 		n.agent, present[n.name], all = agents[n.name], n, append(all, n)
@@ -295,7 +302,8 @@ func (m *Monitor) plan(ctx context.Context, n *node) {
 // cachedNode returns nil if n has gone. The caller must not change the result.
 func (m *Monitor) cachedNode(ctx context.Context, n *node) *corev1.Node {
 	object := new(corev1.Node)
-	if m.cache.Get(ctx, client.ObjectKey{Name: n.name}, object, client.UnsafeDisableDeepCopy) != nil || object.UID != n.uid {
+	if m.cache.Get(ctx, client.ObjectKey{Name: n.name}, object, client.UnsafeDisableDeepCopy) != nil ||
+		object.UID != n.uid {
 		return nil
 	}
 	return object

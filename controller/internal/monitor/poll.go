@@ -96,7 +96,8 @@ func (p *Poller) Poll(ctx context.Context, agent Agent) Answer {
 	}
 	if digest := sha256.Sum256(body); digest != p.digest {
 		var state nodestate.State
-		if json.Unmarshal(body, &state) != nil || state.Mode == "" || state.Supply != nodestate.Worse(state.Supply, "") {
+		if json.Unmarshal(body, &state) != nil || state.Mode == "" ||
+			state.Supply != nodestate.Worse(state.Supply, "") {
 			return failed(ipamnode.Garbled, "its agent's answer cannot be read")
 		}
 		p.digest, p.state = digest, state.Clipped()
@@ -112,11 +113,13 @@ func (p *Poller) get(ctx context.Context) (status int, body []byte, err error) {
 		}
 	}
 	_ = p.conn.SetDeadline(deadline) // the write tells
-	if _, err := fmt.Fprintf(p.conn, "GET %s HTTP/1.1\r\nHost: %s\r\n\r\n", nodestate.Path, p.agent.Address); err != nil {
+	if _, err := fmt.Fprintf(p.conn, "GET %s HTTP/1.1\r\nHost: %s\r\n\r\n", nodestate.Path,
+		p.agent.Address); err != nil {
 		return 0, nil, err
 	}
 	const mostHeader = 16 << 10
-	response, err := http.ReadResponse(bufio.NewReaderSize(io.LimitReader(p.conn, nodestate.MaxSize+mostHeader), 1<<10), nil)
+	response, err := http.ReadResponse(bufio.NewReaderSize(io.LimitReader(p.conn, nodestate.MaxSize+mostHeader),
+		1<<10), nil)
 	if err != nil {
 		return 0, nil, err
 	}

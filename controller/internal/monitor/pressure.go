@@ -83,7 +83,8 @@ func (t *tracker) note(a Answer, asked, now time.Time) {
 
 // status returns what the IPAMNode should say. It reports false while that is too early to tell.
 func (t *tracker) status(now time.Time) (ipamnode.Status, bool) {
-	isLasting := now.Sub(t.answeredAt) >= silenceCounts || t.failure.Agent == ipamnode.Outdated || t.failure.Agent == ipamnode.Garbled
+	isLasting := now.Sub(t.answeredAt) >= silenceCounts || t.failure.Agent == ipamnode.Outdated ||
+		t.failure.Agent == ipamnode.Garbled
 	if t.failure.Agent != "" && isLasting {
 		return ipamnode.Status{Agent: t.failure.Agent, Pod: t.failure.Pod, Message: t.failure.Why}, true
 	}

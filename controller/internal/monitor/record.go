@@ -105,7 +105,8 @@ func (m *Monitor) writeRecord(ctx context.Context, api *kubernetes.Clientset, n 
 
 func (m *Monitor) tellOfChanges(n *node, r record) {
 	if r.is.Conflicts && !r.was.Conflicts {
-		m.tell(n, corev1.EventTypeWarning, "PodAddressConflict", "an address has two holders; run: "+m.command("list conflict", n.name))
+		m.tell(n, corev1.EventTypeWarning, "PodAddressConflict",
+			"an address has two holders; run: "+m.command("list conflict", n.name))
 	}
 	if r.is.Orphans && !r.was.Orphans {
 		m.tell(n, corev1.EventTypeWarning, "OrphanedSandboxes",

@@ -48,7 +48,8 @@ type Teller struct {
 func (t *Teller) Tell(node Node, reason Reason, note string) {
 	about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}
 	post := func(kind string) {
-		t.Recorder.Eventf(about, nil, kind, string(reason), "AssignCIDRs", "%s", strings.ToValidUTF8(note[:min(len(note), maxNote)], ""))
+		t.Recorder.Eventf(about, nil, kind, string(reason), "AssignCIDRs", "%s",
+			strings.ToValidUTF8(note[:min(len(note), maxNote)], ""))
 	}
 	if reason != Assigned {
 		post(corev1.EventTypeWarning)

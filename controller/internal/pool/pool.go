@@ -63,7 +63,8 @@ func MarkMixed(pools []Pool) {
 	for _, p := range pools {
 		for i, r := range p.Ranges {
 			isOtherSize := func(o Range) bool { return o.CIDR.Overlaps(r.CIDR) && (o.Bits != r.Bits || r.Bits == Auto) }
-			p.Ranges[i].Mixed = slices.ContainsFunc(pools, func(other Pool) bool { return slices.ContainsFunc(other.Ranges, isOtherSize) })
+			p.Ranges[i].Mixed = slices.ContainsFunc(pools,
+				func(other Pool) bool { return slices.ContainsFunc(other.Ranges, isOtherSize) })
 		}
 	}
 }
@@ -96,8 +97,9 @@ func (l *Ledger) free(cidr netip.Prefix) (prefixes []netip.Prefix) {
 	return netipx.IPRangeFrom(next, last).AppendPrefixes(prefixes)
 }
 
-// find returns a free block. Where sizes are mixed, it cuts the smallest free prefix that will do, so that large blocks
-// still fit. Then it goes on from the newest Node's block, so that a freed one, to which routes may linger, is seldom next.
+// find returns a free block. Where sizes are mixed, it cuts the smallest free prefix that will do, so that large
+// blocks still fit. Then it goes on from the newest Node's block, so that a freed one, to which routes may linger,
+// is seldom next.
 func (l *Ledger) find(r Range) (netip.Prefix, bool) {
 	fits := slices.DeleteFunc(l.free(r.CIDR), func(p netip.Prefix) bool { return p.Bits() > r.Bits })
 	if len(fits) == 0 {

@@ -99,7 +99,10 @@ func (f Fleet) Look(ctx context.Context) (all []Node, _ error) {
 		n := &nodes.Items[i]
 		if len(f.Nodes) > 0 && !slices.Contains(f.Nodes, n.Name) {
 			continue
-		} else if at := slices.IndexFunc(sets.Items, func(set appsv1.DaemonSet) bool { return isFor(&set, n) }); at >= 0 {
+		} else if at := slices.IndexFunc(sets.Items, func(set appsv1.DaemonSet) bool {
+			return isFor(&set,
+				n)
+		}); at >= 0 {
 			all = append(all, judge(n, &sets.Items[at], agents[n.Name], records[n.Name]))
 		}
 	}
@@ -115,7 +118,8 @@ func isFor(set *appsv1.DaemonSet, n *corev1.Node) bool {
 	selected, _ := nodeaffinity.NewRequiredNodeAffinity(spec.NodeSelector, spec.Affinity).Match(n)
 	return selected && !slices.ContainsFunc(n.Spec.Taints, func(taint corev1.Taint) bool {
 		tolerates := func(t corev1.Toleration) bool { return t.ToleratesTaint(klog.Background(), &taint, true) }
-		return taint.Effect != corev1.TaintEffectPreferNoSchedule && !strings.HasPrefix(taint.Key, "node.kubernetes.io/") &&
+		return taint.Effect != corev1.TaintEffectPreferNoSchedule &&
+			!strings.HasPrefix(taint.Key, "node.kubernetes.io/") &&
 			!slices.ContainsFunc(spec.Tolerations, tolerates)
 	})
 }
@@ -129,7 +133,8 @@ func AgentIn(spec corev1.PodSpec) corev1.Container {
 func isCurrent(pod *corev1.Pod, set *appsv1.DaemonSet) bool {
 	has, wanted := AgentIn(pod.Spec), AgentIn(set.Spec.Template.Spec)
 	lacks := func(v corev1.EnvVar) bool {
-		return !slices.ContainsFunc(has.Env, func(other corev1.EnvVar) bool { return equality.Semantic.DeepEqual(v, other) })
+		return !slices.ContainsFunc(has.Env,
+			func(other corev1.EnvVar) bool { return equality.Semantic.DeepEqual(v, other) })
 	}
 	image, _, _ := strings.Cut(has.Image, "@")
 	return metav1.IsControlledBy(pod, set) && pod.DeletionTimestamp == nil && slices.Equal(has.Args, wanted.Args) &&
@@ -158,12 +163,14 @@ func judge(n *corev1.Node, set *appsv1.DaemonSet, pods []*corev1.Pod, record ipa
 		node.Why = "it still has the earlier agent"
 	case pod == nil:
 		node.Why = "it has no agent yet"
-	case record.Pod == pod.Name && record.State != nil && record.Plugin.Failure != "" && !slices.ContainsFunc(pod.Status.Conditions, isReady):
+	case record.Pod == pod.Name && record.State != nil && record.Plugin.Failure != "" &&
+		!slices.ContainsFunc(pod.Status.Conditions, isReady):
 		node.Stage, node.Why = Failed, "it keeps "+record.Plugin.Name+" "+record.Plugin.Version+": "+record.Plugin.Failure
 	case slices.ContainsFunc(pod.Status.Conditions, isReady): // an agent is ready once the plugin is as its mode asks
 		node.Stage = Done
 	default:
-		node.Why = fmt.Sprintf("its agent is not ready%s; run: kubectl -n %s logs %s", waitingFor(pod), pod.Namespace, pod.Name)
+		node.Why = fmt.Sprintf("its agent is not ready%s; run: kubectl -n %s logs %s", waitingFor(pod),
+			pod.Namespace, pod.Name)
 	}
 	return node
 }
@@ -201,7 +208,8 @@ func (f Fleet) Wait(ctx context.Context, progress func(done, total int)) (nodes 
 		if left := Count(nodes, Pending); left != pending {
 			pending, moved = left, time.Now()
 		}
-		if progress(len(nodes)-pending, len(nodes)); pending == 0 || (Count(nodes, Failed) > 0 && time.Since(moved) > stalled) {
+		if progress(len(nodes)-pending, len(nodes)); pending == 0 ||
+			(Count(nodes, Failed) > 0 && time.Since(moved) > stalled) {
 			return nodes, nil
 		}
 		select {

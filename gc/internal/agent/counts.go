@@ -24,7 +24,8 @@ const (
 	hostRoot = "/proc/1/root"
 	// countsLast is how long a count serves, however often it is asked for.
 	countsLast = time.Second
-	// While the pod network is full, a probe looks for what ADD could heal: soon after a change, and otherwise now and then.
+	// While the pod network is full, a probe looks for what ADD could heal: soon after a change, and otherwise now
+	// and then.
 	probeSoon, probeAgain = 2 * time.Second, 20 * time.Second
 )
 
@@ -39,7 +40,8 @@ type Watched struct {
 	Verdicts   map[engine.Verdict]int
 	Orphans    int
 	Unreserved []netip.Addr
-	// Reserved is the files' digest, and Dead those of them that an ADD would reclaim. They are set if a range was full.
+	// Reserved is the files' digest, and Dead those of them that an ADD would reclaim. They are set if a range was
+	// full.
 	Reserved string
 	Dead     []netip.Addr
 }
@@ -74,7 +76,8 @@ func (w Watched) open(clock store.Clock) *store.Store {
 // supply says what a new pod would meet in a range set. isCurrent is whether Dead is of the files as they are now.
 func (w Watched) supply(s node.SetUsage, isCurrent bool) nodestate.Supply {
 	switch {
-	case s.Free.Sign() > 0, s.Capacity.Sign() == 0 && len(s.RequestOnly) > 0, s.Cooling > 0 && !w.Next.CooldownRefuses():
+	case s.Free.Sign() > 0, s.Capacity.Sign() == 0 && len(s.RequestOnly) > 0, s.Cooling > 0 &&
+		!w.Next.CooldownRefuses():
 		return nodestate.Available
 	case w.Next.Reclaim && slices.ContainsFunc(w.Dead, s.Usable) && isCurrent:
 		return nodestate.Available
@@ -106,7 +109,8 @@ func (a *Agent) recount() counts {
 		}
 		next := node.Recount(s, w.Next, w.Unreserved)
 		last := next
-		if !slices.EqualFunc(w.Next.Sets, w.Last.Sets, func(a, b iprange.Set) bool { return a.String() == b.String() }) {
+		if !slices.EqualFunc(w.Next.Sets, w.Last.Sets,
+			func(a, b iprange.Set) bool { return a.String() == b.String() }) {
 			last = node.Recount(s, w.Last, w.Unreserved)
 		}
 		last.Verdicts, last.Orphans = w.Verdicts, w.Orphans
@@ -137,7 +141,8 @@ func (a *Agent) addNetwork(state *nodestate.State, w Watched, u node.Usage) {
 	)
 	if w.ForPods && slices.ContainsFunc(u.Sets, func(s node.SetUsage) bool { return s.Free.Sign() <= 0 }) {
 		reserved, lastGrant = u.Store.Newest()
-		if since := time.Since(a.lastLook); since > probeAgain || (since > probeSoon && w.Next.Reclaim && reserved != w.Reserved) {
+		if since := time.Since(a.lastLook); since > probeAgain ||
+			(since > probeSoon && w.Next.Reclaim && reserved != w.Reserved) {
 			a.askForProbe()
 		}
 	}

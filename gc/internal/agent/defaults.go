@@ -32,7 +32,8 @@ func keepDefaults(text string) (changed bool, err error) {
 		return false, err
 	}
 	if !exists(defaultsMark) {
-		if err := os.Link(netconf.DefaultsFile, adminsDefaults); err != nil && exists(netconf.DefaultsFile) && !exists(adminsDefaults) {
+		if err := os.Link(netconf.DefaultsFile, adminsDefaults); err != nil && exists(netconf.DefaultsFile) &&
+			!exists(adminsDefaults) {
 			return false, err
 		} else if err := os.WriteFile(defaultsMark, nil, 0o644); err != nil {
 			return false, err

@@ -27,7 +27,8 @@ func (a *Agent) printHistory(ctx context.Context) {
 			if !known {
 				from = history.SavedPlace(s)
 			}
-			to, err := history.ReadOn(s, from, func(e eventlog.Event) error { return out.Encode(holdings.LineOf(source, e)) })
+			to, err := history.ReadOn(s, from,
+				func(e eventlog.Event) error { return out.Encode(holdings.LineOf(source, e)) })
 			if places[source] = to; to != from {
 				history.SavePlace(s, to)
 			}

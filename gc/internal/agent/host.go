@@ -50,7 +50,8 @@ func CheckPod() error {
 	var missing []string
 	var caps [2]unix.CapUserData
 	const needed = 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_SYS_PTRACE | 1<<unix.CAP_SYS_CHROOT | 1<<unix.CAP_NET_ADMIN
-	privileged := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) == nil && caps[0].Effective&needed == needed
+	privileged := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) == nil &&
+		caps[0].Effective&needed == needed
 	// Without hostPID, process 1 is ourselves, or the pause process of a pod that shares its PIDs.
 	name, _ := os.ReadFile("/proc/1/comm")
 	if first := strings.TrimSpace(string(name)); os.Getpid() == 1 || first == "pause" || first == "ipam-gc" {
@@ -77,7 +78,8 @@ func ExecOnHost(args []string) error {
 	if err := CheckPod(); err != nil {
 		return err
 	}
-	env := slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, OnHostVariable+"=") || strings.HasPrefix(v, "PATH=") })
+	env := slices.DeleteFunc(os.Environ(),
+		func(v string) bool { return strings.HasPrefix(v, OnHostVariable+"=") || strings.HasPrefix(v, "PATH=") })
 	env = append(env, "PATH="+hostPath)
 	self, _ := os.Executable()
 	if plugin, err := unix.Open(filepath.Join(filepath.Dir(self), "ipam-local"), unix.O_RDONLY, 0); err == nil {
@@ -97,5 +99,6 @@ func ExecOnHost(args []string) error {
 	if err != nil {
 		return fmt.Errorf("enter the host's mounts; the pod needs securityContext.privileged: true: %w", err)
 	}
-	return syscall.Exec("/proc/self/fd/"+strconv.Itoa(program), slices.Concat([]string{"ipam-gc"}, strings.Fields(os.Getenv(flagsVariable)), args), env)
+	return syscall.Exec("/proc/self/fd/"+strconv.Itoa(program),
+		slices.Concat([]string{"ipam-gc"}, strings.Fields(os.Getenv(flagsVariable)), args), env)
 }

@@ -28,13 +28,15 @@ const trialTimeout = 20 * time.Second
 // trial returns what tries a plugin on each config that the node's pods use, in a scratch
 // directory and netns. A config on which the present plugin fails too proves nothing.
 func trial(n *node.Node, present string) func(context.Context, string) error {
-	configs := slices.DeleteFunc(slices.Clone(n.Configs), func(c node.Config) bool { return c.Ours || c.Main == "antrea" })
+	configs := slices.DeleteFunc(slices.Clone(n.Configs),
+		func(c node.Config) bool { return c.Ours || c.Main == "antrea" })
 	// A node may have no config yet, and a broken build must not wait for one.
 	uses, _ := netconf.Uses([]byte(`{"cniVersion":"1.0.0","name":"trial","ipam":{"type":"host-local","subnet":"192.0.2.0/24"}}`))
 	configs = append(configs, node.Config{Usage: uses[0], File: "a sample config"})
 	return func(ctx context.Context, plugin string) error {
 		for i, c := range configs {
-			if err := tryConfig(ctx, plugin, c.Usage); err != nil && (i == len(configs)-1 || tryConfig(ctx, present, c.Usage) == nil) {
+			if err := tryConfig(ctx, plugin, c.Usage); err != nil &&
+				(i == len(configs)-1 || tryConfig(ctx, present, c.Usage) == nil) {
 				return fmt.Errorf("it fails on %s: %w", c.File, err)
 			}
 		}

@@ -71,7 +71,8 @@ func expandDirs(paths []string) (files []string) {
 			continue
 		}
 		for _, entry := range entries {
-			if !entry.IsDir() && slices.Contains([]string{".conf", ".conflist", ".json", ".yaml", ".yml"}, filepath.Ext(entry.Name())) {
+			if !entry.IsDir() && slices.Contains([]string{".conf", ".conflist", ".json", ".yaml", ".yml"},
+				filepath.Ext(entry.Name())) {
 				files = append(files, filepath.Join(path, entry.Name()))
 			}
 		}
@@ -107,7 +108,8 @@ func (r *Result) read(path string) []*source {
 	var manifest struct{ APIVersion, Kind string }
 	isJSON := json.Unmarshal(text, &manifest) == nil
 	ext := filepath.Ext(path)
-	meantAsJSON := slices.Contains([]string{".conf", ".conflist", ".json"}, ext) || (path == stdinName && bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")))
+	meantAsJSON := slices.Contains([]string{".conf", ".conflist", ".json"}, ext) ||
+		(path == stdinName && bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")))
 	if manifest.Kind != "" || (!isJSON && !meantAsJSON) {
 		return r.readManifests(path, text)
 	}
@@ -151,7 +153,8 @@ func (r *Result) readManifests(path string, text []byte) (sources []*source) {
 		if errors.Is(err, io.EOF) {
 			return sources
 		} else if err != nil {
-			r.fail(Problem{Code: Syntax, File: path, Message: strings.TrimPrefix(err.Error(), "yaml: "), Remedy: "mend the YAML"})
+			r.fail(Problem{Code: Syntax, File: path, Message: strings.TrimPrefix(err.Error(), "yaml: "),
+				Remedy: "mend the YAML"})
 			return sources
 		}
 		sources = append(sources, r.configsIn(path, &document)...)
@@ -169,7 +172,8 @@ func (r *Result) configsIn(path string, document *yaml.Node) (sources []*source)
 	}
 	var m manifest
 	if err := document.Decode(&m); err != nil {
-		r.fail(Problem{Code: Syntax, File: path, Message: strings.Join(strings.Fields(strings.TrimPrefix(err.Error(), "yaml: ")), " "), Remedy: "mend the YAML"})
+		r.fail(Problem{Code: Syntax, File: path, Message: strings.Join(strings.Fields(strings.TrimPrefix(err.Error(),
+			"yaml: ")), " "), Remedy: "mend the YAML"})
 	}
 	add := func(key string, value yaml.Node, name string) {
 		line := value.Line

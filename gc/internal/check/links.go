@@ -164,8 +164,9 @@ func (r *Result) bridgeAddress(n *network) {
 				steps = append(steps, advice.Step{"ip", "addr", "del", p.String(), "dev", dev})
 			}
 		}
-		p := n.problem(BridgeAddress, "ipam", fmt.Sprintf("bridge %s has the address %s, and network %s needs it to have %s, "+
-			"so every ADD fails", dev, present[stale], n.Network, g.Prefix), "")
+		p := n.problem(BridgeAddress, "ipam",
+			fmt.Sprintf("bridge %s has the address %s, and network %s needs it to have %s, "+
+				"so every ADD fails", dev, present[stale], n.Network, g.Prefix), "")
 		if present[stale].Addr() != g.Addr() {
 			p.Remedy = "restart any pods in " + present[stale].Masked().String() + " afterwards, as they lose their gateway;"
 		}
@@ -276,7 +277,8 @@ func (r *Result) withFreeSubnet(p Problem, n *network, pods iprange.Range, clash
 		}
 		p.Remedy += ", and then restart them; if no other node or router knows " + free.String() + ","
 		p.Steps = []advice.Step{replaceIn(n.file, old, `"`+free.String()+`"`)}
-		if gateway := netip.PrefixFrom(pods.Gateway, pods.Subnet.Bits()); slices.Contains(r.hostAddresses(n.Link), gateway) {
+		if gateway := netip.PrefixFrom(pods.Gateway,
+			pods.Subnet.Bits()); slices.Contains(r.hostAddresses(n.Link), gateway) {
 			p.Steps = append(p.Steps, advice.Step{"ip", "addr", "del", gateway.String(), "dev", n.Link.GatewayLink()})
 		}
 		break

@@ -53,7 +53,8 @@ func (r *Result) lint(s *source) {
 		r.lintNetwork(&n)
 	}
 	// A fault that has been named says more than libcni's word for it.
-	if shape := netconf.ShapeOf(s.text); (r.found == before || shape.IsList == (filepath.Ext(s.file) != ".conflist")) && !s.hasBOM {
+	if shape := netconf.ShapeOf(s.text); (r.found == before ||
+		shape.IsList == (filepath.Ext(s.file) != ".conflist")) && !s.hasBOM {
 		r.load(s)
 	}
 	if r.found == before && len(uses) == 0 {
@@ -79,7 +80,8 @@ func (r *Result) lintNetwork(n *network) {
 			"write one of "+strings.Join(supported, ", ")))
 	}
 	for _, err := range n.Problems() {
-		if p := n.refusal(n.Key, err); n.kind == configMap && (p.Code == NoRange || placeholder.MatchString(p.Message)) {
+		if p := n.refusal(n.Key, err); n.kind == configMap &&
+			(p.Code == NoRange || placeholder.MatchString(p.Message)) {
 			r.pass(fmt.Sprintf("%s: %snote: network %s has no range yet, so a daemon must fill one in on each node",
 				n.file, n.key, n.Network))
 		} else {
@@ -111,12 +113,14 @@ func (r *Result) oddities(n *network) {
 					"which a pod cannot be reached at", pods.Last), "end at "+hosts.Last.String()))
 			}
 			if pods.Gateway.IsValid() && !pods.Subnet.Contains(pods.Gateway) && !pods.Gateway.IsLinkLocalUnicast() {
-				r.warn(n.problem(StrayGateway, "ipam", fmt.Sprintf("the gateway %s is outside %s, which host-local refuses "+
-					"since 1.10", pods.Gateway, pods.Subnet), "name the router of that subnet"))
+				r.warn(n.problem(StrayGateway, "ipam",
+					fmt.Sprintf("the gateway %s is outside %s, which host-local refuses "+
+						"since 1.10", pods.Gateway, pods.Subnet), "name the router of that subnet"))
 			}
 		}
 		if n.kind == networkAttachment {
-			r.warn(n.problem(SameOnAll, "ipam", "every node hands out the same addresses, so two pods on two nodes can get one",
+			r.warn(n.problem(SameOnAll, "ipam",
+				"every node hands out the same addresses, so two pods on two nodes can get one",
 				"keep its pods on one node or the link inside each node, or use a cluster-wide IPAM such as whereabouts"))
 		}
 	}
@@ -127,9 +131,11 @@ func (r *Result) misspeltIPAM(s *source) {
 	for _, other := range netconf.Others(s.text) {
 		if meant := nearest(other.IPAMType(), []string{"host-local", "ipam-local"}); meant != "" {
 			r.fail(s.problem(NoPlugin, other.Key+"ipam.type",
-				fmt.Sprintf("the runtime will look for a plugin named %.40q", other.IPAMType()), fmt.Sprintf("did you mean %q?", meant)))
+				fmt.Sprintf("the runtime will look for a plugin named %.40q",
+					other.IPAMType()), fmt.Sprintf("did you mean %q?", meant)))
 		} else if key := other.MisnamedIPAM(); key != "" && !other.Named {
-			r.fail(s.problem(UnknownKey, other.Key+key, "there is no such key, so no IPAM plugin is run", `did you mean "ipam"?`))
+			r.fail(s.problem(UnknownKey, other.Key+key, "there is no such key, so no IPAM plugin is run",
+				`did you mean "ipam"?`))
 		}
 	}
 }
@@ -143,7 +149,8 @@ func (s *source) refusal(pluginKey string, err error) Problem {
 	if errors.Is(err, netconf.NoRanges()) {
 		code = NoRange
 	}
-	return s.problem(code, pluginKey+fault.Key, fault.What, cmp.Or(fault.Want, "ADD refuses this config until that is mended"))
+	return s.problem(code, pluginKey+fault.Key, fault.What,
+		cmp.Or(fault.Want, "ADD refuses this config until that is mended"))
 }
 
 // explainIgnored says what a key was probably meant to be. Other keys may be some

@@ -110,7 +110,8 @@ func (r *Result) evidence() {
 		r.fail(onNode(NoEvidence, "nothing can be freed: "+oneLine(f.Report.Doubt),
 			"run it as root on the host, while the runtime is up"))
 	case f.Report.Unseen != nil:
-		r.fail(onNode(NoEvidence, "not every sandbox can be seen: "+oneLine(f.Report.Unseen), "run it as root on the host"))
+		r.fail(onNode(NoEvidence, "not every sandbox can be seen: "+oneLine(f.Report.Unseen),
+			"run it as root on the host"))
 	case f.NoRuntime:
 		r.pass("the kernel can be asked about sandboxes; no CRI runtime is asked")
 	default:
@@ -139,7 +140,8 @@ func (r *Result) conflicts() {
 		}
 		message := fmt.Sprintf("%s of network %s has two holders: %s", f.Addr, n.Store.Network(), f.Reason)
 		user := cmp.Or(ident.FullName(f.Pod), string(f.Owner.ID))
-		p := onNode(Conflict, message, "restart the container "+ident.ShellWord(user)+", so that it gets another address")
+		p := onNode(Conflict, message,
+			"restart the container "+ident.ShellWord(user)+", so that it gets another address")
 		if !strings.Contains(message, user) {
 			p.Message += "; one of them is " + user
 		}

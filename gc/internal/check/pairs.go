@@ -46,10 +46,12 @@ func (r *Result) overlaps() {
 		slices.SortStableFunc(pieces, func(a, b piece) int { return a.First.Compare(b.First) })
 		var widest piece
 		for _, p := range pieces {
-			if widest.network != nil && widest.Overlaps(p.Span) && !widest.sharesStore(p.network) && !reported[p.network] {
+			if widest.network != nil && widest.Overlaps(p.Span) && !widest.sharesStore(p.network) &&
+				!reported[p.network] {
 				reported[p.network] = true
-				r.report(certain, p.problem(Overlap, "ipam", fmt.Sprintf("network %s's range %s overlaps network %s's range %s in %s",
-					p.Network, p.Span, widest.Network, widest.Span, widest.file),
+				r.report(certain, p.problem(Overlap, "ipam",
+					fmt.Sprintf("network %s's range %s overlaps network %s's range %s in %s",
+						p.Network, p.Span, widest.Network, widest.Span, widest.file),
 					"give each network addresses of its own, unless they are isolated from each other"))
 			}
 			if widest.network == nil || widest.Last.Less(p.Last) {
@@ -110,13 +112,15 @@ func (r *Result) sharedBridges() {
 				first[at] = g
 			case !isInTheWay(other.Prefix, g.Prefix):
 			case other.network == g.network:
-				r.fail(g.problem(BridgeShared, "ipam", fmt.Sprintf("bridge %s cannot have both %s and %s, so ADD fails "+
-					"once it reaches the second subnet", g.Link.Name, other.Prefix, g.Prefix), "use one larger subnet"))
+				r.fail(g.problem(BridgeShared, "ipam",
+					fmt.Sprintf("bridge %s cannot have both %s and %s, so ADD fails "+
+						"once it reaches the second subnet", g.Link.Name, other.Prefix, g.Prefix), "use one larger subnet"))
 			case other.kind == "" || g.kind == "" || other.kind == networkAttachment: // two ConfigMaps may be for two clusters
 				other.displaced, g.displaced = true, true
-				r.fail(g.problem(BridgeShared, "bridge", fmt.Sprintf("network %s needs bridge %s to have %s, and network %s in %s "+
-					"needs it to have %s, so one of them starts no pod", g.Network, g.Link.Name, g.Prefix, other.Network, other.file,
-					other.Prefix), "").withOwnBridge(g.network, r.hostAddresses(g.Link)))
+				r.fail(g.problem(BridgeShared, "bridge",
+					fmt.Sprintf("network %s needs bridge %s to have %s, and network %s in %s "+
+						"needs it to have %s, so one of them starts no pod", g.Network, g.Link.Name, g.Prefix, other.Network, other.file,
+						other.Prefix), "").withOwnBridge(g.network, r.hostAddresses(g.Link)))
 			}
 		}
 	}

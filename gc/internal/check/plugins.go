@@ -37,18 +37,22 @@ func (r *Result) ipamPlugin() {
 		switch _, broken := r.versionsOf(binary.Path); {
 		case !n.Named || n.Main == "antrea" || n.spare: // which IPAM it runs is its own affair
 		case binary.Kind == swap.Absent && n.Ours:
-			r.fail(n.problem(NoPlugin, "ipam.type", "the runtime's plugin directory has no ipam-local, so no pod can start", "").
+			r.fail(n.problem(NoPlugin, "ipam.type",
+				"the runtime's plugin directory has no ipam-local, so no pod can start", "").
 				then(LinkSteps(f.Plugins.Runtime)...))
 		case binary.Kind == swap.Absent:
-			r.fail(n.problem(NoPlugin, "ipam.type", "there is no "+binary.Path+", so no pod can start", "").then(enable))
+			r.fail(n.problem(NoPlugin, "ipam.type", "there is no "+binary.Path+", so no pod can start",
+				"").then(enable))
 		case broken != nil && !n.Ours:
-			r.fail(n.problem(NoPlugin, "ipam.type", binary.Path+" does not work, so no pod can start: "+broken.Error(), "").
+			r.fail(n.problem(NoPlugin, "ipam.type",
+				binary.Path+" does not work, so no pod can start: "+broken.Error(), "").
 				then(enable))
 		case binary.Kind == swap.Stock && len(ignored) > 0:
 			r.fail(n.problem(StockIgnores, "ipam", "stock host-local serves this config, and does not know "+
 				strings.Join(ignored, ", "), "").then(enable))
 		default:
-			r.pass(fmt.Sprintf("network %s is served by %s, version %s, at %s", n.Network, binary.Kind, binary.Version, binary.Path))
+			r.pass(fmt.Sprintf("network %s is served by %s, version %s, at %s", n.Network, binary.Kind, binary.Version,
+				binary.Path))
 		}
 	}
 }
@@ -89,14 +93,17 @@ func (r *Result) otherPlugins(s *source) {
 	for _, name := range shape.Plugins {
 		path := f.Plugins.Find(name)
 		if path == "" {
-			r.report(len(f.Runtime.BinDirs) > 0, s.problem(NoPlugin, "type", fmt.Sprintf("there is no plugin %.40q in %s, "+
-				"so no pod can start", name, strings.Join(f.Plugins.Runtime, " or ")), "install the CNI plugins there"))
+			r.report(len(f.Runtime.BinDirs) > 0,
+				s.problem(NoPlugin, "type", fmt.Sprintf("there is no plugin %.40q in %s, "+
+					"so no pod can start", name, strings.Join(f.Plugins.Runtime, " or ")), "install the CNI plugins there"))
 		} else if versions, err := r.versionsOf(path); err != nil {
-			r.report(len(f.Runtime.BinDirs) > 0, s.problem(NoPlugin, "type", path+" does not work, so no pod can start: "+
-				err.Error(), "install it again"))
+			r.report(len(f.Runtime.BinDirs) > 0,
+				s.problem(NoPlugin, "type", path+" does not work, so no pod can start: "+
+					err.Error(), "install it again"))
 		} else if shape.Version != "" && !slices.Contains(versions, shape.Version) {
 			newest := versions[len(versions)-1]
-			r.fail(s.problem(OldPlugin, "cniVersion", fmt.Sprintf("%s knows the spec only up to %s, so no pod can start", path, newest),
+			r.fail(s.problem(OldPlugin, "cniVersion",
+				fmt.Sprintf("%s knows the spec only up to %s, so no pod can start", path, newest),
 				"install newer CNI plugins, or").then(replaceIn(s.file, `"`+shape.Version+`"`, `"`+newest+`"`)))
 		}
 	}
@@ -138,7 +145,8 @@ func (r *Result) dataDir(u *node.Usage) {
 // defaults reports what is wrong with a defaults file.
 func (r *Result) defaults(file string, errs []netconf.DefaultsError) {
 	for _, e := range errs {
-		p := Problem{Code: BadDefaults, File: file, Key: e.Key, Message: e.What + "; the whole file is ignored", Remedy: e.Want}
+		p := Problem{Code: BadDefaults, File: file, Key: e.Key, Message: e.What + "; the whole file is ignored",
+			Remedy: e.Want}
 		if e.Line > 0 {
 			p.Message = fmt.Sprintf("line %d: %s", e.Line, p.Message)
 		}

@@ -25,13 +25,15 @@ func (r *Result) room(u *node.Usage) {
 			if u.NewLeaks > 0 {
 				collect = r.reader.Step("--grace", "0s")
 			}
-			r.fail(onNode(Leaked, fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked), "").then(collect))
+			r.fail(onNode(Leaked, fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked),
+				"").then(collect))
 		case float64(pods) >= capacity && r.isMeantToBeFull(u, set, churn):
 			r.pass(name + " has no address to spare, and no pod has been refused one")
 		case float64(pods) >= capacity:
 			r.fail(onNode(Full, name+" is full", r.fullRemedy(u, larger)))
 		case u.Configured && float64(maxPods) > capacity:
-			r.fail(onNode(MaxPods, fmt.Sprintf("%s has %.0f addresses, and kubelet may start %d pods", name, capacity, maxPods),
+			r.fail(onNode(MaxPods, fmt.Sprintf("%s has %.0f addresses, and kubelet may start %d pods", name,
+				capacity, maxPods),
 				"lower kubelet's maxPods, or "+larger))
 		case u.CooldownRefuses() && float64(pods+churn.Peak) > capacity && (capacity > 1 || churn.Refused > 0):
 			r.fail(onNode(Cooldown, fmt.Sprintf("%s has room for %.0f, and needs room for %s and for the %d that have ended "+

@@ -68,7 +68,8 @@ Stopping the agent takes out nothing.`,
 			if err != nil {
 				return failure{fmt.Errorf("--listen: %w", err)}
 			}
-			fmt.Fprintf(a.Log, "ipam-gc: agent: mode %s, every %s, serving on %s\n", a.Mode, a.Interval, listener.Addr())
+			fmt.Fprintf(a.Log, "ipam-gc: agent: mode %s, every %s, serving on %s\n", a.Mode, a.Interval,
+				listener.Addr())
 			if err := a.Run(cmd.Context(), listener); err != nil {
 				return failure{err}
 			}
@@ -78,7 +79,8 @@ Stopping the agent takes out nothing.`,
 	o.addRunFlags(cmd)
 	f := cmd.Flags()
 	addWishFlags(f, &wish)
-	f.BoolVar(&logHistory, "log-history", false, "print each event of the history as a line of JSON, as history --follow does")
+	f.BoolVar(&logHistory, "log-history", false,
+		"print each event of the history as a line of JSON, as history --follow does")
 	f.DurationVar(&a.Interval, "interval", time.Minute, "the time from the end of one run to the start of the next")
 	f.DurationVar(&a.RunTimeout, "run-timeout", 10*time.Minute, "end a run that takes longer")
 	f.StringVar(&address, "listen", ":10382", "serve on this `ADDRESS`")
@@ -88,7 +90,8 @@ Stopping the agent takes out nothing.`,
 func addWishFlags(f *pflag.FlagSet, wish *agent.Wish) {
 	f.Var(&wish.Mode, "mode", "observe, collect or replace")
 	f.StringVar(&wish.Defaults, "plugin-defaults", "", "in replace, keep the node's defaults file equal to this `JSON`")
-	f.BoolVar(&wish.Leaving, "leave", false, "before an uninstall: put stock back, unless the node's config needs ipam-local")
+	f.BoolVar(&wish.Leaving, "leave", false,
+		"before an uninstall: put stock back, unless the node's config needs ipam-local")
 }
 
 func agentRunCommand(o *options) *cobra.Command {
@@ -162,7 +165,8 @@ func (s *session) findings(plugin swap.Status) (f agent.Findings) {
 			if p.Code == check.Conflict {
 				p.Message, p.Remedy = "an address has two holders", "see which with: "+s.reader.Command("list conflict")
 			}
-			list = append(list, nodestate.Problem{Code: string(p.Code), File: p.File, Key: p.Key, Message: p.Message, Remedy: p.Remedy})
+			list = append(list, nodestate.Problem{Code: string(p.Code), File: p.File, Key: p.Key, Message: p.Message,
+				Remedy: p.Remedy})
 		}
 		return slices.Compact(list)
 	}

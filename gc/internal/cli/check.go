@@ -57,7 +57,8 @@ nothing, and exits with 1 if it finds a problem.`,
 	}
 	cmd.Flags().BoolVar(&strict, "strict", false, "exit with 1 for a warning too")
 	cmd.Flags().StringSliceVar(&ignored, "ignore", nil, "leave out problems and warnings with this `CODE` (repeatable)")
-	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("ignore", cobra.FixedCompletions(codeNames(), cobra.ShellCompDirectiveNoFileComp)))
+	cobra.CheckErr(cmd.RegisterFlagCompletionFunc("ignore",
+		cobra.FixedCompletions(codeNames(), cobra.ShellCompDirectiveNoFileComp)))
 	return cmd
 }
 
@@ -125,8 +126,10 @@ func (s *session) showCheck(result *check.Result, strict bool) (err error) {
 
 func (s *session) showProblems(label string, problems []check.Problem) (err error) {
 	for _, p := range problems {
-		parts := slices.DeleteFunc([]string{label, p.File, p.Key, p.Message}, func(part string) bool { return part == "" })
-		err = errors.Join(err, s.println(strings.Join(parts, ": ")+" ["+string(p.Code)+"]"), s.println("  remedy: "+p.Remedy))
+		parts := slices.DeleteFunc([]string{label, p.File, p.Key, p.Message},
+			func(part string) bool { return part == "" })
+		err = errors.Join(err, s.println(strings.Join(parts, ": ")+" ["+string(p.Code)+"]"),
+			s.println("  remedy: "+p.Remedy))
 	}
 	return err
 }

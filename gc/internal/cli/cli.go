@@ -65,7 +65,8 @@ func errorLines(err error) []string {
 		lines = append(lines, "stopped by a signal; the next run carries on")
 	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
-		if line = strings.TrimSpace(line); line != "" && !strings.HasSuffix(line, context.Canceled.Error()) && !slices.Contains(lines, line) {
+		if line = strings.TrimSpace(line); line != "" && !strings.HasSuffix(line, context.Canceled.Error()) &&
+			!slices.Contains(lines, line) {
 			lines = append(lines, line)
 		}
 	}
@@ -86,7 +87,8 @@ func Command() *cobra.Command {
 	root.Version = release.Version
 	root.SilenceErrors, root.SilenceUsage = true, true
 	o.addSharedFlags(root)
-	root.AddCommand(statusCommand(o), listCommand(o), releaseCommand(o), historyCommand(o), checkCommand(o), mendCommand(o),
+	root.AddCommand(statusCommand(o), listCommand(o), releaseCommand(o), historyCommand(o), checkCommand(o),
+		mendCommand(o),
 		pluginCommand(o), agentCommand(o), agentRunCommand(o))
 	explainWrongUsage(root)
 	return root

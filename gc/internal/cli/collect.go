@@ -69,7 +69,8 @@ func (s *session) showRun(everything bool) error {
 	if !everything {
 		shown.Wanted = func(f *engine.Finding) bool {
 			// A running container that is not the CRI runtime's is held.
-			healthy := f.Verdict == engine.Live || (f.Verdict == engine.Held && (s.kernelOnly() || f.Pod.Namespace == ""))
+			healthy := f.Verdict == engine.Live ||
+				(f.Verdict == engine.Held && (s.kernelOnly() || f.Pod.Namespace == ""))
 			return f.Action != "" || f.Verdict == engine.Conflict || (!healthy && s.report.Doubt == nil)
 		}
 	}

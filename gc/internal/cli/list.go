@@ -35,7 +35,8 @@ whose container ID, pod name or NAMESPACE/NAME starts with it. It changes nothin
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return o.examine(cmd, (*engine.Collector).Survey, func(s *session) error { return s.showList(strings.Join(args, "")) })
+			return o.examine(cmd, (*engine.Collector).Survey,
+				func(s *session) error { return s.showList(strings.Join(args, "")) })
 		},
 	}
 	o.addGraceFlag(cmd)
@@ -70,9 +71,11 @@ func describeWithheld(w report.Withheld) string {
 		who = strings.TrimSpace(ident.FullName(ident.Pod(*w.Pod)) + " " + who)
 	}
 	if w.State == node.SetAside {
-		return fmt.Sprintf("%s is not reserved; it is set aside for %s more in network %s, for %s", w.Address, left, w.Network, who)
+		return fmt.Sprintf("%s is not reserved; it is set aside for %s more in network %s, for %s", w.Address, left,
+			w.Network, who)
 	}
-	return fmt.Sprintf("%s is not reserved; it cools for %s more in network %s, and was last held by %s", w.Address, left, w.Network, who)
+	return fmt.Sprintf("%s is not reserved; it cools for %s more in network %s, and was last held by %s", w.Address,
+		left, w.Network, who)
 }
 
 // findWithheld takes the pods of cooling addresses from the history, since a cooling

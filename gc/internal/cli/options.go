@@ -58,32 +58,43 @@ type options struct {
 func (o *options) addSharedFlags(root *cobra.Command) {
 	o.output = asTable
 	f := root.PersistentFlags()
-	f.StringArrayVar(&o.dataDirs, "data-dir", nil, "a data `DIR`, in place of "+store.DefaultDataDir+" and those in the CNI configs (repeatable)")
-	f.StringSliceVar(&o.networks, "network", nil, "only this network; naming it vouches that `NAME` is the runtime's (repeatable)")
-	f.StringArrayVar(&o.endpoints, "runtime-endpoint", nil, "a CRI socket, as a path or a unix:// `URL`; found as crictl does if not given (repeatable)")
+	f.StringArrayVar(&o.dataDirs, "data-dir", nil,
+		"a data `DIR`, in place of "+store.DefaultDataDir+" and those in the CNI configs (repeatable)")
+	f.StringSliceVar(&o.networks, "network", nil,
+		"only this network; naming it vouches that `NAME` is the runtime's (repeatable)")
+	f.StringArrayVar(&o.endpoints, "runtime-endpoint", nil,
+		"a CRI socket, as a path or a unix:// `URL`; found as crictl does if not given (repeatable)")
 	f.BoolVar(&o.noRuntime, "no-runtime", false, "use the kernel's evidence alone, even if there is a CRI runtime")
-	f.DurationVar(&o.timeout, "timeout", 30*time.Second, "how long to wait for a runtime, a look at the kernel, a lock or an orphan's DEL")
-	f.StringVar(&o.confDir, "cni-conf-dir", platform.ConfDir, "the `DIR` of the CNI configs; if not given, the runtime's and the usual ones")
-	f.StringVar(&o.cacheDir, "cni-cache-dir", platform.CacheDir, "libcni's cache `DIR`, which holds results/; if not given, the usual ones")
-	f.StringArrayVar(&o.binDirs, "cni-bin-dir", nil, "a `DIR` of CNI plugins; if not given, the runtime's or the usual ones (repeatable)")
+	f.DurationVar(&o.timeout, "timeout", 30*time.Second,
+		"how long to wait for a runtime, a look at the kernel, a lock or an orphan's DEL")
+	f.StringVar(&o.confDir, "cni-conf-dir", platform.ConfDir,
+		"the `DIR` of the CNI configs; if not given, the runtime's and the usual ones")
+	f.StringVar(&o.cacheDir, "cni-cache-dir", platform.CacheDir,
+		"libcni's cache `DIR`, which holds results/; if not given, the usual ones")
+	f.StringArrayVar(&o.binDirs, "cni-bin-dir", nil,
+		"a `DIR` of CNI plugins; if not given, the runtime's or the usual ones (repeatable)")
 	f.VarP(&o.output, "output", "o", "table or json")
 
 	for _, name := range []string{"data-dir", "cni-conf-dir", "cni-cache-dir", "cni-bin-dir"} {
 		cobra.CheckErr(root.MarkPersistentFlagDirname(name))
 	}
-	cobra.CheckErr(root.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{string(asTable), string(asJSON)}, cobra.ShellCompDirectiveNoFileComp)))
+	cobra.CheckErr(root.RegisterFlagCompletionFunc("output",
+		cobra.FixedCompletions([]string{string(asTable), string(asJSON)}, cobra.ShellCompDirectiveNoFileComp)))
 	cobra.CheckErr(root.RegisterFlagCompletionFunc("network", o.completeNetworks))
 }
 
 func (o *options) addGraceFlag(cmd *cobra.Command) {
-	cmd.Flags().DurationVar(&o.grace, "grace", node.DefaultGrace, "never call a reservation leaked that is newer than this")
+	cmd.Flags().DurationVar(&o.grace, "grace", node.DefaultGrace,
+		"never call a reservation leaked that is newer than this")
 }
 
 // addRunFlags adds those that a run and the agent share.
 func (o *options) addRunFlags(cmd *cobra.Command) {
 	o.addGraceFlag(cmd)
-	cmd.Flags().BoolVar(&o.teardown, "teardown-orphans", false, "send a CNI DEL to each sandbox that the runtime has forgotten and that has no process")
-	cmd.Flags().DurationVar(&o.orphanGrace, "orphan-grace", node.DefaultOrphanGrace, "never tear down a sandbox that is newer than this")
+	cmd.Flags().BoolVar(&o.teardown, "teardown-orphans", false,
+		"send a CNI DEL to each sandbox that the runtime has forgotten and that has no process")
+	cmd.Flags().DurationVar(&o.orphanGrace, "orphan-grace", node.DefaultOrphanGrace,
+		"never tear down a sandbox that is newer than this")
 }
 
 func (o *options) completeNetworks(cmd *cobra.Command, _ []string, _ string) ([]string, cobra.ShellCompDirective) {

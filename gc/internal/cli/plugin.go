@@ -87,7 +87,8 @@ type pluginDocument struct {
 func (s *session) showPlugin(done string) error {
 	status := s.node.Plugins.Inspect(s.ctx)
 	if s.output == asJSON {
-		return report.WriteIndented(s.stdout, pluginDocument{report.Outcome{Complete: s.err == nil, Errors: errorLines(s.err)}, status})
+		return report.WriteIndented(s.stdout,
+			pluginDocument{report.Outcome{Complete: s.err == nil, Errors: errorLines(s.err)}, status})
 	}
 	if s.err != nil { // the error has the advice
 		return nil
@@ -102,13 +103,15 @@ func (s *session) showPlugin(done string) error {
 	}
 	switch {
 	case status.Drifted():
-		byName += "; something has put it back in ipam-local's place; run: " + s.reader.Steps(string(check.Drift), s.reader.Step("plugin", "enable"))
+		byName += "; something has put it back in ipam-local's place; run: " + s.reader.Steps(string(check.Drift),
+			s.reader.Step("plugin", "enable"))
 	case status.ByAgent:
 		byName += ", kept there by the agent"
 	}
 	byType := "type ipam-local: " + describeBinary(status.IPAMLocal)
 	if status.IPAMLocal.Kind == swap.Absent {
-		byType += "; to use this type, run: " + s.reader.Steps(string(check.NoPlugin), check.LinkSteps(s.node.Plugins.Runtime)...)
+		byType += "; to use this type, run: " + s.reader.Steps(string(check.NoPlugin),
+			check.LinkSteps(s.node.Plugins.Runtime)...)
 	}
 	return errors.Join(s.println(byName), s.println(byType))
 }

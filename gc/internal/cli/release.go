@@ -42,7 +42,10 @@ needs no CRI runtime.`,
 			} else if many && o.teardown {
 				return errors.New("--teardown takes only addresses, because a pod that is starting has no process either")
 			}
-			release := func(c *engine.Collector, ctx context.Context) *engine.Report { return c.Release(ctx, selection) }
+			release := func(c *engine.Collector,
+				ctx context.Context) *engine.Report {
+				return c.Release(ctx, selection)
+			}
 			return o.examine(cmd, release, func(s *session) error {
 				asked := report.Findings{Report: s.report, Wanted: func(f *engine.Finding) bool { return f.Action != "" || slices.Contains(selection.Addrs, f.Addr) }}
 				if s.output == asJSON {

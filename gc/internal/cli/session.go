@@ -37,7 +37,8 @@ type session struct {
 
 // begin checks the flags. Its error is wrong usage.
 func (o *options) begin(cmd *cobra.Command) (*session, error) {
-	s := &session{options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(), clock: store.SystemClock(), report: new(engine.Report)}
+	s := &session{options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(),
+		clock: store.SystemClock(), report: new(engine.Report)}
 	s.style.Style = table.StyleOf(s.stdout)
 	return s, o.check(cmd.Flags())
 }
@@ -86,7 +87,8 @@ func (s *session) collect(do work, progress *progress) {
 			return engine.Sleep(ctx, d)
 		},
 	}
-	s.runtimeAbsent = !s.noRuntime && s.node.Runtime.Name == "" && s.runtime.Absent(s.ctx) && !s.node.ShowsKubernetes(s.ctx)
+	s.runtimeAbsent = !s.noRuntime && s.node.Runtime.Name == "" && s.runtime.Absent(s.ctx) &&
+		!s.node.ShowsKubernetes(s.ctx)
 	if !s.kernelOnly() {
 		collector.Runtime = s.runtime
 	}
@@ -107,7 +109,8 @@ const noRuntimeNote = "this host has no CRI runtime, so only the kernel was aske
 
 func (s *session) warn() {
 	if errs := s.node.DefaultsErrors; len(errs) > 0 {
-		fmt.Fprintf(s.stderr, "ipam-gc: warning: %s is ignored: %s\n", netconf.DefaultsFile, table.Escape(errs[0].Error()))
+		fmt.Fprintf(s.stderr, "ipam-gc: warning: %s is ignored: %s\n", netconf.DefaultsFile,
+			table.Escape(errs[0].Error()))
 	}
 	for _, warning := range s.node.Warnings {
 		fmt.Fprintln(s.stderr, "ipam-gc: warning:", table.Escape(warning.Error()))
@@ -126,7 +129,8 @@ func (s *session) end(showErr error) error {
 func (s *session) blank() bool { return s.err != nil && len(s.report.Networks) == 0 }
 
 func (s *session) outcome() report.Outcome {
-	return report.Outcome{Complete: s.report.Complete() && !s.blank(), Errors: errorLines(s.err), KernelOnly: s.kernelOnly()}
+	return report.Outcome{Complete: s.report.Complete() &&
+		!s.blank(), Errors: errorLines(s.err), KernelOnly: s.kernelOnly()}
 }
 
 func (s *session) println(text string) error {

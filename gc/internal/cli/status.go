@@ -22,7 +22,8 @@ refused, and says what to do next. It changes nothing.`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return o.examine(cmd, (*engine.Collector).Survey, func(s *session) error {
-				status := report.Status{Usage: s.node.Measure(s.report), LeaksKnown: s.report.Complete(), Reader: s.reader, Now: s.clock()}
+				status := report.Status{Usage: s.node.Measure(s.report), LeaksKnown: s.report.Complete(),
+					Reader: s.reader, Now: s.clock()}
 				status.HasDefaults = !s.node.Defaults.IsEmpty()
 				switch {
 				case s.output == asJSON:

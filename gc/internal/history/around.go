@@ -41,7 +41,8 @@ type neighbours struct {
 }
 
 func newAround(at time.Time) *around {
-	return &around{atMillis: at.UnixMilli(), byAddr: map[string]*neighbours{}, earliestBoot: map[string]int64{}, latestBoot: map[string]int64{}}
+	return &around{atMillis: at.UnixMilli(), byAddr: map[string]*neighbours{}, earliestBoot: map[string]int64{},
+		latestBoot: map[string]int64{}}
 }
 
 // offer copies line if it may be needed.
@@ -80,7 +81,8 @@ func (a *around) noteBoot(boot []byte, bootTime int64) {
 	if _, seen := a.earliestBoot[a.lastBoot]; !seen {
 		a.earliestBoot[a.lastBoot], a.latestBoot[a.lastBoot] = bootTime, bootTime
 	}
-	a.earliestBoot[a.lastBoot], a.latestBoot[a.lastBoot] = min(a.earliestBoot[a.lastBoot], bootTime), max(a.latestBoot[a.lastBoot], bootTime)
+	a.earliestBoot[a.lastBoot], a.latestBoot[a.lastBoot] = min(a.earliestBoot[a.lastBoot],
+		bootTime), max(a.latestBoot[a.lastBoot], bootTime)
 }
 
 // clockWasSteady reports whether the lines' own times, by which they were chosen, were right.
@@ -88,7 +90,8 @@ func (a *around) clockWasSteady(l *log) bool {
 	for quoted, earliest := range a.earliestBoot {
 		boot, _ := strconv.Unquote(quoted)
 		booted, _ := l.bootTime(boot)
-		if booted.Sub(time.UnixMilli(earliest)) > clockSlack || time.UnixMilli(a.latestBoot[quoted]).Sub(booted) > clockSlack {
+		if booted.Sub(time.UnixMilli(earliest)) > clockSlack ||
+			time.UnixMilli(a.latestBoot[quoted]).Sub(booted) > clockSlack {
 			return false
 		}
 	}

@@ -48,7 +48,8 @@ func Label(name string) string { return strings.ToValidUTF8(name, "\ufffd") }
 func Networks(usage []node.Usage) []Network {
 	networks := make([]Network, len(usage))
 	for i, u := range usage {
-		n := Network{DataDir: Label(u.Store.DataDir()), Name: Label(string(u.Store.Network())), Verdicts: u.Verdicts, Orphans: u.Orphans, Counters: u.Counters}
+		n := Network{DataDir: Label(u.Store.DataDir()), Name: Label(string(u.Store.Network())), Verdicts: u.Verdicts,
+			Orphans: u.Orphans, Counters: u.Counters}
 		for _, s := range u.Sets {
 			set := Set{Used: float64(s.Used), Cooling: float64(s.Cooling), SetAside: float64(s.SetAside)}
 			set.Capacity, _ = s.Capacity.Float64()
@@ -103,10 +104,13 @@ func Describe(run Run, totals Totals) Registry {
 	r := Registry{prometheus.NewRegistry()}
 	r.Counter("releases_total", "Leaked reservations freed.").WithLabelValues().Add(totals.Releases)
 	r.Counter("restores_total", "Missing reservations restored.").WithLabelValues().Add(totals.Restores)
-	r.Counter("teardowns_total", "Reservations ended by tearing down an orphan.").WithLabelValues().Add(totals.Teardowns)
+	r.Counter("teardowns_total",
+		"Reservations ended by tearing down an orphan.").WithLabelValues().Add(totals.Teardowns)
 	r.Gauge("last_run_success", "Whether the last run met no error.").WithLabelValues().Set(Bool(run.Succeeded))
-	r.Gauge("last_success_timestamp_seconds", "When a run last met no error, or 0.").WithLabelValues().Set(totals.LastSuccess)
-	r.Gauge("last_run_timestamp_seconds", "When the last run ended.").WithLabelValues().Set(float64(max(run.Ended.Unix(), 0)))
+	r.Gauge("last_success_timestamp_seconds",
+		"When a run last met no error, or 0.").WithLabelValues().Set(totals.LastSuccess)
+	r.Gauge("last_run_timestamp_seconds",
+		"When the last run ended.").WithLabelValues().Set(float64(max(run.Ended.Unix(), 0)))
 	r.Gauge("last_run_duration_seconds", "How long the last run took.").WithLabelValues().Set(run.Took.Seconds())
 	r.Gauge("defaults_file_broken", "Whether the node's defaults file is ignored for a fault in it.").WithLabelValues().
 		Set(Bool(run.BrokenDefaults))
@@ -118,14 +122,18 @@ func (r Registry) describeNetworks(networks []Network) {
 	labels := func(more ...string) []string { return slices.Concat([]string{"data_dir", "network"}, more) }
 	var (
 		capacity  = r.Gauge("capacity_addresses", "Addresses that a range set can hand out.", labels("range_set")...)
-		addresses = r.Gauge("addresses", "Addresses of a range set by state: used, cooling or free.", labels("range_set", "state")...)
-		setAside  = r.Gauge("set_aside_addresses", "Free addresses that are set aside for a pod's name.", labels("range_set")...)
+		addresses = r.Gauge("addresses", "Addresses of a range set by state: used, cooling or free.",
+			labels("range_set", "state")...)
+		setAside = r.Gauge("set_aside_addresses", "Free addresses that are set aside for a pod's name.",
+			labels("range_set")...)
 		verdicts  = r.Gauge("reservations", "Reservations that the run left, by verdict.", labels("verdict")...)
 		conflicts = r.Gauge("conflicts", "Addresses that have two users, or one who is not their owner.", labels()...)
 		orphans   = r.Gauge("orphans", "Reservations held by sandboxes that the runtime has forgotten.", labels()...)
-		reclaims  = r.Counter("plugin_reclaims_total", "Attachments of dead sandboxes that the plugin freed in an ADD.", labels()...)
-		lostDELs  = r.Counter("lost_dels_total", "Attachments that outlived their sandbox, and that the plugin or the collector then freed.", labels()...)
-		refusals  = r.Counter("refused_adds_total", "ADDs that the plugin refused, by cause.", labels("cause")...)
+		reclaims  = r.Counter("plugin_reclaims_total", "Attachments of dead sandboxes that the plugin freed in an ADD.",
+			labels()...)
+		lostDELs = r.Counter("lost_dels_total",
+			"Attachments that outlived their sandbox, and that the plugin or the collector then freed.", labels()...)
+		refusals = r.Counter("refused_adds_total", "ADDs that the plugin refused, by cause.", labels("cause")...)
 	)
 	for _, n := range networks {
 		for i, s := range n.Sets {
@@ -136,7 +144,8 @@ func (r Registry) describeNetworks(networks []Network) {
 			addresses.WithLabelValues(n.DataDir, n.Name, set, "free").Set(s.Free)
 			setAside.WithLabelValues(n.DataDir, n.Name, set).Set(s.SetAside)
 		}
-		for _, v := range []engine.Verdict{engine.Live, engine.Held, engine.Young, engine.Leaked, engine.Foreign, engine.Unverified} {
+		for _, v := range []engine.Verdict{engine.Live, engine.Held, engine.Young, engine.Leaked, engine.Foreign,
+			engine.Unverified} {
 			verdicts.WithLabelValues(n.DataDir, n.Name, string(v)).Set(float64(n.Verdicts[v]))
 		}
 		conflicts.WithLabelValues(n.DataDir, n.Name).Set(float64(n.Verdicts[engine.Conflict]))

@@ -27,7 +27,8 @@ type Config struct {
 // readConfigs reads what the runtimes would, and returns the directories of libcni's
 // cache. One broken file does not hide the others.
 func (n *Node) readConfigs(search Search) (cacheDirs []string) {
-	n.ConfDirs, cacheDirs = distinct(append([]string{search.Runtime.ConfDir}, platform.ConfDirs()...)), platform.CacheDirs()
+	n.ConfDirs, cacheDirs = distinct(append([]string{search.Runtime.ConfDir},
+		platform.ConfDirs()...)), platform.CacheDirs()
 	if search.ConfDir != "" {
 		n.ConfDirs = []string{search.ConfDir}
 	}
@@ -50,7 +51,8 @@ func (n *Node) readConfigs(search Search) (cacheDirs []string) {
 		}
 		for _, use := range uses {
 			// A runtime that does not say which config it has loaded takes the first.
-			active := loaded[netconf.NameOf(data)] || loaded[use.Network] || (i == 0 && search.Runtime.Name != "" && search.Runtime.ConfDir == "")
+			active := loaded[netconf.NameOf(data)] || loaded[use.Network] ||
+				(i == 0 && search.Runtime.Name != "" && search.Runtime.ConfDir == "")
 			n.Configs = append(n.Configs, Config{use, path, active})
 		}
 		cacheDirs = append(cacheDirs, netconf.MultusCacheDir(data))
@@ -103,7 +105,8 @@ func findBinDirs(search Search, configs []Config) []string {
 	}
 	var likely, others []string
 	for _, dir := range platform.BinDirs() {
-		if slices.ContainsFunc(configs, func(c Config) bool { return c.Main != "" && exists(filepath.Join(dir, c.Main)) }) {
+		if slices.ContainsFunc(configs,
+			func(c Config) bool { return c.Main != "" && exists(filepath.Join(dir, c.Main)) }) {
 			likely = append(likely, dir)
 		} else if exists(dir) {
 			others = append(others, dir)
@@ -126,7 +129,8 @@ const kubeletPods = "/var/lib/kubelet/pods"
 // ShowsKubernetes reports whether anything on the node tells of a Kubernetes pod. A
 // missing CRI socket is then a runtime that is down, and not a host without one.
 func (n *Node) ShowsKubernetes(ctx context.Context) bool {
-	if pods, _ := os.ReadDir(kubeletPods); len(pods) > 0 || slices.ContainsFunc(n.Cache, func(e engine.CacheEntry) bool { return e.Pod.Namespace != "" }) {
+	if pods, _ := os.ReadDir(kubeletPods); len(pods) > 0 ||
+		slices.ContainsFunc(n.Cache, func(e engine.CacheEntry) bool { return e.Pod.Namespace != "" }) {
 		return true
 	}
 	return slices.ContainsFunc(n.Networks, func(network Network) bool {

@@ -103,7 +103,8 @@ func Discover(search Search) (*Node, error) {
 	node.Cache, err = cnicache.Read(cacheDirs...)
 	errs := []error{err}
 
-	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{}, cached: map[place]*engine.CacheEntry{}, unmade: map[string][]store.Network{}}
+	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{},
+		cached: map[place]*engine.CacheEntry{}, unmade: map[string][]store.Network{}}
 	d.enabled, d.defaults = node.Plugins.Enabled(), node.Defaults
 	dataDirs := d.index(node)
 	var known []store.Network
@@ -111,7 +112,8 @@ func Discover(search Search) (*Node, error) {
 		names, err := d.networksIn(dir)
 		known, errs = append(known, names...), append(errs, err)
 		for _, name := range names {
-			if s, err := store.Open(dir, name, search.Clock); err == nil && (len(search.Networks) == 0 || slices.Contains(search.Networks, name)) {
+			if s, err := store.Open(dir, name, search.Clock); err == nil &&
+				(len(search.Networks) == 0 || slices.Contains(search.Networks, name)) {
 				node.Networks = append(node.Networks, d.describe(s))
 			}
 		}
@@ -187,10 +189,13 @@ func (d discovery) networksIn(dir string) ([]store.Network, error) {
 	case absent:
 		return names, nil
 	case err == nil && byHand && len(names) == 0 && isNetworkDir(dir):
-		return nil, fmt.Errorf("--data-dir %s is one network's directory; pass --data-dir %s --network %s", dir, filepath.Dir(dir), filepath.Base(dir))
+		return nil, fmt.Errorf("--data-dir %s is one network's directory; pass --data-dir %s --network %s", dir,
+			filepath.Dir(dir), filepath.Base(dir))
 	case err == nil && byHand && slices.Contains(names, "networks") && holdsNetworks(filepath.Join(dir, "networks")):
-		names = slices.DeleteFunc(names, func(n store.Network) bool { return !isNetworkDir(filepath.Join(dir, string(n))) })
-		return names, fmt.Errorf("--data-dir %s is one level too high; pass --data-dir %s", dir, filepath.Join(dir, "networks"))
+		names = slices.DeleteFunc(names,
+			func(n store.Network) bool { return !isNetworkDir(filepath.Join(dir, string(n))) })
+		return names, fmt.Errorf("--data-dir %s is one level too high; pass --data-dir %s", dir,
+			filepath.Join(dir, "networks"))
 	}
 	return names, err
 }
@@ -256,7 +261,8 @@ func isNetworkDir(dir string) bool {
 
 func holdsNetworks(dir string) bool {
 	names, _ := store.Networks(dir)
-	return !isNetworkDir(dir) && slices.ContainsFunc(names, func(n store.Network) bool { return isNetworkDir(filepath.Join(dir, string(n))) })
+	return !isNetworkDir(dir) &&
+		slices.ContainsFunc(names, func(n store.Network) bool { return isNetworkDir(filepath.Join(dir, string(n))) })
 }
 
 func joinNames(networks []store.Network) string {

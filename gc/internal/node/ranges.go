@@ -54,7 +54,8 @@ func join(objects []Ranges) (all Ranges) {
 		all = kept[0]
 		all.Sets = nil
 	}
-	slices.SortStableFunc(kept, func(a, b Ranges) int { return a.Sets[0].Ranges[0].First.Compare(b.Sets[0].Ranges[0].First) })
+	slices.SortStableFunc(kept,
+		func(a, b Ranges) int { return a.Sets[0].Ranges[0].First.Compare(b.Sets[0].Ranges[0].First) })
 	for _, k := range kept {
 		all.Sets = append(all.Sets, k.Sets...)
 	}
@@ -208,7 +209,8 @@ func readSavedConfigs(dir string) (saved []Config) {
 
 // blackholes returns the destinations of such routes, the narrowest first.
 func blackholes() (subnets []netip.Prefix) {
-	routes, _ := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Type: unix.RTN_BLACKHOLE}, netlink.RT_FILTER_TYPE)
+	routes, _ := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Type: unix.RTN_BLACKHOLE},
+		netlink.RT_FILTER_TYPE)
 	for _, route := range routes {
 		if p, err := netip.ParsePrefix(route.Dst.String()); err == nil && p.Bits() > 0 {
 			subnets = append(subnets, p)

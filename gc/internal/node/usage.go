@@ -94,7 +94,8 @@ func Recount(s *store.Store, ranges Ranges, unreserved []netip.Addr) Usage {
 	var report engine.NetworkReport
 	addrs, _ := s.Addresses() // what cannot be listed counts as free, and check says so
 	for _, a := range addrs {
-		report.Findings = append(report.Findings, engine.Finding{Reservation: store.Reservation{Addr: a}, Verdict: engine.Held})
+		report.Findings = append(report.Findings,
+			engine.Finding{Reservation: store.Reservation{Addr: a}, Verdict: engine.Held})
 	}
 	for _, a := range unreserved {
 		if _, hasFile := slices.BinarySearchFunc(addrs, a, netip.Addr.Compare); !hasFile {
@@ -139,7 +140,8 @@ func measure(network Network, report engine.NetworkReport) Usage {
 		u.Sets = append(u.Sets, SetUsage{Set: set, Capacity: capacity(set)})
 	}
 	sets := newSetFinder(u.Sets)
-	onRequest := slices.DeleteFunc(slices.Clone(network.Sets), func(s iprange.Set) bool { return len(s.RequestOnly) == 0 })
+	onRequest := slices.DeleteFunc(slices.Clone(network.Sets),
+		func(s iprange.Set) bool { return len(s.RequestOnly) == 0 })
 	var taken []netip.Addr
 	restored := map[netip.Addr]bool{}
 	for _, f := range report.Findings {
@@ -207,7 +209,8 @@ func (u *Usage) countWithheld(sets setFinder, taken []netip.Addr) {
 		if set := freeIn(stamp.Addr); set != nil {
 			set.Cooling++
 			cooling[stamp.Addr] = true
-			u.Withheld = append(u.Withheld, Withheld{stamp.Addr, Cooling, stamp.Left, stamp.HeldBy, byAddr[stamp.Addr].Pod, byAddr[stamp.Addr].Left})
+			u.Withheld = append(u.Withheld, Withheld{stamp.Addr, Cooling, stamp.Left, stamp.HeldBy,
+				byAddr[stamp.Addr].Pod, byAddr[stamp.Addr].Left})
 		}
 	}
 	for _, s := range sticky {

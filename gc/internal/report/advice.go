@@ -33,18 +33,21 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 	}
 	add(u.Verdicts[engine.Leaked], "leaked; to free them, run: "+collect)
 	add(u.Verdicts[engine.Missing], "missing; to restore them, run: "+reader.Command())
-	add(u.Verdicts[engine.Conflict], "in conflict; delete both pods, which this names: "+reader.Command("list conflict"))
+	add(u.Verdicts[engine.Conflict],
+		"in conflict; delete both pods, which this names: "+reader.Command("list conflict"))
 	add(u.Removable-u.NewOrphans, "held by orphans; to remove them, run: "+reader.Command("--teardown-orphans"))
 	add(u.NewOrphans, "held by orphans, or by pods that are still starting; if none is starting, run: "+reader.Command("--teardown-orphans --orphan-grace 0s"))
 	add(u.Orphans-u.Removable, "held by orphans that need your help; to see how, run: "+reader.Command("list held"))
-	add(u.Verdicts[engine.Young], "too young to judge; to free those that have leaked, run: "+reader.Command("--grace 0s"))
+	add(u.Verdicts[engine.Young],
+		"too young to judge; to free those that have leaked, run: "+reader.Command("--grace 0s"))
 	add(u.Verdicts[engine.Foreign], "foreign; to see their owners, run: "+reader.Command("list foreign"))
 	add(u.Verdicts[engine.Unverified], "unverified; to see what is missing, run: "+reader.Command("list unverified"))
 	for _, s := range u.Sets {
 		if s.Free.Sign() > 0 || s.Capacity.Sign() == 0 {
 			continue
 		}
-		if i := slices.IndexFunc(u.Withheld, func(w node.Withheld) bool { return w.State == node.Cooling && s.Usable(w.Addr) }); i >= 0 {
+		if i := slices.IndexFunc(u.Withheld,
+			func(w node.Withheld) bool { return w.State == node.Cooling && s.Usable(w.Addr) }); i >= 0 {
 			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Withheld[i].Left+time.Second-1)+", and kubelet tries again by itself")
 		} else if len(steps) == 0 {
 			add(s.Used, "in use, and none free: move pods away, or "+Enlarge(u, s, reader))
@@ -55,8 +58,10 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 		if u.HistorySize == 0 {
 			churn.Refused = int(u.Counters[eventlog.RefusedCooling])
 		}
-		if i := slices.IndexFunc(u.Sets, func(s node.SetUsage) bool { return IsTightest(u, s) }); i >= 0 && churn.Refused > 0 {
-			steps = append(steps, table.Plural(churn.Refused, "ADD")+" lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn, reader))
+		if i := slices.IndexFunc(u.Sets, func(s node.SetUsage) bool { return IsTightest(u, s) }); i >= 0 &&
+			churn.Refused > 0 {
+			steps = append(steps, table.Plural(churn.Refused,
+				"ADD")+" lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn, reader))
 		}
 	}
 	return steps
@@ -77,7 +82,8 @@ func CooldownRemedy(u node.Usage, s node.SetUsage, churn history.Churn, reader a
 	remedy := `set "cooldownPolicy": "bestEffort"`
 	// Running pods may have been more at the time, so assume at least one too many.
 	peak := max(float64(churn.Peak), spare(s)+1)
-	if shorter := time.Duration(float64(u.Ranges.Cooldown) * spare(s) / peak).Truncate(time.Second); shorter > 0 && churn.Peak > 0 {
+	if shorter := time.Duration(float64(u.Ranges.Cooldown) * spare(s) / peak).Truncate(time.Second); shorter > 0 &&
+		churn.Peak > 0 {
 		remedy += fmt.Sprintf(`, or "cooldown": %q if pods end at an even pace`, shorter.String())
 	}
 	needed := float64(s.Used-s.Leaked) + peak

@@ -77,8 +77,10 @@ func (st Style) Table(w io.Writer, fs Findings, withAction bool) error {
 			if f.Reserved() {
 				age = shortDuration(f.Age)
 			}
-			row = append(row[:0], table.Cell{Text: labels[s]}, table.Cell{Text: f.Addr.String()}, table.Cell{Text: st.Owner(f.Owner.ID)},
-				table.Cell{Text: pod}, table.Cell{Text: age}, table.Cell{Text: string(f.Verdict), Colour: verdictColour(f.Verdict)})
+			row = append(row[:0], table.Cell{Text: labels[s]}, table.Cell{Text: f.Addr.String()},
+				table.Cell{Text: st.Owner(f.Owner.ID)},
+				table.Cell{Text: pod}, table.Cell{Text: age}, table.Cell{Text: string(f.Verdict),
+					Colour: verdictColour(f.Verdict)})
 			if withAction {
 				row = append(row, table.Cell{Text: cmp.Or(string(f.Action), "kept")})
 			}
@@ -108,7 +110,8 @@ func Summary(fs Findings, dryRun bool) string {
 		line += ": " + counts
 	}
 	var done []string
-	for _, a := range []engine.Action{engine.Released, engine.Restored, engine.TornDown, engine.WouldRelease, engine.WouldRestore, engine.WouldTearDown, engine.Changed, engine.Refused, engine.Failed} {
+	for _, a := range []engine.Action{engine.Released, engine.Restored, engine.TornDown, engine.WouldRelease,
+		engine.WouldRestore, engine.WouldTearDown, engine.Changed, engine.Refused, engine.Failed} {
 		if actions[a] > 0 {
 			done = append(done, fmt.Sprint(strings.ReplaceAll(string(a), "-", " "), " ", actions[a]))
 		}
@@ -127,7 +130,8 @@ func Summary(fs Findings, dryRun bool) string {
 
 func verdictCounts(verdicts map[engine.Verdict]int) string {
 	var parts []string
-	for _, v := range []engine.Verdict{engine.Live, engine.Held, engine.Young, engine.Leaked, engine.Foreign, engine.Unverified, engine.Missing, engine.Conflict} {
+	for _, v := range []engine.Verdict{engine.Live, engine.Held, engine.Young, engine.Leaked, engine.Foreign,
+		engine.Unverified, engine.Missing, engine.Conflict} {
 		if verdicts[v] > 0 {
 			parts = append(parts, fmt.Sprint(verdicts[v], " ", v))
 		}

@@ -180,7 +180,8 @@ func WriteStatusJSON(w io.Writer, outcome Outcome, status Status, plugin swap.St
 			n.CooldownSeconds = new(u.Ranges.Cooldown.Seconds())
 		}
 		for _, s := range u.Sets {
-			set := SetStatus{Capacity: s.Capacity.String(), Count: count(s.Count), Cooling: s.Cooling, Free: s.Free.String(), SetAside: s.SetAside, Unreserved: s.Unreserved}
+			set := SetStatus{Capacity: s.Capacity.String(), Count: count(s.Count), Cooling: s.Cooling,
+				Free: s.Free.String(), SetAside: s.SetAside, Unreserved: s.Unreserved}
 			for _, r := range s.Ranges {
 				set.Ranges = append(set.Ranges, r.String())
 			}

@@ -51,7 +51,8 @@ func (st Style) Status(w io.Writer, status Status) error {
 		fmt.Fprintln(&out, table.Escape(heading(u)))
 		var rows [][]table.Cell
 		for _, s := range u.Sets {
-			row := table.Cells(s.String(), shortNumber(s.Capacity), strconv.Itoa(s.Used), strconv.Itoa(s.Cooling), shortNumber(s.Free))
+			row := table.Cells(s.String(), shortNumber(s.Capacity), strconv.Itoa(s.Used), strconv.Itoa(s.Cooling),
+				shortNumber(s.Free))
 			rows = append(rows, append(row, leaked(s.Count), bar(s)))
 		}
 		if u.OnRequest.Used > 0 {
@@ -63,7 +64,8 @@ func (st Style) Status(w io.Writer, status Status) error {
 			if len(u.Sets) == 0 {
 				name = "unknown"
 			}
-			rows = append(rows, append(table.Cells(name, "-", strconv.Itoa(u.Outside.Used), "-", "-"), leaked(u.Outside), table.Cell{Text: "-"}))
+			rows = append(rows, append(table.Cells(name, "-", strconv.Itoa(u.Outside.Used), "-", "-"),
+				leaked(u.Outside), table.Cell{Text: "-"}))
 		}
 		header := []string{"RANGE SET", "CAPACITY", "USED", "COOLING", "FREE", "LEAKED", "USAGE"}
 		if err := st.Write(&out, header, slices.Values(rows)); err != nil {
@@ -106,8 +108,10 @@ func settingsLine(u node.Usage) string {
 		netconf.Origin
 		words string
 	}{
-		{netconf.FromConfig, "from the CNI config"}, {netconf.FromNetwork, "from the network's entry in " + netconf.DefaultsFile},
-		{netconf.FromDefaults, "from " + netconf.DefaultsFile}, {netconf.BuiltIn, "built in"}, {"", "from the last ADD"},
+		{netconf.FromConfig, "from the CNI config"}, {netconf.FromNetwork,
+			"from the network's entry in " + netconf.DefaultsFile},
+		{netconf.FromDefaults, "from " + netconf.DefaultsFile}, {netconf.BuiltIn, "built in"}, {"",
+			"from the last ADD"},
 	} {
 		var list []string
 		for _, s := range u.List() {
@@ -141,7 +145,8 @@ func bar(s node.SetUsage) table.Cell {
 	} else if taken >= 0.8 {
 		c.Colour = table.Yellow
 	}
-	c.Text = fmt.Sprintf("[%s%s%s] %3.0f%%", strings.Repeat("#", used), strings.Repeat("~", filled-used), strings.Repeat(".", width-filled), math.Floor(taken*100))
+	c.Text = fmt.Sprintf("[%s%s%s] %3.0f%%", strings.Repeat("#", used), strings.Repeat("~", filled-used),
+		strings.Repeat(".", width-filled), math.Floor(taken*100))
 	return c
 }
 
@@ -153,13 +158,15 @@ func totals(u node.Usage) (lines []string) {
 		setAside += s.SetAside
 	}
 	if n := len(u.Unreserved); n > 0 {
-		lines = append(lines, table.Escape(fmt.Sprintf("in use with no file: %d of the used addresses (%s: %s)", n, u.Unreserved[0].Addr, u.Unreserved[0].Reason)))
+		lines = append(lines, table.Escape(fmt.Sprintf("in use with no file: %d of the used addresses (%s: %s)", n,
+			u.Unreserved[0].Addr, u.Unreserved[0].Reason)))
 	}
 	if setAside > 0 {
 		lines = append(lines, fmt.Sprintf("set aside: %d of the free addresses, for pods that may come back", setAside))
 	}
 	if lost := u.Counters[eventlog.LostDELs]; lost > 0 {
-		lines = append(lines, fmt.Sprintf("healed: %s so far, %d of them reclaimed by the plugin", table.Plural(int(lost), "lost DEL"), u.Counters[eventlog.Reclaims]))
+		lines = append(lines, fmt.Sprintf("healed: %s so far, %d of them reclaimed by the plugin",
+			table.Plural(int(lost), "lost DEL"), u.Counters[eventlog.Reclaims]))
 	}
 	var refused []string
 	for _, cause := range eventlog.Refusals() {

@@ -66,7 +66,8 @@ func (p Places) Inspect(ctx context.Context) (s Status) {
 		} else {
 			s.OtherCopies = append(s.OtherCopies, binary)
 		}
-		s.StockKept, s.ByAgent = s.StockKept || d.has(stockName, noStockName, brokenStockName), s.ByAgent || d.has(agentName)
+		s.StockKept, s.ByAgent = s.StockKept || d.has(stockName, noStockName, brokenStockName), s.ByAgent ||
+			d.has(agentName)
 	}
 	s.IPAMLocal = describe(ctx, cmp.Or(p.Find(string(Ours)), Dir(p.Runtime[0]).path(string(Ours))))
 	return s
@@ -146,7 +147,8 @@ func isCutShort(path string) bool {
 	}
 	defer f.Close()
 	info, err := os.Stat(path)
-	return err != nil || slices.ContainsFunc(f.Progs, func(p *elf.Prog) bool { return p.Off+p.Filesz > uint64(info.Size()) })
+	return err != nil || slices.ContainsFunc(f.Progs,
+		func(p *elf.Prog) bool { return p.Off+p.Filesz > uint64(info.Size()) })
 }
 
 // SourceVariable names ipam-local's path, where that is in a container's image.
@@ -164,5 +166,6 @@ func FindSource(binDirs []string) (string, error) {
 			return path, nil
 		}
 	}
-	return "", fmt.Errorf("ipam-local is neither beside %s nor in %s; install it, or copy it there", self, platform.BinDir)
+	return "", fmt.Errorf("ipam-local is neither beside %s nor in %s; install it, or copy it there", self,
+		platform.BinDir)
 }

@@ -126,7 +126,8 @@ func (d Dir) exchange() error {
 // exchangeInSteps is for a filesystem such as NFS. What an installer puts there between the steps is lost.
 func (d Dir) exchangeInSteps() error {
 	const aside = stagedName + ".stock"
-	if err := errors.Join(d.remove(aside), os.Link(d.path(hostLocal), d.path(aside))); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := errors.Join(d.remove(aside), os.Link(d.path(hostLocal), d.path(aside))); err != nil &&
+		!errors.Is(err, fs.ErrNotExist) {
 		return err
 	} else if err := os.Rename(d.path(stagedName), d.path(hostLocal)); err != nil || !d.has(aside) {
 		return err
@@ -155,7 +156,8 @@ func (d Dir) enable(ctx context.Context, binary []byte, agent Trial) (changed bo
 			err = agent(ctx, d.path(stagedName))
 		}
 		if err != nil {
-			return errors.Join(fmt.Errorf("the new binary does not work, so nothing was replaced: %w", err), d.remove(stagedName))
+			return errors.Join(fmt.Errorf("the new binary does not work, so nothing was replaced: %w", err),
+				d.remove(stagedName))
 		}
 		if err = errors.Join(markAgent(), d.markMissingStock()); err == nil {
 			err = d.exchange()
@@ -258,7 +260,8 @@ func (d Dir) otherStock() (paths []string) {
 	if kept == "" {
 		return nil
 	}
-	versions, inVersion := filepath.Join(kept, "../../.."), filepath.Join(filepath.Base(filepath.Dir(kept)), filepath.Base(kept))
+	versions, inVersion := filepath.Join(kept, "../../.."), filepath.Join(filepath.Base(filepath.Dir(kept)),
+		filepath.Base(kept))
 	paths = append(paths, filepath.Join(versions, "current", inVersion))
 	siblings, _ := os.ReadDir(string(d))
 	for _, sibling := range siblings {

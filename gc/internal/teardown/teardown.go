@@ -70,7 +70,8 @@ func (r Replayer) replay(ctx context.Context, cni libcni.CNI, path string) error
 	if err != nil {
 		return err
 	}
-	call := &libcni.RuntimeConf{ContainerID: string(f.ContainerID), IfName: string(f.IfName), NetNS: f.NetNS, Args: f.Args}
+	call := &libcni.RuntimeConf{ContainerID: string(f.ContainerID), IfName: string(f.IfName), NetNS: f.NetNS,
+		Args: f.Args}
 	call.CapabilityArgs = make(map[string]any, len(f.CapabilityArgs)) // libcni's type
 	for name, value := range f.CapabilityArgs {
 		call.CapabilityArgs[name] = value

@@ -40,7 +40,8 @@ type Watcher struct {
 
 	mu     sync.Mutex
 	notify *fsnotify.Watcher
-	// names has each directory by the path that is watched. ends has the times for each family, since a pod has one of each.
+	// names has each directory by the path that is watched. ends has the times for each family, since a pod has
+	// one of each.
 	names map[string]string
 	ends  map[family][]int64
 }

@@ -68,7 +68,8 @@ func (a *add) choose(tx *store.Tx, seen answer) (choice, error) {
 	}
 	isLive := func(r store.Reservation) bool { return !slices.ContainsFunc(a.examined.Dead, r.Same) }
 	chosen.dead = slices.DeleteFunc(slices.Clone(owned), isLive)
-	if err := a.refuseRepeat(slices.DeleteFunc(owned, func(r store.Reservation) bool { return !isLive(r) }), wanted); err != nil {
+	if err := a.refuseRepeat(slices.DeleteFunc(owned, func(r store.Reservation) bool { return !isLive(r) }),
+		wanted); err != nil {
 		return chosen, err
 	}
 	for i, set := range a.conf.Sets {
@@ -141,12 +142,14 @@ func (a *add) refuseRepeat(live []store.Reservation, wanted []netip.Addr) error 
 		if at < 0 {
 			continue
 		}
-		msg := fmt.Sprintf("%s has been allocated to %s, duplicate allocation is not allowed", live[at].Addr, a.owner.ID)
+		msg := fmt.Sprintf("%s has been allocated to %s, duplicate allocation is not allowed",
+			live[at].Addr, a.owner.ID)
 		if wanted[i] == live[at].Addr {
 			msg = notAvailable(wanted[i], set)
 		}
-		return inSet(i, &refusal{cause: repeated, msg: msg, details: "this container ID and interface hold the address, " +
-			"and their earlier sandbox is not provably dead; send a DEL first"})
+		return inSet(i, &refusal{cause: repeated, msg: msg,
+			details: "this container ID and interface hold the address, " +
+				"and their earlier sandbox is not provably dead; send a DEL first"})
 	}
 	return nil
 }

@@ -112,7 +112,8 @@ func (a *add) reclaimEarly(ctx context.Context) {
 	}
 	slices.SortFunc(unavailable, netip.Addr.Compare)
 	unavailable = slices.Compact(unavailable)
-	if slices.ContainsFunc(a.conf.Sets, func(set iprange.Set) bool { return isCrowded(set, count(unavailable, set.Usable)) }) {
+	if slices.ContainsFunc(a.conf.Sets,
+		func(set iprange.Set) bool { return isCrowded(set, count(unavailable, set.Usable)) }) {
 		h := a.healer
 		h.Collector.LookTimeout, h.Collector.LockTimeout = earlyLookTimeout, min(earlyLookTimeout, a.conf.LockTimeout)
 		_ = a.sweep(ctx, h, since, 0) // the pod has its addresses, and a full range would try again
