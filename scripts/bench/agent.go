@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/internal/nodestate"
 	"github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
@@ -56,5 +57,28 @@ func (b *bench) agent() {
 	fmt.Printf("The agent on 110 pods: %.0f ms of CPU for a run and a scrape, or %.2f%% of a core at one a minute (target 0.5)%s\n", ms(perRun), share, b.target(share < 0.5))
 	fmt.Printf("It has %.1f MiB by run 200 and %.1f MiB by run 1,000%s, and at most %.0f open files. A run adds up to %.1f MiB (target 40 together)%s\n",
 		before, after, b.target(after < before+1), slices.Max(files), child, b.target(after+child < 40))
+	b.polledAgent(n, flags)
 	testbed.DestroyAll(namespaces)
+}
+
+// polledAgent runs one for a minute as the chart would, and polls it as the monitor does. A pod comes and goes
+// before each poll, so no count can be reused.
+func (b *bench) polledAgent(n testbed.Network, flags []string) {
+	const polls, every, address = 20, 3 * time.Second, "127.0.0.1:10383"
+	cmd := n.Collector(append([]string{"agent", "--mode=replace", "--listen=" + address}, flags...)...)
+	testbed.Must(b, cmd.Start())
+	for range polls {
+		time.Sleep(every)
+		b.pair(n)
+		reply, err := http.Get("http://" + address + nodestate.Path)
+		testbed.Must(b, err)
+		_, err = io.Copy(io.Discard, reply.Body)
+		testbed.Must(b, errors.Join(err, reply.Body.Close()))
+		testbed.Equal(b, "the agent's status", reply.StatusCode, http.StatusOK)
+	}
+	size := b.statusMiB(cmd.Process.Pid, "VmHWM:")
+	testbed.Must(b, errors.Join(cmd.Process.Signal(syscall.SIGTERM), cmd.Wait()))
+	share := 100 * ratio(cmd.ProcessState.UserTime()+cmd.ProcessState.SystemTime(), polls*every)
+	fmt.Printf("Polled for a minute, with its start: %.2f%% of a core (target 0.5)%s, and %.1f MiB (target 40)%s\n",
+		share, b.target(share < 0.5), size, b.target(size < 40))
 }

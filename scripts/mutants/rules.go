@@ -18,11 +18,13 @@ const (
 	engine     = "internal/engine"
 	verdict    = engine + "/verdict.go"
 	collector  = "gc/cmd/ipam-gc"
+	monitor    = "controller/internal/monitor"
 	controller = "controller/internal/allocator"
 )
 
 var (
 	nodesNeverOverlap   = test{controller, "TestNoOverlapAndNoLeak"}
+	monitorModel        = test{monitor, "TestTaintDoesNotFlapAndNoStartedPodIsEvicted"}
 	hostileModel        = test{add, "TestModelWithAHostileKernel"}
 	nothingWithoutProof = test{plugin, "TestNothingIsReclaimedWithoutProof"}
 	askedAgain          = test{collector, "TestTeardownAsksAgainJustBefore"}
@@ -97,4 +99,10 @@ var rules = []rule{
 	{"deleted-lease", "controller/internal/lease/lease.go", "start.Sub(*rivalSeen) < Duration", "false", test{"controller/internal/lease", "TestDeletedLeaseMakesNoSecondLeader"}},
 	{"patch-in-doubt", controller + "/allocator.go", "a.hold(node.Name, holding{uid: node.UID, cidrs: cidrs, inDoubtAt: node.ResourceVersion})", "a.ledger.Release(owner)", nodesNeverOverlap},
 	{"live-read", controller + "/allocator.go", "a.cluster.Live(ctx, name)", "a.cluster.Cached(ctx, name)", nodesNeverOverlap},
+	{"wait-for-labels", controller + "/choose.go", "!selected && node.AwaitsLabels", "false",
+		test{controller, "TestNodeWaitsForWhatCouldChangeItsPool"}},
+
+	{"refused-since-last-grant", monitor + "/pressure.go", "refused.After(state.LastGrant.Add(time.Second))", "!refused.IsZero()", monitorModel},
+	{"room-must-last", monitor + "/pressure.go", " && lasted >= roomCounts", "", monitorModel},
+	{"side-state-gives-way", store + "/room.go", "os.Remove(path) != nil", `path != ""`, test{plugin, "TestHistoryLeavesRoomOnASmallDisk"}},
 }

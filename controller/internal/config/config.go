@@ -76,7 +76,7 @@ func Parse(args []string, help io.Writer) (c Config, err error) {
 	source := flags.String("ipv6-source", "pool", "where IPv6 blocks come from: `pool|ec2-prefix`")
 	primary := flags.String("primary-family", "",
 		"which CIDR comes first: `ipv4|ipv6` (default: that of the first cluster CIDR)")
-	if err := c.Flags.Parse(flags, args, usage, help); err != nil || c.Version {
+	if err := c.Parse(flags, args, usage, help); err != nil || c.Version {
 		return c, err
 	} else if *source != "pool" && *source != "ec2-prefix" {
 		return c, fmt.Errorf("--ipv6-source is %q, and must be pool or ec2-prefix", *source)
