@@ -104,5 +104,5 @@ var rules = []rule{
 
 	{"refused-since-last-grant", monitor + "/pressure.go", "refused.After(state.LastGrant.Add(time.Second))", "!refused.IsZero()", monitorModel},
 	{"room-must-last", monitor + "/pressure.go", " && lasted >= roomCounts", "", monitorModel},
-	{"side-state-gives-way", store + "/room.go", "os.Remove(path) != nil", `path != ""`, test{plugin, "TestNeverWorseThanHostLocal/a_disk"}},
+	{"side-state-gives-way", store + "/room.go", "os.Remove(path) != nil", `path != ""`, test{plugin, "TestNeverWorseThanHostLocal"}},
 }
