@@ -86,14 +86,15 @@ func TestSinceReadsOnlyTheFilesThatItNeeds(t *testing.T) {
 	}
 	since := strings.TrimPrefix(moment(), "--at=")
 	n.Add(t, "recent", nil)
-	opened := map[string]bool{}
-	out := Trace(t, n.Collector("history", "--since", since), n.SideDir(), func(s Step) Fault {
-		opened[s.Path] = opened[s.Path] || s.Call == "pread"
-		return Fault{}
-	})
-	Equal(t, out.Stdout, strings.Count(out.Stdout, "default/"), 1)
-	_, err := os.Stat(n.SideDir() + "/history.3")
-	Equal(t, "a file in the middle is there, and was read", fmt.Sprint(err, opened["/history.2"]), "<nil> false")
+	ask := func(args ...string) (holdings int, readTheMiddle bool) {
+		out := Trace(t, n.Collector(append([]string{"history"}, args...)...), n.SideDir(), func(s Step) Fault {
+			readTheMiddle = readTheMiddle || (s.Path == "/history.2" && s.Call == "pread")
+			return Fault{}
+		})
+		return strings.Count(out.Stdout, "default/"), readTheMiddle
+	}
+	Equal(t, "with no --since", fmt.Sprint(ask()), "101 true")
+	Equal(t, "with it", fmt.Sprint(ask("--since", since)), "1 false")
 }
 
 func TestAgentPrintsTheHistoryAcrossItsRestart(t *testing.T) {
