@@ -13,7 +13,7 @@ import (
 // it, start makes a netns and sends the ADD of one container, and crash ends that netns with no DEL.
 func inRootlessEngine(t *testing.T, n Network, script string) string {
 	t.Helper()
-	add := n.Call(Add, "web", nil).Command()
+	add := n.WithTop(`"type":"bridge"`).Call(Add, "web", nil).Command()
 	const steps = `config=$(cat)
 		start() {
 			unshare --net sleep 60 >/dev/null 2>&1 & pid=$!
@@ -22,7 +22,7 @@ func inRootlessEngine(t *testing.T, n Network, script string) string {
 		}
 		crash() { kill $pid; wait; sleep 0.5; }
 	`
-	cmd := exec.Command("unshare", "--user", "--map-root-user", "--mount", "--net", "sh", "-c", steps+script, add.Path)
+	cmd := exec.Command("unshare", "--user", "--map-root-user", "--mount", "--net", "sh", "-c", steps+script, Bridge.Path())
 	cmd.Env, cmd.Stdin = append(add.Env, "PATH="+os.Getenv("PATH")), add.Stdin
 	return Run(t, cmd).String()
 }
