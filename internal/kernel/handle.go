@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"runtime"
 	"strconv"
+	"strings"
 	"sync"
 	"unsafe"
 
+	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 )
@@ -84,16 +86,11 @@ func (h handle) enter(do func() error) error {
 	}
 	defer home.Close()
 	if netns.Set(home) != nil {
-		done := make(chan error)
-		go func() {
-			runtime.LockOSThread() // and never unlocked, so that Go ends the thread
-			if err := netns.Set(h.fd); err != nil {
-				done <- err
-			} else {
-				done <- do()
-			}
-		}()
-		return <-done
+		err := ns.WithNetNSPath(descriptorPath(int(h.fd)), func(ns.NetNS) error { return do() })
+		if err != nil && strings.HasSuffix(err.Error(), unix.EPERM.Error()) { // that package keeps only the text
+			return fmt.Errorf("enter it: %w", unix.EPERM)
+		}
+		return err
 	} else if err := netns.Set(h.fd); err != nil {
 		return err
 	}
