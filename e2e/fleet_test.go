@@ -81,6 +81,7 @@ func (f *fleet) awaitRow(node, pattern string) {
 
 // Each step goes on from where the one before it has left the cluster. n1 has five addresses.
 func TestFleet(t *testing.T) {
+	t.Parallel() // it mostly waits, and the virtual machines take one core each
 	f := &fleet{cluster: newCluster(t), stock: readFile(t, HostLocal.Path()), old: map[string]string{}}
 	f.version = strings.TrimSpace(readFile(t, Root()+"/VERSION"))
 	for _, step := range []struct {

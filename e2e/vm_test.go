@@ -30,6 +30,7 @@ func TestOnDebiansKernel(t *testing.T) {
 		runPhase(t, guestPhase())
 		return
 	}
+	t.Parallel()
 	program, err := os.Executable()
 	Must(t, err)
 	dir := t.TempDir()
@@ -88,6 +89,7 @@ func runPhase(t *testing.T, phase string) {
 
 // Linux 6.1 goes on with a long list of netns IDs by position, where later kernels end it.
 func TestIDListOnDebiansKernel(t *testing.T) {
+	t.Parallel()
 	dir := t.TempDir()
 	build := exec.Command("go", "test", "-C", Root(), "-c", "-o", dir, "./internal/kernel")
 	Equal(t, "the build", Run(t, build).Status, 0)

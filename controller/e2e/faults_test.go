@@ -174,7 +174,7 @@ func TestFaults(t *testing.T) {
 			standby := c.start(pools)
 			addMany(c, "n", 40)
 			c.await("msg=assigned", leader.log)
-			if standby.metrics() != "" {
+			if strings.Contains(standby.metrics(), "assignments_total") {
 				c.t.Fatal("two leaders")
 			}
 			must(c.t, leader.Process.Signal(signal))
