@@ -97,7 +97,8 @@ func TestModes(t *testing.T) {
 		// The block that two Nodes share is free only when both are gone.
 		c.remove("preset-wide")
 		c.remove("preset-elsewhere")
-		c.await("overlapping_nodes 0\nreleases_total 2\n"+used("10.0.0.0/21", 7), p.metrics)
+		c.await("releases_total 2\n"+used("10.0.0.0/21", 7), p.metrics)
+		c.await("overlapping_nodes 0\n", p.metrics)
 		c.add("x")
 		c.await("x[10.0.0.0/24]", c.cidrs)
 	})
