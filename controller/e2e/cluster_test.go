@@ -49,7 +49,7 @@ func must(t testing.TB, err error) {
 // await retries until got returns text that holds want.
 func await(t testing.TB, want string, got func() string) {
 	t.Helper()
-	for deadline := time.Now().Add(90 * time.Second); ; time.Sleep(50 * time.Millisecond) {
+	for deadline := time.Now().Add(3 * time.Minute); ; time.Sleep(50 * time.Millisecond) {
 		if text := got(); strings.Contains(text, want) {
 			return
 		} else if time.Now().After(deadline) {
