@@ -62,6 +62,10 @@ func (a *Allocator) count(ctx context.Context) error {
 
 // Run counts the Nodes, and then follows them until ctx ends. Only a leader calls it.
 func (a *Allocator) Run(ctx context.Context, watched cache.Cache) error {
+	// The watch lists every Node too, and may do so during the count.
+	if _, err := watched.GetInformer(ctx, &corev1.Node{}, cache.BlockUntilSynced(false)); err != nil {
+		log.FromContext(ctx).Error(err, "the watch starts after the count")
+	}
 	for wait := firstWait; ; wait = min(2*wait, longestWait) {
 		err := a.count(ctx)
 		if err == nil {
