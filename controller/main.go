@@ -63,11 +63,11 @@ func run(ctx context.Context, c config.Config) (err error) {
 	}
 	api.Cache, api.Teller = m.GetCache(), &nodes.Teller{Recorder: m.GetEventRecorder(name)}
 	a = allocator.New(api, lock, plan)
-	if err := errors.Join(m.Add(manager.RunnableFunc(api.Run)),
-		m.Add(manager.RunnableFunc(func(ctx context.Context) error {
-			metrics.Registry.MustRegister(a.Metrics()...) // a standby has counted nothing
-			return a.Run(ctx, m.GetCache())
-		}))); err != nil {
+	lead := manager.RunnableFunc(func(ctx context.Context) error {
+		metrics.Registry.MustRegister(a.Metrics()...) // a standby has counted nothing
+		return a.Run(ctx, m.GetCache())
+	})
+	if err := errors.Join(m.Add(manager.RunnableFunc(api.Run)), m.Add(lead)); err != nil {
 		return err
 	}
 	return m.Start(ctx)

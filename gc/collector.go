@@ -98,7 +98,8 @@ func (c *Collector) engine() *engine.Collector {
 	}
 	for _, t := range c.Targets {
 		e.Targets = append(e.Targets, engine.Target{
-			Store: (*inner.Store)(t.Store), Named: t.Named, Configured: t.Configured, Cooldown: t.Cooldown, Pool: t.Pool,
+			Store: (*inner.Store)(t.Store), Named: t.Named, Configured: t.Configured,
+			Cooldown: t.Cooldown, Pool: t.Pool,
 		})
 	}
 	if e.Clock == nil {

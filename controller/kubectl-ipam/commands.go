@@ -42,21 +42,37 @@ type document struct {
 }
 
 func (o *options) commands() []*cobra.Command {
-	status := &cobra.Command{Use: "status", Short: "Show how full each node's networks are, the fullest first",
-		Args: cobra.NoArgs}
-	list := &cobra.Command{Use: "list [ADDRESS|ID|POD|VERDICT]", Short: "Show reservations, with their verdicts",
-		Args: cobra.MaximumNArgs(1)}
-	history := &cobra.Command{Use: "history [ADDRESS|ID|POD]", Short: "Show who had each address, and on which node",
-		Args: cobra.MaximumNArgs(1)}
+	status := &cobra.Command{
+		Use:   "status",
+		Short: "Show how full each node's networks are, the fullest first",
+		Args:  cobra.NoArgs,
+	}
+	list := &cobra.Command{
+		Use:   "list [ADDRESS|ID|POD|VERDICT]",
+		Short: "Show reservations, with their verdicts",
+		Args:  cobra.MaximumNArgs(1),
+	}
+	history := &cobra.Command{
+		Use:   "history [ADDRESS|ID|POD]",
+		Short: "Show who had each address, and on which node",
+		Args:  cobra.MaximumNArgs(1),
+	}
 	check := &cobra.Command{Use: "check", Short: "Check every node, and that no two share a range", Args: cobra.NoArgs}
-	collect := &cobra.Command{Use: "collect", Short: "Free leaked addresses now, whatever the agents' mode",
-		Args: cobra.NoArgs}
+	collect := &cobra.Command{
+		Use:   "collect",
+		Short: "Free leaked addresses now, whatever the agents' mode",
+		Args:  cobra.NoArgs,
+	}
 
 	release := &cobra.Command{
-		Use: "release ADDRESS|ID|POD|VERDICT...", Short: "Free reservations by hand, on the nodes that --node names", Args: cobra.MinimumNArgs(1),
+		Use:   "release ADDRESS|ID|POD|VERDICT...",
+		Short: "Free reservations by hand, on the nodes that --node names",
+		Args:  cobra.MinimumNArgs(1),
 	}
 	mend := &cobra.Command{
-		Use: "mend CODE", Short: "Run the commands that check gives for a problem, on the nodes that --node names", Args: cobra.ExactArgs(1),
+		Use:   "mend CODE",
+		Short: "Run the commands that check gives for a problem, on the nodes that --node names",
+		Args:  cobra.ExactArgs(1),
 	}
 	history.Flags().StringVar(&o.from, "from", "",
 		"answer from a `FILE` with the agents' saved log, or - for standard input")
@@ -69,7 +85,8 @@ func (o *options) commands() []*cobra.Command {
 	for _, cmd := range []*cobra.Command{collect, release, mend} {
 		cmd.Flags().Bool("dry-run", false, "show what would be done, and change nothing")
 	}
-	history.Flags().String("at", "", `who had it at this `+"`TIME`"+`: 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago such as 3h`)
+	history.Flags().String("at", "", "who had it at this `TIME`: "+
+		`2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago such as 3h`)
 	history.Flags().String("since", "", "only holdings that lasted to this `TIME` or later")
 	collect.Flags().Bool("teardown-orphans", false, "also remove sandboxes that the runtime has forgotten")
 	collect.Flags().Duration("orphan-grace", 15*time.Minute, "never tear down a sandbox that is newer than this")
@@ -143,8 +160,8 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 		return errors.New("give --at or --since, not both")
 	case cmd.Flags().Changed("from"):
 		return o.historyFrom(cmd, strings.Join(args, ""))
-	case name == "release" && len(o.fleet.Nodes) == 0, name == "mend" && len(o.fleet.Nodes) == 0 &&
-		o.fleet.Selector == "":
+	case name == "release" && len(o.fleet.Nodes) == 0,
+		name == "mend" && len(o.fleet.Nodes) == 0 && o.fleet.Selector == "":
 		return errors.New(name + " needs --node, so that a slip cannot reach every node")
 	}
 	doc, err := o.ask(cmd, nodeArgs(cmd, args))
@@ -179,8 +196,8 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 func (o *options) forThisCluster(text string) string {
 	var flags string
 	for _, flag := range [][2]string{
-		{"kubeconfig", o.files.ExplicitPath}, {"context", o.overrides.CurrentContext}, {"server",
-			o.overrides.ClusterInfo.Server},
+		{"kubeconfig", o.files.ExplicitPath}, {"context", o.overrides.CurrentContext},
+		{"server", o.overrides.ClusterInfo.Server},
 	} {
 		if flag[1] != "" {
 			flags += " --" + flag[0] + "=" + ident.ShellWord(flag[1])
@@ -196,8 +213,8 @@ var adviceStart = regexp.MustCompile(`: kubectl (ipam [a-z]+|delete|-n [a-z0-9-]
 
 func (o *options) connect() (err error) {
 	o.fleet.Namespace = o.overrides.Context.Namespace
-	if o.fleet.Config, err = clientcmd.NewNonInteractiveDeferredLoadingClientConfig(o.files,
-		&o.overrides).ClientConfig(); err != nil {
+	kubeconfig := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(o.files, &o.overrides)
+	if o.fleet.Config, err = kubeconfig.ClientConfig(); err != nil {
 		return fmt.Errorf("find the cluster (see --kubeconfig): %w", err)
 	}
 	o.fleet.Config.QPS, o.fleet.Config.Burst = 50, 100
@@ -211,7 +228,8 @@ func (o *options) ask(cmd *cobra.Command, args []string) (doc document, err erro
 	}
 	if !o.fleet.MayExec(ctx) {
 		if command != "status" && command != "check" {
-			return doc, fmt.Errorf("%s takes the right to exec into pods in namespace %s; without it, status, check and "+
+			return doc, fmt.Errorf("%s takes the right to exec into pods in namespace %s; "+
+				"without it, status, check and "+
 				"history --from work", command, o.fleet.Namespace)
 		}
 		networks, _ := cmd.Flags().GetStringSlice("network") // every command has it

@@ -29,10 +29,11 @@ func (o *options) historyFrom(cmd *cobra.Command, argument string) error {
 		return err
 	}
 	networks, _ := cmd.Flags().GetStringSlice("network") // every command has it
-	listing := &holdings.Listing{JSON: o.output == "json", WithNodes: true, Style: table.StyleOf(o.stdout),
-		Zone: time.Local}
-	err = holdings.Saved{Query: query, File: o.from, Nodes: o.fleet.Nodes,
-		Networks: networks}.Answer(cmd.Context(), listing)
+	listing := &holdings.Listing{
+		JSON: o.output == "json", WithNodes: true, Style: table.StyleOf(o.stdout), Zone: time.Local,
+	}
+	saved := holdings.Saved{Query: query, File: o.from, Nodes: o.fleet.Nodes, Networks: networks}
+	err = saved.Answer(cmd.Context(), listing)
 	if err == nil {
 		err = listing.Write(o.stdout)
 	}
@@ -44,7 +45,9 @@ func (o *options) historyFrom(cmd *cobra.Command, argument string) error {
 
 func (o *options) waitCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "wait", Short: "Wait until every live node has the mode and plugin that the chart asks for", Args: cobra.NoArgs,
+		Use:   "wait",
+		Short: "Wait until every live node has the mode and plugin that the chart asks for",
+		Args:  cobra.NoArgs,
 		Long: `Wait until every live node has the mode and plugin that the chart asks for, and name the nodes
 that do not. A dead node is named, and fails nothing. --timeout is for the whole wait, and is 10m
 unless it is given.`,

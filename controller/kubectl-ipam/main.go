@@ -40,7 +40,8 @@ A node that cannot be asked is named and makes the exit status 1. The others are
 	f.StringVar(&o.files.ExplicitPath, "kubeconfig", "", "the kubeconfig `FILE`")
 	names := clientcmd.RecommendedConfigOverrideFlags("")
 	names.ClusterOverrideFlags.APIServer.ShortName = "s"
-	names.ContextOverrideFlags.Namespace.Default, names.ContextOverrideFlags.Namespace.Description = "kube-system", "the namespace of the agents"
+	names.ContextOverrideFlags.Namespace.Default = "kube-system"
+	names.ContextOverrideFlags.Namespace.Description = "the namespace of the agents"
 	clientcmd.BindOverrideFlags(&o.overrides, f, names)
 	f.StringSliceVar(&o.fleet.Nodes, "node", nil, "only this `NODE` (repeatable)")
 	f.StringVarP(&o.fleet.Selector, "selector", "l", "", "only nodes with these `LABELS`")

@@ -63,8 +63,10 @@ func dataDirOf(f *cachefile.File) string {
 }
 
 func entryOf(f *cachefile.File, path, dataDir string) gc.CacheEntry {
-	e := gc.CacheEntry{File: path, Network: f.Network, Owner: store.Owner{ID: f.ContainerID, IfName: f.IfName},
-		NetNS: f.NetNS, DataDir: dataDir}
+	e := gc.CacheEntry{
+		File: path, Network: f.Network, Owner: store.Owner{ID: f.ContainerID, IfName: f.IfName},
+		NetNS: f.NetNS, DataDir: dataDir,
+	}
 	for _, arg := range f.Args {
 		netconf.SetPodArg(&e.Pod, arg[0], arg[1])
 	}

@@ -32,7 +32,8 @@ func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport
 		}
 	}
 	report.errs.add(inBatches(ctx, n.Store, c.LockTimeout, len(stale), func(tx *store.Tx, i int) {
-		if now := tx.RecordOf(stale[i].Owner); now != nil && now.Uptime == stale[i].Uptime { // else a new ADD has written it
+		// A new ADD may have written it since.
+		if now := tx.RecordOf(stale[i].Owner); now != nil && now.Uptime == stale[i].Uptime {
 			tx.Forget(now.Owner)
 		}
 	}, nil))

@@ -16,7 +16,7 @@ type netnsState int8
 
 const (
 	netnsDummy       netnsState = iota - 4 // the ADD's CNI_NETNS was no netns at all
-	netnsGoneByID                          // the kernel has dropped its ID, which holds wherever our mounts and PIDs are
+	netnsGoneByID                          // its ID is gone, which holds wherever our mounts and PIDs are
 	netnsGoneByBoot                        // the machine has booted since
 	netnsGoneByPath                        // its path has gone, but a process or a descriptor may keep it
 	netnsUnknown                           // nothing leads to it

@@ -140,7 +140,8 @@ func (o *observations) needPath(path string) {
 func newLookup(view kernel.View) lookup {
 	l := lookup{
 		view: view, byInode: map[uint64][]*kernel.Namespace{}, byNSID: map[int32]*kernel.Namespace{},
-		byPinName: map[string]*kernel.Namespace{}, holders: map[netip.Addr][]holder{}, hostLinks: map[string]link.Link{},
+		byPinName: map[string]*kernel.Namespace{}, holders: map[netip.Addr][]holder{},
+		hostLinks: map[string]link.Link{},
 	}
 	for i := range view.Namespaces {
 		ns := &view.Namespaces[i]

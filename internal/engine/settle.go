@@ -38,8 +38,7 @@ func (c *Collector) settledSurvey(ctx context.Context, s scope, wanted func(*Fin
 	for i, n := range after.Networks {
 		for j, f := range n.Findings {
 			same := func(old Finding) bool {
-				return old.Verdict == Missing && old.Addr == f.Addr &&
-					old.Owner == f.Owner
+				return old.Verdict == Missing && old.Addr == f.Addr && old.Owner == f.Owner
 			}
 			if f.Verdict == Missing && !slices.ContainsFunc(before.Networks[i].Findings, same) {
 				n.Findings[j].Action = Changed

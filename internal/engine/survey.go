@@ -169,7 +169,8 @@ func (p *pass) judgeReservations(network int, whose ownership) {
 			reasons[r.reason] = r.reason
 		}
 		n.Findings[i] = Finding{
-			Reservation: f.Reservation, Pod: f.pod, Age: f.age, Verdict: r.verdict, Reason: cmp.Or(reasons[r.reason], r.reason),
+			Reservation: f.Reservation, Pod: f.pod, Age: f.age,
+			Verdict: r.verdict, Reason: cmp.Or(reasons[r.reason], r.reason),
 			Advice: Advice{Kind: r.advice}, ground: r.ground, era: f.era, ownNetNS: f.ownNetNS(),
 		}
 	}

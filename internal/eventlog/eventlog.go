@@ -140,9 +140,9 @@ func Parse(line []byte) (e Event, whole bool) {
 	}
 	e = Event{
 		Wall: time.UnixMilli(number(f[0])), Boot: text(f[1]), Uptime: time.Duration(number(f[2])) * time.Millisecond,
-		Kind: Kind(f[3]), By: Actor(f[4]), Owner: ident.Owner{ID: ident.ContainerID(text(f[6])),
-			IfName: ident.IfName(text(f[7]))},
-		Pod: ident.ParsePod(text(f[8])), Held: time.Duration(number(f[9])) * time.Millisecond, Why: text(f[10]),
+		Kind: Kind(f[3]), By: Actor(f[4]),
+		Owner: ident.Owner{ID: ident.ContainerID(text(f[6])), IfName: ident.IfName(text(f[7]))},
+		Pod:   ident.ParsePod(text(f[8])), Held: time.Duration(number(f[9])) * time.Millisecond, Why: text(f[10]),
 	}
 	e.Addr, _ = netip.ParseAddr(f[5]) // a refusal has none
 	return e, whole

@@ -85,7 +85,9 @@ type Listing struct {
 // keySize is that of a row's time and address.
 const keySize = 8 + 16
 
-func add[T holdingJSON | refusalJSON](l *Listing, to *spool.Spool, at time.Time, addr netip.Addr, row T, cells []string) {
+func add[T holdingJSON | refusalJSON](
+	l *Listing, to *spool.Spool, at time.Time, addr netip.Addr, row T, cells []string,
+) {
 	key := addr.As16()
 	record := append(appendTime(nil, at), key[:]...)
 	if l.JSON {
@@ -115,7 +117,8 @@ var endings = map[eventlog.Actor]string{
 
 func (l *Listing) addHolding(to *spool.Spool, s Source, h Holding) {
 	row := holdingJSON{
-		s, h.Addr, h.Owner.ID, h.Owner.IfName, podOf(h.Pod), h.From.In(l.Zone), nil, h.Approximate, h.Observed, h.EndedBy, h.Why,
+		s, h.Addr, h.Owner.ID, h.Owner.IfName, podOf(h.Pod), h.From.In(l.Zone), nil,
+		h.Approximate, h.Observed, h.EndedBy, h.Why,
 	}
 	end := "still held"
 	if !h.To.IsZero() {
@@ -147,8 +150,8 @@ func (l *Listing) AddNearest(s Source, found Found) {
 func (l *Listing) AddRefusal(s Source, e eventlog.Event) {
 	at := e.Wall.In(l.Zone)
 	add(l, &l.refusals, at, netip.Addr{}, refusalJSON{s, at, e.Owner.ID, podOf(e.Pod), e.Why}, []string{
-		s.Node, string(s.Network), cmp.Or(ident.FullName(e.Pod),
-			"-"), l.Style.Owner(e.Owner.ID), at.Format(TimeLayout), e.Why,
+		s.Node, string(s.Network), cmp.Or(ident.FullName(e.Pod), "-"), l.Style.Owner(e.Owner.ID),
+		at.Format(TimeLayout), e.Why,
 	})
 }
 

@@ -43,7 +43,8 @@ func (q Saved) Answer(ctx context.Context, l *Listing) (err error) {
 		return errors.Join(fmt.Errorf("--from: %w", err), r.sorted.Close())
 	} else if r.whole == 0 {
 		return fmt.Errorf("--from %s has no line of ipam-gc's history (%d damaged); agents print them "+
-			"with the chart's agent.logHistory=true, and a node with: ipam-gc history --follow -o json", q.File, r.damaged)
+			"with the chart's agent.logHistory=true, and a node with: ipam-gc history --follow -o json",
+			q.File, r.damaged)
 	}
 	r.assemble(l)
 	if r.damaged > 0 {

@@ -27,7 +27,8 @@ func checkNoGateway(plugin object, sets []iprange.Set) error {
 			case main == "bridge" && (plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway")) &&
 				slices.ContainsFunc(sets, isUsable):
 				return refuse("ipam",
-					fmt.Sprintf(`bridge takes %s as its own address, and with "gateway": "none" a pod would get it too`, own),
+					fmt.Sprintf(
+						`bridge takes %s as its own address, and with "gateway": "none" a pod would get it too`, own),
 					"remove that key, or isGateway and isDefaultGateway")
 			}
 		}

@@ -36,7 +36,10 @@ func (u Usage) mistakesInExclude(ipam object) (found []Fault) {
 	sets := u.OwnRanges()
 	for _, set := range sets {
 		if set.Capacity() == 0 && len(set.RequestOnly) == 0 {
-			found = append(found, Fault{"ipam", fmt.Sprintf("the gateway and ipam.exclude leave no address to give in %s", set), "exclude less, or widen the range"})
+			found = append(found, Fault{
+				"ipam", fmt.Sprintf("the gateway and ipam.exclude leave no address to give in %s", set),
+				"exclude less, or widen the range",
+			})
 		}
 	}
 	if len(sets) == 0 || !u.ShowsEverySubnet() {
@@ -47,7 +50,11 @@ func (u Usage) mistakesInExclude(ipam object) (found []Fault) {
 	for i, item := range excludes {
 		if span, err := addressSpan("", item); err == nil {
 			if _, inside := known.Overlapping(span); !inside {
-				found = append(found, Fault{itemKey("exclude", i), clip(item) + " lies in none of the network's subnets, so it protects nothing", "correct it, or remove it"})
+				found = append(found, Fault{
+					itemKey("exclude", i),
+					clip(item) + " lies in none of the network's subnets, so it protects nothing",
+					"correct it, or remove it",
+				})
 			}
 		}
 	}

@@ -88,8 +88,8 @@ func usesInNetwork(top object, outer Usage, depth int) ([]Usage, error) {
 	if err != nil {
 		return nil, err
 	}
-	outer.Network, outer.CNIVersion = cmp.Or(ident.Network(name), outer.Network), cmp.Or(top.text("cniVersion"),
-		outer.CNIVersion)
+	outer.Network = cmp.Or(ident.Network(name), outer.Network)
+	outer.CNIVersion = cmp.Or(top.text("cniVersion"), outer.CNIVersion)
 	uses, err := usesInList(top, "plugins", outer,
 		func(plugin object, inner Usage) ([]Usage, error) { return usesInPlugin(plugin, inner, depth) })
 	if err != nil {
@@ -264,8 +264,7 @@ func (u Usage) AsCalled(dataDir string, podCIDRs []netip.Prefix) []byte {
 		fields = object{}
 	}
 	maps.DeleteFunc(fields, func(key string, _ rawJSON) bool { return strings.EqualFold(key, "dataDir") })
-	maps.DeleteFunc(call, func(key string,
-		_ rawJSON) bool {
+	maps.DeleteFunc(call, func(key string, _ rawJSON) bool {
 		return containsFold([]string{"ipam", "name", "cniVersion"}, key)
 	})
 	text := func(s string) rawJSON { quoted, _ := json.Marshal(s); return quoted }

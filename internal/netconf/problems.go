@@ -79,8 +79,8 @@ func writtenRanges(ipam object) (keys []string, ranges []object) {
 		items, _ := asList("", set, MaxRanges)
 		for j, item := range items {
 			if fields, err := asObject("", item); err == nil && len(ranges) <= MaxRanges {
-				keys, ranges = append(keys,
-					"ipam.ranges["+strconv.Itoa(i)+"]["+strconv.Itoa(j)+"]"), append(ranges, fields)
+				keys = append(keys, "ipam.ranges["+strconv.Itoa(i)+"]["+strconv.Itoa(j)+"]")
+				ranges = append(ranges, fields)
 			}
 		}
 	}

@@ -148,7 +148,9 @@ func (w writtenRange) check() (iprange.Range, *Error) {
 		return fail("subnet", "an IPv4 subnet in its usual form, and not "+w.subnet.String(),
 			"IPNet IP and Mask version mismatch")
 	case w.subnet != w.subnet.Masked():
-		return fail("subnet", w.subnet.Masked().String()+", and not "+w.subnet.String(), fmt.Sprintf("Network has host bits set. For a subnet mask of length %d the network address is %s", w.subnet.Bits(), w.subnet.Masked().Addr()))
+		return fail("subnet", w.subnet.Masked().String()+", and not "+w.subnet.String(),
+			fmt.Sprintf("Network has host bits set. For a subnet mask of length %d the network address is %s",
+				w.subnet.Bits(), w.subnet.Masked().Addr()))
 	}
 
 	switch {

@@ -51,8 +51,8 @@ type State struct {
 	Plugin  Plugin `json:"plugin"`
 	// Supply is that of the runtime's own pod network.
 	Supply Supply `json:"supply"`
-	// LastGrant is when the newest reservation of that network was made, by the node's clock. It is set if Supply
-	// is None.
+	// LastGrant is when the newest reservation of that network was made, by the node's clock.
+	// It is set if Supply is None.
 	LastGrant time.Time `json:"lastGrant,omitzero"`
 	Networks  []Network `json:"networks"`
 	Problems  []Problem `json:"problems"`
@@ -141,8 +141,8 @@ func first[T Network | Set | Setting | Problem | string](list []T, most int) []T
 func (s State) Clipped() State {
 	clipNames(&s.Version, &s.Mode, &s.Plugin.Name, &s.Plugin.Version)
 	s.Plugin.Failure, s.Plugin.Kept, s.Supply = Clip(s.Plugin.Failure), Clip(s.Plugin.Kept), Worse(s.Supply, Available)
-	s.Networks, s.Problems, s.Warnings = first(s.Networks,
-		maxNetworks), clipProblems(s.Problems), clipProblems(s.Warnings)
+	s.Networks = first(s.Networks, maxNetworks)
+	s.Problems, s.Warnings = clipProblems(s.Problems), clipProblems(s.Warnings)
 	for i := range s.Networks {
 		s.Networks[i].clip()
 	}

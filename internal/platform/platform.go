@@ -38,13 +38,15 @@ func Systems() []System {
 	return []System{
 		// RKE2 has k3s's socket, and the usual directories. So does k3s without its flannel.
 		{
-			Name: "k3s", Sockets: []string{"/run/k3s/containerd/containerd.sock",
-				"/run/k3s/cri-dockerd/cri-dockerd.sock"},
-			ConfDirs: []string{"/var/lib/rancher/k3s/agent/etc/cni/net.d"}, BinDirs: []string{"/var/lib/rancher/k3s/data/cni", "/var/lib/rancher/k3s/data/current/bin"},
+			Name:     "k3s",
+			Sockets:  []string{"/run/k3s/containerd/containerd.sock", "/run/k3s/cri-dockerd/cri-dockerd.sock"},
+			ConfDirs: []string{"/var/lib/rancher/k3s/agent/etc/cni/net.d"},
+			BinDirs:  []string{"/var/lib/rancher/k3s/data/cni", "/var/lib/rancher/k3s/data/current/bin"},
 		},
 		{
 			Name: "MicroK8s", Sockets: []string{microK8s + "/common/run/containerd.sock"},
-			ConfDirs: []string{microK8s + "/current/args/cni-network"}, BinDirs: []string{microK8s + "/current/opt/cni/bin"},
+			ConfDirs: []string{microK8s + "/current/args/cni-network"},
+			BinDirs:  []string{microK8s + "/current/opt/cni/bin"},
 		},
 		// OpenShift has /usr/libexec/cni too, which is read-only, and from which its plugins are copied.
 		{Name: "OpenShift", ConfDirs: []string{"/etc/kubernetes/cni/net.d"}, BinDirs: []string{"/var/lib/cni/bin"}},

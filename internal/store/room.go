@@ -71,9 +71,9 @@ func (s *Store) spareHistory(yield func(string) bool) { s.inEachSideDir(historyO
 // spareState yields what gives way to a reservation, the least missed first. A record
 // that names an address with no file stays, since it alone may keep that from a second pod.
 func (s *Store) spareState(yield func(string) bool) {
-	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, indexName, string(Reclaiming),
-		string(Collecting),
-		string(TearingDown), countersName, stickyName, coolingName, settingsName)
+	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, indexName,
+		string(Reclaiming), string(Collecting), string(TearingDown),
+		countersName, stickyName, coolingName, settingsName)
 	if !s.inEachSideDir(files, yield) {
 		return
 	}

@@ -92,7 +92,8 @@ func (n Network) DowngradeRecords(t T) {
 	for _, path := range paths {
 		text, err := os.ReadFile(path)
 		Must(t, err)
-		body := regexp.MustCompile(`(?m)^(ipam-local record|from-cookie|has-nsid|nsid|host-link|adopted) .*\n`).ReplaceAll(text, nil)
+		newer := regexp.MustCompile(`(?m)^(ipam-local record|from-cookie|has-nsid|nsid|host-link|adopted) .*\n`)
+		body := newer.ReplaceAll(text, nil)
 		sum := fnv.New64a()
 		sum.Write(body)
 		Must(t, os.WriteFile(path, fmt.Appendf(nil, "ipam-local record 1 %x\n%s", sum.Sum64(), body), 0o600))

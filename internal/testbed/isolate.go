@@ -132,7 +132,8 @@ func beInit() (int, error) {
 		return 0, errors.New(roleVar + " is set outside the private namespaces")
 	}
 	if err := furnish(); err != nil {
-		return 0, fmt.Errorf("set up the private namespaces (this takes root, or unrestricted user namespaces): %w", err)
+		return 0, fmt.Errorf(
+			"set up the private namespaces (this takes root, or unrestricted user namespaces): %w", err)
 	}
 	cmd := self(roleMain)
 	if err := cmd.Start(); err != nil {

@@ -118,8 +118,8 @@ func DestroyAll(all []*NetNS) {
 // AwaitDeath waits until no netns has the ID, for at most two seconds, since a test
 // may be keeping the netns alive on purpose.
 func AwaitDeath(nsid int) {
-	for deadline := time.Now().Add(2 * time.Second); nsid >= 0 &&
-		time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+	deadline := time.Now().Add(2 * time.Second)
+	for ; nsid >= 0 && time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		req := nl.NewNetlinkRequest(unix.RTM_GETNSID, 0)
 		req.AddData(nl.NewRtGenMsg())
 		req.AddData(nl.NewRtAttr(unix.NETNSA_NSID, nl.Uint32Attr(uint32(nsid))))

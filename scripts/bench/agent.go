@@ -54,8 +54,11 @@ func (b *bench) agent() {
 	perRun := (cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()) / runs
 	share, before, after := 100*ratio(perRun, time.Minute), slices.Max(early), slices.Max(late)
 	child := b.peakMiB(n.Collector(flags...), 0)
-	fmt.Printf("The agent on 110 pods: %.0f ms of CPU for a run and a scrape, or %.2f%% of a core at one a minute (target 0.5)%s\n", ms(perRun), share, b.target(share < 0.5))
-	fmt.Printf("It has %.1f MiB by run 200 and %.1f MiB by run 1,000%s, and at most %.0f open files. A run adds up to %.1f MiB (target 40 together)%s\n",
+	fmt.Printf("The agent on 110 pods: %.0f ms of CPU for a run and a scrape, "+
+		"or %.2f%% of a core at one a minute (target 0.5)%s\n",
+		ms(perRun), share, b.target(share < 0.5))
+	fmt.Printf("It has %.1f MiB by run 200 and %.1f MiB by run 1,000%s, and at most %.0f open files. "+
+		"A run adds up to %.1f MiB (target 40 together)%s\n",
 		before, after, b.target(after < before+1), slices.Max(files), child, b.target(after+child < 40))
 	b.polledAgent(n, flags)
 	testbed.DestroyAll(namespaces)

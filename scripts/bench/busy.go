@@ -95,8 +95,8 @@ func (b *bench) startPods(n testbed.Network, count int) (sandboxes []testbed.San
 		ns.Plug()
 		addr := n.Add(b, name, ns)
 		testbed.Must(b, ns.TryAssign(addr))
-		sandboxes, namespaces = append(sandboxes,
-			testbed.Sandbox{Pod: name, Ready: true, Addrs: []string{addr}}), append(namespaces, ns)
+		sandboxes = append(sandboxes, testbed.Sandbox{Pod: name, Ready: true, Addrs: []string{addr}})
+		namespaces = append(namespaces, ns)
 	}
 	return sandboxes, namespaces
 }
@@ -123,7 +123,8 @@ func (b *bench) busy() {
 		testbed.Must(b, unix.Mount("tmpfs", dir, "tmpfs", 0, ""))
 	}
 
-	fmt.Println("| Open files | Case | Baseline CPU ms | Busy node CPU ms | Ratio | Target |\n|---|---|---|---|---|---|")
+	fmt.Println("| Open files | Case | Baseline CPU ms | Busy node CPU ms | Ratio | Target |\n" +
+		"|---|---|---|---|---|---|")
 	b.addBallast(busyFiles/filesEach, busyTasks/(busyFiles/filesEach))
 	for _, files := range []int{busyFiles, 10 * busyFiles} {
 		b.addBallast(files/filesEach-len(b.ballast), 0)

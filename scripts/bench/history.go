@@ -20,22 +20,22 @@ import (
 func (b *bench) fillLog(n testbed.Network) {
 	s, err := store.Open(n.DataDir, store.Network(n.Name), store.SystemClock())
 	testbed.Must(b, err)
+	s = s.With(store.Options{HistorySize: eventlog.DefaultSize})
 	// The pods go round one /24, so each address has hundreds of holdings.
 	const batches, each = 600, 100
 	for batch := range batches {
-		testbed.Must(b, s.With(store.Options{HistorySize: eventlog.DefaultSize}).Update(context.Background(),
-			time.Minute, func(tx *store.Tx) error {
-				for i := batch * each; i < (batch+1)*each; i++ {
-					pod := store.Pod{Namespace: "production", Name: fmt.Sprintf("checkout-5d8f7c9b6d-%05d", i)}
-					e := eventlog.Event{Kind: eventlog.Granted, By: eventlog.ByAdd,
-						Addr: netip.AddrFrom4([4]byte{10, 0, 9, byte(i)}), Pod: pod}
-					e.Owner = store.Owner{ID: store.ContainerID(testbed.ID(pod.Name)), IfName: "eth0"}
-					tx.Log(e)
-					e.Kind, e.By = eventlog.Released, eventlog.ByDel
-					tx.Log(e)
-				}
-				return nil
-			}))
+		testbed.Must(b, s.Update(context.Background(), time.Minute, func(tx *store.Tx) error {
+			for i := batch * each; i < (batch+1)*each; i++ {
+				pod := store.Pod{Namespace: "production", Name: fmt.Sprintf("checkout-5d8f7c9b6d-%05d", i)}
+				e := eventlog.Event{Kind: eventlog.Granted, By: eventlog.ByAdd,
+					Addr: netip.AddrFrom4([4]byte{10, 0, 9, byte(i)}), Pod: pod}
+				e.Owner = store.Owner{ID: store.ContainerID(testbed.ID(pod.Name)), IfName: "eth0"}
+				tx.Log(e)
+				e.Kind, e.By = eventlog.Released, eventlog.ByDel
+				tx.Log(e)
+			}
+			return nil
+		}))
 	}
 }
 
@@ -52,8 +52,8 @@ func (b *bench) history() {
 	}
 	floor, ours := b.againstFloor(n, func() {})
 	fmt.Printf("With a full log of %.1f MiB%s, ADD plus DEL is %.2f times the floor (target 1.3)%s\n\n",
-		float64(size)/(1<<20), b.target(size <= eventlog.DefaultSize), ratio(ours,
-			floor), b.target(ratio(ours, floor) <= 1.3))
+		float64(size)/(1<<20), b.target(size <= eventlog.DefaultSize),
+		ratio(ours, floor), b.target(ratio(ours, floor) <= 1.3))
 
 	fmt.Println("| Query | `cat` ms | `history` ms | Ratio (target 10) | Peak MiB (target 64) |\n|---|---|---|---|---|")
 	took := func(cmd *exec.Cmd) time.Duration {
@@ -90,8 +90,8 @@ func (b *bench) longListings(n testbed.Network) {
 	lines := bufio.NewWriter(saved)
 	for i, size := 0, 0; size < savedSize; i++ {
 		e := eventlog.Event{Kind: []eventlog.Kind{eventlog.Granted, eventlog.Released}[i%2], By: eventlog.ByAdd}
-		e.Wall, e.Addr = time.Unix(1_700_000_000+int64(i),
-			0), netip.AddrFrom4([4]byte{10, 0, byte(i >> 9), byte(i >> 1)})
+		e.Wall = time.Unix(1_700_000_000+int64(i), 0)
+		e.Addr = netip.AddrFrom4([4]byte{10, 0, byte(i >> 9), byte(i >> 1)})
 		e.Owner = store.Owner{ID: store.ContainerID(fmt.Sprintf("%064d", i/2)), IfName: "eth0"}
 		line, err := json.Marshal(holdings.LineOf(holdings.Source{Node: "n1", Network: "net"}, e))
 		testbed.Must(b, err)

@@ -154,7 +154,8 @@ func (b *bench) splitSubnet() contest {
 		n := testbed.NewNetwork(b, "").WithTop(top).Using(plugin)
 		for i := range 2 {
 			n.Name = fmt.Sprint("half", i)
-			n.IPAM = fmt.Sprintf(`"subnet":"10.5.%[1]d.0/24","rangeStart":"10.5.%[1]d.%[2]d","rangeEnd":"10.5.%[1]d.%[3]d"`,
+			n.IPAM = fmt.Sprintf(
+				`"subnet":"10.5.%[1]d.0/24","rangeStart":"10.5.%[1]d.%[2]d","rangeEnd":"10.5.%[1]d.%[3]d"`,
 				third, 2+120*i, 121+120*i)
 			ns := testbed.NewNetNS(b)
 			ns.PlugMacvlan()

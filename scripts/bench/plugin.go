@@ -36,7 +36,8 @@ func (b *bench) againstFloor(n testbed.Network, before func()) (floor, ours time
 }
 
 func (b *bench) sizes() {
-	fmt.Println("| Held | Floor ms | ipam-local ms | Ratio (target 1.3) | host-local ms | Ratio | ipam-local MiB (target 1.25 times) | host-local MiB |")
+	fmt.Println("| Held | Floor ms | ipam-local ms | Ratio (target 1.3) | host-local ms | Ratio | " +
+		"ipam-local MiB (target 1.25 times) | host-local MiB |")
 	fmt.Println("|---|---|---|---|---|---|---|---|")
 	for _, held := range []int{110, 250, 2500, 25000} {
 		c := contents{subnet: "10.0.0.0/16", held: held}

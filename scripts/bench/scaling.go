@@ -71,7 +71,8 @@ func (b *bench) manyConfigs(divisor int) func() *exec.Cmd {
 	dir, link := b.TempDir(), fmt.Sprint("lan", divisor)
 	routes := "link add " + link + " up type bridge\n"
 	for i := range 5000 / divisor {
-		testbed.WriteFile(b, fmt.Sprintf("%s/%d.conflist", dir, i), fmt.Sprintf(`{"cniVersion":"1.0.0","name":"n%d","plugins":[
+		testbed.WriteFile(b, fmt.Sprintf("%s/%d.conflist", dir, i),
+			fmt.Sprintf(`{"cniVersion":"1.0.0","name":"n%d","plugins":[
 			{"type":"ptp","ipam":{"type":"host-local","subnet":"10.%d.%d.0/24"}}]}`, i, 100+i/256, i%256))
 		routes += fmt.Sprintf("route replace 172.%d.%d.0/24 dev %s\n", i/256, i%256, link)
 	}

@@ -34,8 +34,8 @@ const binDir = "usr/bin/"
 
 func main() {
 	reference, out := flag.String("name", "", "the image's full name"), flag.String("out", "", "the archive to write")
-	push, user := flag.Bool("push", false, "also push it, with the credentials of docker login"), flag.String("user",
-		"0", "who runs it")
+	push := flag.Bool("push", false, "also push it, with the credentials of docker login")
+	user := flag.String("user", "0", "who runs it")
 	flag.Parse()
 	if flag.NArg() < 2 || *out == "" {
 		flag.Usage()

@@ -76,7 +76,8 @@ type workspace struct {
 }
 
 func (w workspace) runTest(t test) ([]byte, error) {
-	return exec.Command("go", "test", "-C", filepath.Join(w.dir, t.pkg), "-count=1", "-vet=off", "-failfast", "-run", "^"+t.name+"$").CombinedOutput()
+	return exec.Command("go", "test", "-C", filepath.Join(w.dir, t.pkg),
+		"-count=1", "-vet=off", "-failfast", "-run", "^"+t.name+"$").CombinedOutput()
 }
 
 func (w workspace) try(r rule) (err error) {

@@ -65,8 +65,10 @@ type Allocator struct {
 
 // New returns an Allocator that has counted no Node yet.
 func New(cluster Cluster, term Term, plan Plan) *Allocator {
-	a := &Allocator{cluster: cluster, term: term, Plan: plan, holdings: map[string]holding{},
-		waiting: map[string]nodes.Reason{}}
+	a := &Allocator{
+		cluster: cluster, term: term, Plan: plan,
+		holdings: map[string]holding{}, waiting: map[string]nodes.Reason{},
+	}
 	a.ledger.Follow(plan.Pools)
 	a.ledger.Record(pool.Services, plan.Services)
 	return a
@@ -158,9 +160,9 @@ func (a *Allocator) record(ctx context.Context, node nodes.Node) {
 	a.hold(node.Name, holding{uid: node.UID, cidrs: node.CIDRs, maxPods: node.MaxPods})
 	for _, cidr := range node.CIDRs {
 		if room := pool.Usable(cidr); room < float64(node.MaxPods) {
-			a.cluster.Tell(node, nodes.TooSmall,
-				fmt.Sprintf("pod CIDR %s has room for %.0f pods, and kubelet may start %d; "+
-					"lower its maxPods, or delete the Node and let a pool with larger blocks serve it", cidr, room, node.MaxPods))
+			note := fmt.Sprintf("pod CIDR %s has room for %.0f pods, and kubelet may start %d; lower its maxPods, "+
+				"or delete the Node and let a pool with larger blocks serve it", cidr, room, node.MaxPods)
+			a.cluster.Tell(node, nodes.TooSmall, note)
 		}
 	}
 	if others := a.ledger.Record(pool.Owner(node.Name), node.CIDRs); len(others) > 0 {

@@ -14,8 +14,8 @@ import (
 func (a *Allocator) Metrics() []prometheus.Collector {
 	const namespace = "ipam_controller"
 	gauge := func(name, help string, labels prometheus.Labels, value func() float64) prometheus.Collector {
-		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Namespace: namespace, Name: name, Help: help,
-			ConstLabels: labels}, value)
+		options := prometheus.GaugeOpts{Namespace: namespace, Name: name, Help: help, ConstLabels: labels}
+		return prometheus.NewGaugeFunc(options, value)
 	}
 	counter := func(name, help string, value func() uint64) prometheus.Collector {
 		return prometheus.NewCounterFunc(prometheus.CounterOpts{Namespace: namespace, Name: name, Help: help},
@@ -41,14 +41,16 @@ func (a *Allocator) Metrics() []prometheus.Collector {
 		all = append(all,
 			gauge("pool_nodes", "Nodes that have a block of the pool.", byName,
 				func() float64 { return float64(fullest().Nodes) }),
-			gauge("pool_nodes_left", "How many more Nodes fit. With auto, Nodes as large as the pool's largest.", byName,
+			gauge("pool_nodes_left", "How many more Nodes fit. With auto, Nodes as large as the pool's largest.",
+				byName,
 				func() float64 { return fullest().Left }))
 		for i, r := range p.Ranges {
 			if counted[r.CIDR] {
 				continue
 			}
 			counted[r.CIDR] = true
-			byCIDR, cut := prometheus.Labels{"pool": r.CIDR.String()}, func() pool.Range { return a.ledger.UseOf(p)[i].Range }
+			byCIDR := prometheus.Labels{"pool": r.CIDR.String()}
+			cut := func() pool.Range { return a.ledger.UseOf(p)[i].Range }
 			all = append(all,
 				gauge("capacity_blocks", "Blocks in the pool.", byCIDR, func() float64 { return cut().Capacity() }),
 				gauge("used_blocks", "Blocks of the pool that Nodes or services hold.", byCIDR,

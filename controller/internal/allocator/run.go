@@ -88,8 +88,8 @@ func (a *Allocator) Run(ctx context.Context, watched cache.Cache) error {
 		},
 		MaxConcurrentReconciles: workers,
 		UsePriorityQueue:        new(true),
-		RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](firstWait,
-			longestWait),
+		RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](
+			firstWait, longestWait),
 	})
 	if err != nil {
 		return err
@@ -113,8 +113,8 @@ func (a *Allocator) Run(ctx context.Context, watched cache.Cache) error {
 func enqueuer() handler.TypedEventHandler[*corev1.Node, reconcile.Request] {
 	add := func(q queue, n *corev1.Node) {
 		priority := min(len(n.Spec.PodCIDRs), 1)
-		q.(priorityqueue.PriorityQueue[reconcile.Request]).AddWithOpts(priorityqueue.AddOpts{Priority: &priority},
-			requestFor(n.Name))
+		queue := q.(priorityqueue.PriorityQueue[reconcile.Request])
+		queue.AddWithOpts(priorityqueue.AddOpts{Priority: &priority}, requestFor(n.Name))
 	}
 	return handler.TypedFuncs[*corev1.Node, reconcile.Request]{
 		CreateFunc: func(_ context.Context, e event.TypedCreateEvent[*corev1.Node], q queue) { add(q, e.Object) },

@@ -107,8 +107,9 @@ func (f Flags) Manager(
 		return nil, nil, err
 	}
 	return m, lock, errors.Join(
-		m.AddHealthzCheck("ping", healthz.Ping), m.AddReadyzCheck("ping",
-			healthz.Ping), m.Add(manager.RunnableFunc(lock.Watch)),
+		m.AddHealthzCheck("ping", healthz.Ping),
+		m.AddReadyzCheck("ping", healthz.Ping),
+		m.Add(manager.RunnableFunc(lock.Watch)),
 	)
 }
 

@@ -156,7 +156,8 @@ func lastPool(texts, masks []string) (p pool.Pool, _ error) {
 	if err != nil {
 		return p, err
 	} else if len(masks) > 0 && len(masks) != len(cidrs) {
-		return p, fmt.Errorf("--node-cidr-mask-sizes has %d masks %v, and --cluster-cidrs has %d CIDRs %v; give one for each",
+		return p, fmt.Errorf(
+			"--node-cidr-mask-sizes has %d masks %v, and --cluster-cidrs has %d CIDRs %v; give one for each",
 			len(masks), masks, len(cidrs), cidrs)
 	}
 	p.Name, masks = lastPoolName, append(masks, make([]string, len(cidrs))...)

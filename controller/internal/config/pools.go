@@ -167,7 +167,9 @@ func parseSelector(n *yaml.Node, key string) (map[string]string, error) {
 		value := resolved(fields[name])
 		if value == nil || value.Kind != yaml.ScalarNode {
 			return nil, fault(fields[name], key+"."+name, "want a label and its value, as in {tier: edge}")
-		} else if bad := append(validation.IsQualifiedName(name), validation.IsValidLabelValue(value.Value)...); len(bad) > 0 {
+		}
+		bad := append(validation.IsQualifiedName(name), validation.IsValidLabelValue(value.Value)...)
+		if len(bad) > 0 {
 			return nil, fault(value, key+"."+name, bad[0])
 		}
 		selector[name] = value.Value

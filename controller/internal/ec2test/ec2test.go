@@ -53,7 +53,8 @@ func Start(t testing.TB) *Server {
 	}
 	for name, value := range map[string]string{
 		"AWS_ENDPOINT_URL": server.URL, "AWS_EC2_METADATA_DISABLED": "true", "AWS_REGION": "eu-west-1",
-		"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull,
+		"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test",
+		"AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull,
 	} {
 		t.Setenv(name, value)
 	}
@@ -101,7 +102,8 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "text/xml;charset=UTF-8")
 	if failure.Status != 0 {
 		w.WriteHeader(failure.Status)
-		fmt.Fprintf(w, `<Response><Errors><Error><Code>%s</Code><Message>a test</Message></Error></Errors><RequestID>1</RequestID></Response>`, failure.Code)
+		fmt.Fprintf(w, `<Response><Errors><Error><Code>%s</Code><Message>a test</Message></Error></Errors>`+
+			`<RequestID>1</RequestID></Response>`, failure.Code)
 		return
 	}
 
@@ -118,11 +120,13 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		}
 		items += fmt.Sprintf(`<item><networkInterfaceId>eni-%d</networkInterfaceId><status>in-use</status><attachment>
 <instanceId>%s</instanceId><deviceIndex>%d</deviceIndex><networkCardIndex>%d</networkCardIndex><status>attached</status>
-</attachment><ipv6PrefixSet>%s</ipv6PrefixSet></item>`, page, values[0], attached[page].Device, attached[page].Card, prefixes)
+</attachment><ipv6PrefixSet>%s</ipv6PrefixSet></item>`,
+			page, values[0], attached[page].Device, attached[page].Card, prefixes)
 		if page+1 < len(attached) {
 			next = fmt.Sprintf("<nextToken>%d</nextToken>", page+1)
 		}
 	}
-	fmt.Fprintf(w, `<DescribeNetworkInterfacesResponse xmlns="http://ec2.amazonaws.com/doc/2016-11-15/"><requestId>1</requestId>
+	fmt.Fprintf(w, `<DescribeNetworkInterfacesResponse xmlns="http://ec2.amazonaws.com/doc/2016-11-15/">
+<requestId>1</requestId>
 <networkInterfaceSet>%s</networkInterfaceSet>%s</DescribeNetworkInterfacesResponse>`, items, next)
 }

@@ -21,8 +21,8 @@ func Ignore(answers []Answer, codes []string) {
 			fields == nil {
 			continue
 		}
-		for key, list := range map[string][]nodestate.Problem{"problems": result.Problems,
-			"warnings": result.Warnings} {
+		lists := map[string][]nodestate.Problem{"problems": result.Problems, "warnings": result.Warnings}
+		for key, list := range lists {
 			list = slices.DeleteFunc(list, func(p nodestate.Problem) bool { return slices.Contains(codes, p.Code) })
 			fields[key], _ = json.Marshal(append([]nodestate.Problem{}, list...)) // it has only text
 		}

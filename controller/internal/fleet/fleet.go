@@ -133,8 +133,8 @@ func (f Fleet) nodeNames(ctx context.Context) ([]string, error) {
 		return nil, err
 	}
 	selector := strings.TrimPrefix(f.Selector+",kubernetes.io/os!=windows", ",")
-	nodes, err := client.Resource(corev1.SchemeGroupVersion.WithResource("nodes")).List(ctx,
-		metav1.ListOptions{LabelSelector: selector})
+	nodes, err := client.Resource(corev1.SchemeGroupVersion.WithResource("nodes")).
+		List(ctx, metav1.ListOptions{LabelSelector: selector})
 	if err != nil {
 		return nil, fmt.Errorf("list the nodes: %w", err)
 	}
@@ -186,8 +186,9 @@ func (f Fleet) exec(
 	ctx context.Context, core *typedv1.CoreV1Client, pod string, command []string, streams remotecommand.StreamOptions,
 ) error {
 	url := core.RESTClient().Post().Namespace(f.Namespace).Resource("pods").Name(pod).SubResource("exec").
-		VersionedParams(&corev1.PodExecOptions{Container: ipamnode.AgentContainer, Command: command, Stdout: true,
-			Stderr: true}, scheme.ParameterCodec).URL()
+		VersionedParams(&corev1.PodExecOptions{
+			Container: ipamnode.AgentContainer, Command: command, Stdout: true, Stderr: true,
+		}, scheme.ParameterCodec).URL()
 	websocket, err := remotecommand.NewWebSocketExecutor(f.Config, "GET", url.String())
 	spdy, spdyErr := remotecommand.NewSPDYExecutor(f.Config, "POST", url)
 	if err := errors.Join(err, spdyErr); err != nil {

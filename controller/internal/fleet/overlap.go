@@ -17,7 +17,8 @@ type Overlap struct {
 }
 
 func (o Overlap) String() string {
-	return fmt.Sprintf("the ranges of %s overlap in %s on nodes %s; if their pods can reach each other, give each node a range of its own",
+	return fmt.Sprintf("the ranges of %s overlap in %s on nodes %s; "+
+		"if their pods can reach each other, give each node a range of its own",
 		strings.Join(o.Networks, " and "), o.Addresses, someOf(o.Nodes))
 }
 
@@ -62,7 +63,8 @@ func Overlaps(answers []Answer) []Overlap {
 		}
 		slices.Sort(o.Nodes)
 		slices.Sort(o.Networks)
-		if o.Nodes, o.Networks, o.Addresses = slices.Compact(o.Nodes), slices.Compact(o.Networks), first.String()+"-"+last.String(); len(o.Nodes) > 1 {
+		o.Nodes, o.Networks = slices.Compact(o.Nodes), slices.Compact(o.Networks)
+		if o.Addresses = first.String() + "-" + last.String(); len(o.Nodes) > 1 {
 			overlaps = append(overlaps, o)
 		}
 	}

@@ -26,9 +26,12 @@ func (f Fleet) MayExec(ctx context.Context) bool {
 	if err != nil {
 		return true
 	}
-	exec := &authorizationv1.ResourceAttributes{Namespace: f.Namespace, Verb: "create", Resource: "pods",
-		Subresource: "exec"}
-	review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: exec}}
+	exec := &authorizationv1.ResourceAttributes{
+		Namespace: f.Namespace, Verb: "create", Resource: "pods", Subresource: "exec",
+	}
+	review := &authorizationv1.SelfSubjectAccessReview{
+		Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: exec},
+	}
 	review, err = api.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx, review, metav1.CreateOptions{})
 	return err != nil || review.Status.Allowed
 }
@@ -55,7 +58,8 @@ func (f Fleet) Recall(ctx context.Context, networks []string) (answers []Answer,
 	}
 	records, err := ipamnode.List(ctx, api.CoreV1().RESTClient())
 	if err != nil {
-		return nil, "", fmt.Errorf("you may not exec into the agents' pods, so this takes the monitor and the ClusterRole ipam-viewer: %w", err)
+		return nil, "", fmt.Errorf("you may not exec into the agents' pods, "+
+			"so this takes the monitor and the ClusterRole ipam-viewer: %w", err)
 	}
 	names, err := f.nodeNames(ctx)
 	if err != nil && f.Selector != "" {

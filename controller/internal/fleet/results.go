@@ -87,7 +87,9 @@ type mendResult struct {
 }
 
 // results yields each node that gave one, with its result.
-func results[R statusResult | findingsResult | historyResult | checkResult | mendResult](answers []Answer) iter.Seq2[string, R] {
+func results[R statusResult | findingsResult | historyResult | checkResult | mendResult](
+	answers []Answer,
+) iter.Seq2[string, R] {
 	return func(yield func(string, R) bool) {
 		for _, a := range answers {
 			var result R

@@ -67,7 +67,8 @@ func StatusTable(answers []Answer) string {
 				leaked = strconv.Itoa(n.Verdicts["leaked"])
 			}
 			rows = append(rows, row{usage, []string{
-				node, n.Network, percent, strconv.Itoa(fullest.Used), strconv.Itoa(fullest.Cooling), capacity, leaked, strconv.Itoa(n.Verdicts["conflict"]), status.plugin(n),
+				node, n.Network, percent, strconv.Itoa(fullest.Used), strconv.Itoa(fullest.Cooling), capacity, leaked,
+				strconv.Itoa(n.Verdicts["conflict"]), status.plugin(n),
 			}})
 		}
 	}
@@ -174,8 +175,8 @@ func HistoryTable(answers []Answer) string {
 	)
 	for node, result := range results[historyResult](answers) {
 		answered++
-		holdings, nearest = appendHoldings(holdings, node, result.Holdings), appendHoldings(nearest, node,
-			result.Nearest)
+		holdings = appendHoldings(holdings, node, result.Holdings)
+		nearest = appendHoldings(nearest, node, result.Nearest)
 		for _, r := range result.Refusals {
 			refusals = append(refusals,
 				[]string{node, r.Network, r.Pod.String(), r.Time.Local().Format(timeLayout), r.Cause})

@@ -32,7 +32,8 @@ func Clean(ctx context.Context, api kubernetes.Interface, taintKey string, every
 		}
 	}
 	if everything {
-		errs = append(errs, client.IgnoreNotFound(api.CoreV1().RESTClient().Delete().AbsPath(ipamnode.Path).Do(ctx).Error()))
+		deleted := api.CoreV1().RESTClient().Delete().AbsPath(ipamnode.Path).Do(ctx)
+		errs = append(errs, client.IgnoreNotFound(deleted.Error()))
 	}
 	return errors.Join(errs...)
 }

@@ -54,11 +54,13 @@ func lastRefusal(events []corev1.Event) (last time.Time) {
 // evictStuck reads the pods as they are now, and asks the agent again just before each eviction.
 func (m *Monitor) evictStuck(ctx context.Context, api *kubernetes.Clientset, n *node) error {
 	object := m.cachedNode(ctx, n)
-	if object == nil || patchTaints(object, m.TaintKey, true) != nil { // without the taint, the next pod would come back
+	// Without the taint, the next pod would come back.
+	if object == nil || patchTaints(object, m.TaintKey, true) != nil {
 		return nil
 	}
 	pods, err := api.CoreV1().Pods("").List(ctx, metav1.ListOptions{
-		FieldSelector: "status.phase=Pending,spec.nodeName=" + n.name, ResourceVersion: "0", // the eviction checks the version
+		FieldSelector:   "status.phase=Pending,spec.nodeName=" + n.name,
+		ResourceVersion: "0", // the eviction checks the version
 	})
 	if err != nil {
 		return fmt.Errorf("list its pods: %w", err)
@@ -90,12 +92,14 @@ func (m *Monitor) evictStuck(ctx context.Context, api *kubernetes.Clientset, n *
 func (m *Monitor) evict(ctx context.Context, api *kubernetes.Clientset, n *node, pod *corev1.Pod) error {
 	eviction := &policyv1.Eviction{
 		ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name},
-		DeleteOptions: &metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &pod.UID,
-			ResourceVersion: &pod.ResourceVersion}},
+		DeleteOptions: &metav1.DeleteOptions{
+			Preconditions: &metav1.Preconditions{UID: &pod.UID, ResourceVersion: &pod.ResourceVersion},
+		},
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*evictFresh)
 	defer cancel()
-	err := api.CoreV1().RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").
+	err := api.CoreV1().RESTClient().Post().
+		Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").
 		Body(eviction).MaxRetries(0).Do(ctx).Error()
 	if err == nil {
 		m.evicted.Inc()

@@ -31,8 +31,8 @@ func (m *Monitor) Collect(to chan<- prometheus.Metric) {
 		if t.last.Agent == "" && t.failure.Pod == "" {
 			continue
 		}
-		for desc, set := range map[*prometheus.Desc]bool{agentUp: t.failure.Agent == "",
-			underPressure: t.pressure == pressed} {
+		flags := map[*prometheus.Desc]bool{agentUp: t.failure.Agent == "", underPressure: t.pressure == pressed}
+		for desc, set := range flags {
 			to <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, map[bool]float64{true: 1}[set], n.name)
 		}
 	}

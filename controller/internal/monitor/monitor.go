@@ -108,15 +108,15 @@ func slim(object runtime.Object) {
 		o.Labels, o.Annotations = only(o.Labels, corev1.LabelOSStable), only(o.Annotations, taintAnnotation)
 		conditions := slices.DeleteFunc(o.Status.Conditions,
 			func(c corev1.NodeCondition) bool { return c.Type != Condition })
-		o.ManagedFields, o.Status = nil, corev1.NodeStatus{Conditions: append([]corev1.NodeCondition(nil),
-			conditions...)}
+		o.ManagedFields = nil
+		o.Status = corev1.NodeStatus{Conditions: append([]corev1.NodeCondition(nil), conditions...)}
 	case *corev1.Pod:
 		var ports []corev1.ContainerPort
 		for _, c := range o.Spec.Containers {
 			ports = append(ports, c.Ports...)
 		}
-		o.ManagedFields, o.Annotations, o.OwnerReferences, o.Labels = nil, nil, nil, only(o.Labels,
-			"app.kubernetes.io/name")
+		o.ManagedFields, o.Annotations, o.OwnerReferences = nil, nil, nil
+		o.Labels = only(o.Labels, "app.kubernetes.io/name")
 		o.Spec = corev1.PodSpec{NodeName: o.Spec.NodeName, Containers: []corev1.Container{{Ports: ports}}}
 		o.Status = corev1.PodStatus{Phase: o.Status.Phase, PodIP: o.Status.PodIP}
 	case *metav1.PartialObjectMetadata:
@@ -135,11 +135,13 @@ func only(all map[string]string, key string) map[string]string {
 func New(m manager.Manager, cluster *rest.Config, leads func() bool, options Options) (*Monitor, error) {
 	const evictionBurst = 10
 	monitor := &Monitor{
-		Options: options, cache: m.GetCache(), events: m.GetEventRecorder(ipamnode.Monitor), leads: leads, nodes: map[string]*node{},
+		Options: options, cache: m.GetCache(), events: m.GetEventRecorder(ipamnode.Monitor), leads: leads,
+		nodes: map[string]*node{},
 		evictionRate: rate.NewLimiter(rate.Limit(options.EvictionsPerMinute)/60,
 			min(evictionBurst, options.EvictionsPerMinute)),
-		evicted: prometheus.NewCounter(prometheus.CounterOpts{Name: "ipam_monitor_evictions_total",
-			Help: "Stuck pods that were evicted."}),
+		evicted: prometheus.NewCounter(prometheus.CounterOpts{
+			Name: "ipam_monitor_evictions_total", Help: "Stuck pods that were evicted.",
+		}),
 	}
 	cluster = rest.CopyConfig(cluster)
 	cluster.Timeout = 10 * time.Second

@@ -68,7 +68,8 @@ func patchTaints(n *corev1.Node, key string, wanted bool) *taintPatch {
 		return nil
 	}
 	patch := new(taintPatch)
-	patch.Metadata.ResourceVersion, patch.Metadata.Annotations = n.ResourceVersion, map[string]*string{taintAnnotation: nil}
+	patch.Metadata.ResourceVersion = n.ResourceVersion
+	patch.Metadata.Annotations = map[string]*string{taintAnnotation: nil}
 	if patch.Spec.Taints = slices.DeleteFunc(slices.Clone(n.Spec.Taints), isOurs); wanted {
 		patch.Metadata.Annotations[taintAnnotation] = &key
 		patch.Spec.Taints = append(patch.Spec.Taints, corev1.Taint{Key: key, Effect: corev1.TaintEffectNoSchedule})
@@ -100,7 +101,8 @@ func (m *Monitor) changeFor(n *corev1.Node, t tracker) change {
 		}
 		condition.Message = nodestate.Clip(describeFull(t.last.State) + "; run: " + m.command("check", n.Name))
 	case t.pressure == relieved && was != corev1.ConditionFalse:
-		condition.Status, condition.Reason, condition.Message = corev1.ConditionFalse, "PodAddressesAvailable", "a new pod would get an address"
+		condition.Status, condition.Reason = corev1.ConditionFalse, "PodAddressesAvailable"
+		condition.Message = "a new pod would get an address"
 	case t.pressure == unknown && was != corev1.ConditionUnknown && was != "":
 		condition.Status, condition.Reason = corev1.ConditionUnknown, "AgentNotAnswering"
 		condition.Message = "the node's ipam-agent does not say; run: kubectl get ipamnode -o wide " + n.Name

@@ -113,18 +113,18 @@ func (p *Poller) get(ctx context.Context) (status int, body []byte, err error) {
 		}
 	}
 	_ = p.conn.SetDeadline(deadline) // the write tells
-	if _, err := fmt.Fprintf(p.conn, "GET %s HTTP/1.1\r\nHost: %s\r\n\r\n", nodestate.Path,
-		p.agent.Address); err != nil {
+	const request = "GET %s HTTP/1.1\r\nHost: %s\r\n\r\n"
+	if _, err := fmt.Fprintf(p.conn, request, nodestate.Path, p.agent.Address); err != nil {
 		return 0, nil, err
 	}
 	const mostHeader = 16 << 10
-	response, err := http.ReadResponse(bufio.NewReaderSize(io.LimitReader(p.conn, nodestate.MaxSize+mostHeader),
-		1<<10), nil)
+	limited := io.LimitReader(p.conn, nodestate.MaxSize+mostHeader)
+	response, err := http.ReadResponse(bufio.NewReaderSize(limited, 1<<10), nil)
 	if err != nil {
 		return 0, nil, err
 	}
 	// Closing the body would read all of it.
-	body, err = io.ReadAll(io.LimitReader(response.Body, nodestate.MaxSize+1)) //nolint:bodyclose
+	body, err = io.ReadAll(io.LimitReader(response.Body, nodestate.MaxSize+1))
 	if err != nil || response.Close || len(body) > nodestate.MaxSize {
 		p.Close()
 	}

@@ -46,7 +46,8 @@ func (m *Monitor) lastWritten(ctx context.Context, n *node) (w written, _ error)
 	}
 	object := new(metav1.PartialObjectMetadata)
 	object.SetGroupVersionKind(ipamnode.Kind)
-	ctx, cancel := context.WithTimeout(ctx, time.Second) // without the CRD, or the right to list it, the cache never fills
+	// Without the CRD, or the right to list it, the cache never fills.
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	err := m.cache.Get(ctx, client.ObjectKey{Name: n.name}, object, client.UnsafeDisableDeepCopy)
 	if err == nil && len(object.OwnerReferences) > 0 && object.OwnerReferences[0].UID == n.uid {
@@ -110,7 +111,8 @@ func (m *Monitor) tellOfChanges(n *node, r record) {
 	}
 	if r.is.Orphans && !r.was.Orphans {
 		m.tell(n, corev1.EventTypeWarning, "OrphanedSandboxes",
-			"sandboxes that the runtime has forgotten hold addresses; run: "+m.command("collect --teardown-orphans", n.name))
+			"sandboxes that the runtime has forgotten hold addresses; run: "+
+				m.command("collect --teardown-orphans", n.name))
 	}
 	if r.is.Drifts > r.was.Drifts || (r.is.Pod != r.was.Pod && r.is.Drifts > 0) {
 		m.tell(n, corev1.EventTypeWarning, "IPAMPluginDrift",

@@ -59,7 +59,8 @@ func from(n *corev1.Node, err error) (Node, error) {
 func Of(n *corev1.Node) Node {
 	node := Node{
 		Name: n.Name, UID: n.UID, ResourceVersion: n.ResourceVersion, Created: n.CreationTimestamp.Time,
-		Deleting: n.DeletionTimestamp != nil, ProviderID: n.Spec.ProviderID, Labels: n.Labels, MaxPods: n.Status.Capacity.Pods().Value(),
+		Deleting: n.DeletionTimestamp != nil, ProviderID: n.Spec.ProviderID, Labels: n.Labels,
+		MaxPods:      n.Status.Capacity.Pods().Value(),
 		AwaitsLabels: slices.ContainsFunc(n.Spec.Taints, func(t corev1.Taint) bool { return t.Key == Uninitialized }),
 	}
 	for _, text := range n.Spec.PodCIDRs {

@@ -94,14 +94,14 @@ func (f Fleet) Look(ctx context.Context) (all []Node, _ error) {
 	for i, pod := range pods.Items {
 		agents[pod.Spec.NodeName] = append(agents[pod.Spec.NodeName], &pods.Items[i])
 	}
-	records, _ := ipamnode.List(ctx, f.API.CoreV1().RESTClient()) // without a monitor, a failure shows only in the agent's log
+	// Without a monitor, a failure shows only in the agent's log.
+	records, _ := ipamnode.List(ctx, f.API.CoreV1().RESTClient())
 	for i := range nodes.Items {
 		n := &nodes.Items[i]
 		if len(f.Nodes) > 0 && !slices.Contains(f.Nodes, n.Name) {
 			continue
 		} else if at := slices.IndexFunc(sets.Items, func(set appsv1.DaemonSet) bool {
-			return isFor(&set,
-				n)
+			return isFor(&set, n)
 		}); at >= 0 {
 			all = append(all, judge(n, &sets.Items[at], agents[n.Name], records[n.Name]))
 		}
@@ -126,7 +126,8 @@ func isFor(set *appsv1.DaemonSet, n *corev1.Node) bool {
 
 // AgentIn returns the agent's container.
 func AgentIn(spec corev1.PodSpec) corev1.Container {
-	return spec.Containers[max(slices.IndexFunc(spec.Containers, func(c corev1.Container) bool { return c.Name == ipamnode.AgentContainer }), 0)]
+	isAgent := func(c corev1.Container) bool { return c.Name == ipamnode.AgentContainer }
+	return spec.Containers[max(slices.IndexFunc(spec.Containers, isAgent), 0)]
 }
 
 // isCurrent lets a webhook have moved the image to a mirror, or pinned it by digest.
@@ -165,7 +166,8 @@ func judge(n *corev1.Node, set *appsv1.DaemonSet, pods []*corev1.Pod, record ipa
 		node.Why = "it has no agent yet"
 	case record.Pod == pod.Name && record.State != nil && record.Plugin.Failure != "" &&
 		!slices.ContainsFunc(pod.Status.Conditions, isReady):
-		node.Stage, node.Why = Failed, "it keeps "+record.Plugin.Name+" "+record.Plugin.Version+": "+record.Plugin.Failure
+		node.Stage = Failed
+		node.Why = "it keeps " + record.Plugin.Name + " " + record.Plugin.Version + ": " + record.Plugin.Failure
 	case slices.ContainsFunc(pod.Status.Conditions, isReady): // an agent is ready once the plugin is as its mode asks
 		node.Stage = Done
 	default:

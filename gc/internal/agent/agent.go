@@ -80,8 +80,10 @@ func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
 		defer printing.Wait()
 		defer stop()
 	}
-	server := &http.Server{Handler: a.handler(), ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute,
-		IdleTimeout: 5 * time.Minute}
+	server := &http.Server{
+		Handler:           a.handler(),
+		ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 5 * time.Minute,
+	}
 	served := make(chan error, 1)
 	go func() { served <- server.Serve(listener) }()
 	defer server.Close()
@@ -148,8 +150,8 @@ func (a *Agent) runOnce(ctx context.Context, args []string) (outcome Outcome, er
 	defer cancel()
 	var stdout bytes.Buffer
 	cmd := exec.CommandContext(ctx, "/proc/self/exe", args...)
-	cmd.Args[0], cmd.Env, cmd.Stdout, cmd.Stderr = os.Args[0], append(os.Environ(), OnHostVariable+"=1",
-		addressVariable+"="+a.address), &stdout, a.Log
+	cmd.Args[0], cmd.Stdout, cmd.Stderr = os.Args[0], &stdout, a.Log
+	cmd.Env = append(os.Environ(), OnHostVariable+"=1", addressVariable+"="+a.address)
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, min(stopTime, a.RunTimeout)
 
 	ended := make(chan error, 1)

@@ -24,8 +24,8 @@ const (
 	hostRoot = "/proc/1/root"
 	// countsLast is how long a count serves, however often it is asked for.
 	countsLast = time.Second
-	// While the pod network is full, a probe looks for what ADD could heal: soon after a change, and otherwise now
-	// and then.
+	// While the pod network is full, a probe looks for what ADD could heal:
+	// soon after a change, and otherwise now and then.
 	probeSoon, probeAgain = 2 * time.Second, 20 * time.Second
 )
 
@@ -40,8 +40,8 @@ type Watched struct {
 	Verdicts   map[engine.Verdict]int
 	Orphans    int
 	Unreserved []netip.Addr
-	// Reserved is the files' digest, and Dead those of them that an ADD would reclaim. They are set if a range was
-	// full.
+	// Reserved is the files' digest, and Dead those of them that an ADD would reclaim.
+	// They are set if a range was full.
 	Reserved string
 	Dead     []netip.Addr
 }
@@ -49,7 +49,8 @@ type Watched struct {
 // Watch describes a network after a run. findDead is called only if a range is full.
 func Watch(u node.Usage, findDead func() []store.Reservation) Watched {
 	w := Watched{
-		Network: u.Store.Network(), DataDir: u.Store.DataDir(), RealDataDir: u.Store.DataDir(), Next: u.Next, Last: u.Ranges,
+		Network: u.Store.Network(), DataDir: u.Store.DataDir(), RealDataDir: u.Store.DataDir(),
+		Next: u.Next, Last: u.Ranges,
 		ForPods: u.Configured, Verdicts: u.Verdicts, Orphans: u.Orphans,
 	}
 	if resolved, err := filepath.EvalSymlinks(w.DataDir); err == nil {
@@ -76,8 +77,9 @@ func (w Watched) open(clock store.Clock) *store.Store {
 // supply says what a new pod would meet in a range set. isCurrent is whether Dead is of the files as they are now.
 func (w Watched) supply(s node.SetUsage, isCurrent bool) nodestate.Supply {
 	switch {
-	case s.Free.Sign() > 0, s.Capacity.Sign() == 0 && len(s.RequestOnly) > 0, s.Cooling > 0 &&
-		!w.Next.CooldownRefuses():
+	case s.Free.Sign() > 0,
+		s.Capacity.Sign() == 0 && len(s.RequestOnly) > 0,
+		s.Cooling > 0 && !w.Next.CooldownRefuses():
 		return nodestate.Available
 	case w.Next.Reclaim && slices.ContainsFunc(w.Dead, s.Usable) && isCurrent:
 		return nodestate.Available
@@ -169,7 +171,8 @@ func (a *Agent) describe() nodestate.State {
 		Version: release.Version, Mode: string(a.Mode), Supply: nodestate.Available,
 		Problems: a.problems, Warnings: a.warnings,
 		Plugin: nodestate.Plugin{
-			Name: string(plugin.Kind), Version: plugin.Version, Drifts: int(a.drifts), Failure: a.last.PluginFailure, Kept: a.last.Kept,
+			Name: string(plugin.Kind), Version: plugin.Version, Drifts: int(a.drifts),
+			Failure: a.last.PluginFailure, Kept: a.last.Kept,
 		},
 	}
 }

@@ -67,8 +67,8 @@ type turnoverReply struct {
 	Mode Mode
 }
 
-// AskOwnAgent returns what the agent has seen, and whether it is meant to change nothing. Outside its pod there is
-// none.
+// AskOwnAgent returns what the agent has seen, and whether it is meant to change nothing.
+// Outside its pod there is none.
 func AskOwnAgent(ctx context.Context) (seen turnover.Seen, observing bool) {
 	address := os.Getenv(addressVariable)
 	if address == "" {
@@ -96,12 +96,12 @@ func (a *Agent) gather() ([]*dto.MetricFamily, error) {
 	run := a.last.Run
 	run.Networks = a.recount().metrics
 	r, plugin := metrics.Describe(run, a.totals), a.last.Plugin
-	r.Gauge("agent_info", "The agent's mode and version. Always 1.", "mode", "version").WithLabelValues(string(a.Mode),
-		release.Version).Set(1)
-	r.Counter("plugin_drifts_total",
-		"Times that something put stock host-local back in ipam-local's place.").WithLabelValues().Add(a.drifts)
-	r.Gauge("plugin_last_drift_timestamp_seconds",
-		"When the agent last found that, or 0.").WithLabelValues().Set(float64(max(a.lastDrift.Unix(), 0)))
+	r.Gauge("agent_info", "The agent's mode and version. Always 1.", "mode", "version").
+		WithLabelValues(string(a.Mode), release.Version).Set(1)
+	r.Counter("plugin_drifts_total", "Times that something put stock host-local back in ipam-local's place.").
+		WithLabelValues().Add(a.drifts)
+	r.Gauge("plugin_last_drift_timestamp_seconds", "When the agent last found that, or 0.").
+		WithLabelValues().Set(float64(max(a.lastDrift.Unix(), 0)))
 	if plugin.HostLocal.Kind != "" {
 		r.Gauge("plugin_info", "Which plugin the runtime runs as host-local. Always 1.", "plugin", "version").
 			WithLabelValues(string(plugin.HostLocal.Kind), plugin.HostLocal.Version).Set(1)

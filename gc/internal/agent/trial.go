@@ -31,7 +31,8 @@ func trial(n *node.Node, present string) func(context.Context, string) error {
 	configs := slices.DeleteFunc(slices.Clone(n.Configs),
 		func(c node.Config) bool { return c.Ours || c.Main == "antrea" })
 	// A node may have no config yet, and a broken build must not wait for one.
-	uses, _ := netconf.Uses([]byte(`{"cniVersion":"1.0.0","name":"trial","ipam":{"type":"host-local","subnet":"192.0.2.0/24"}}`))
+	const plain = `{"cniVersion":"1.0.0","name":"trial","ipam":{"type":"host-local","subnet":"192.0.2.0/24"}}`
+	uses, _ := netconf.Uses([]byte(plain))
 	configs = append(configs, node.Config{Usage: uses[0], File: "a sample config"})
 	return func(ctx context.Context, plugin string) error {
 		for i, c := range configs {
@@ -68,7 +69,8 @@ func tryConfig(ctx context.Context, plugin string, use netconf.Usage) error {
 		cmd := exec.CommandContext(ctx, plugin)
 		cmd.Args[0], cmd.Stdin, cmd.ExtraFiles = "host-local", bytes.NewReader(config), []*os.File{sandbox}
 		cmd.Env = []string{
-			"CNI_COMMAND=" + verb, "CNI_CONTAINERID=trial", "CNI_IFNAME=eth0", "CNI_NETNS=/proc/self/fd/3", "CNI_PATH=/",
+			"CNI_COMMAND=" + verb, "CNI_CONTAINERID=trial", "CNI_IFNAME=eth0",
+			"CNI_NETNS=/proc/self/fd/3", "CNI_PATH=/",
 		}
 		// In a netns of its own, the plugin meets none of the node's pods, whose addresses it would refuse.
 		cmd.SysProcAttr, cmd.WaitDelay = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}, time.Second

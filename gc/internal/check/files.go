@@ -115,7 +115,10 @@ func (r *Result) read(path string) []*source {
 	}
 	hasBOM := !json.Valid(raw) && json.Valid(text)
 	if hasBOM {
-		r.fail(Problem{Code: Syntax, File: path, Message: "line 1: the file starts with a byte order mark, which runtimes refuse", Remedy: "save it as UTF-8 without one"})
+		r.fail(Problem{
+			Code: Syntax, File: path, Message: "line 1: the file starts with a byte order mark, which runtimes refuse",
+			Remedy: "save it as UTF-8 without one",
+		})
 	}
 	return []*source{{file: path, line: 1, text: text, hasBOM: hasBOM, name: r.nameOfListDir(path)}}
 }
@@ -153,8 +156,7 @@ func (r *Result) readManifests(path string, text []byte) (sources []*source) {
 		if errors.Is(err, io.EOF) {
 			return sources
 		} else if err != nil {
-			r.fail(Problem{Code: Syntax, File: path, Message: strings.TrimPrefix(err.Error(), "yaml: "),
-				Remedy: "mend the YAML"})
+			r.fail(badYAML(path, err))
 			return sources
 		}
 		sources = append(sources, r.configsIn(path, &document)...)
@@ -172,8 +174,7 @@ func (r *Result) configsIn(path string, document *yaml.Node) (sources []*source)
 	}
 	var m manifest
 	if err := document.Decode(&m); err != nil {
-		r.fail(Problem{Code: Syntax, File: path, Message: strings.Join(strings.Fields(strings.TrimPrefix(err.Error(),
-			"yaml: ")), " "), Remedy: "mend the YAML"})
+		r.fail(badYAML(path, err))
 	}
 	add := func(key string, value yaml.Node, name string) {
 		line := value.Line
@@ -191,7 +192,11 @@ func (r *Result) configsIn(path string, document *yaml.Node) (sources []*source)
 		}
 	}
 	if config := m.Spec.Config; config.Kind == yaml.MappingNode {
-		r.fail(Problem{Code: Syntax, File: path, Key: m.Kind + " " + m.Metadata.Name + ": spec.config", Message: fmt.Sprintf("line %d: it is a mapping, and Multus takes only text", config.Line), Remedy: `write it as JSON after "config: |"`})
+		r.fail(Problem{
+			Code: Syntax, File: path, Key: m.Kind + " " + m.Metadata.Name + ": spec.config",
+			Message: fmt.Sprintf("line %d: it is a mapping, and Multus takes only text", config.Line),
+			Remedy:  `write it as JSON after "config: |"`,
+		})
 	} else if config.Value != "" {
 		add("spec.config", config, m.Metadata.Name)
 	}
@@ -215,4 +220,9 @@ func (s *source) syntaxError() string {
 	}
 	before := bytes.TrimRight(s.text[:min(int(bad.Offset), len(s.text))], "\n")
 	return fmt.Sprintf("line %d: %s", cmp.Or(s.line, 1)+bytes.Count(before, []byte("\n")), bad)
+}
+
+func badYAML(path string, err error) Problem {
+	words := strings.Fields(strings.TrimPrefix(err.Error(), "yaml: "))
+	return Problem{Code: Syntax, File: path, Message: strings.Join(words, " "), Remedy: "mend the YAML"}
 }

@@ -168,11 +168,13 @@ func (r *Result) bridgeAddress(n *network) {
 			fmt.Sprintf("bridge %s has the address %s, and network %s needs it to have %s, "+
 				"so every ADD fails", dev, present[stale], n.Network, g.Prefix), "")
 		if present[stale].Addr() != g.Addr() {
-			p.Remedy = "restart any pods in " + present[stale].Masked().String() + " afterwards, as they lose their gateway;"
+			p.Remedy = "restart any pods in " + present[stale].Masked().String() +
+				" afterwards, as they lose their gateway;"
 		}
 		// A bridge that leads to a router is the machine's way out, and its address the machine's.
 		if out, found := r.facts.Host.defaults[dev]; found {
-			p.Remedy = fmt.Sprintf(`%s needs that address; remove "isGateway", or give the network a bridge of its own`, out)
+			p.Remedy = fmt.Sprintf(
+				`%s needs that address; remove "isGateway", or give the network a bridge of its own`, out)
 			r.fail(p)
 			continue
 		}
@@ -242,7 +244,8 @@ func (r *Result) subnetClash(n *network, clashes clashFinder) {
 			clash, found := clashes.find(pods.Subnet, own)
 			message := fmt.Sprintf("network %s's subnet %s clashes with %s", n.Network, pods.Subnet, clash)
 			if hop, isRouter := r.facts.Host.nextHop[pods.Gateway]; isRouter && pods.Gateway.IsValid() {
-				found, message = true, fmt.Sprintf("network %s gives this node the address %s, which is the router of %s",
+				found, message = true, fmt.Sprintf(
+					"network %s gives this node the address %s, which is the router of %s",
 					n.Network, pods.Gateway, hop)
 			}
 			if found {
@@ -277,8 +280,8 @@ func (r *Result) withFreeSubnet(p Problem, n *network, pods iprange.Range, clash
 		}
 		p.Remedy += ", and then restart them; if no other node or router knows " + free.String() + ","
 		p.Steps = []advice.Step{replaceIn(n.file, old, `"`+free.String()+`"`)}
-		if gateway := netip.PrefixFrom(pods.Gateway,
-			pods.Subnet.Bits()); slices.Contains(r.hostAddresses(n.Link), gateway) {
+		gateway := netip.PrefixFrom(pods.Gateway, pods.Subnet.Bits())
+		if slices.Contains(r.hostAddresses(n.Link), gateway) {
 			p.Steps = append(p.Steps, advice.Step{"ip", "addr", "del", gateway.String(), "dev", n.Link.GatewayLink()})
 		}
 		break

@@ -53,8 +53,8 @@ func (r *Result) lint(s *source) {
 		r.lintNetwork(&n)
 	}
 	// A fault that has been named says more than libcni's word for it.
-	if shape := netconf.ShapeOf(s.text); (r.found == before ||
-		shape.IsList == (filepath.Ext(s.file) != ".conflist")) && !s.hasBOM {
+	shape := netconf.ShapeOf(s.text)
+	if (r.found == before || shape.IsList == (filepath.Ext(s.file) != ".conflist")) && !s.hasBOM {
 		r.load(s)
 	}
 	if r.found == before && len(uses) == 0 {
@@ -114,14 +114,16 @@ func (r *Result) oddities(n *network) {
 			}
 			if pods.Gateway.IsValid() && !pods.Subnet.Contains(pods.Gateway) && !pods.Gateway.IsLinkLocalUnicast() {
 				r.warn(n.problem(StrayGateway, "ipam",
-					fmt.Sprintf("the gateway %s is outside %s, which host-local refuses "+
-						"since 1.10", pods.Gateway, pods.Subnet), "name the router of that subnet"))
+					fmt.Sprintf("the gateway %s is outside %s, which host-local refuses since 1.10",
+						pods.Gateway, pods.Subnet),
+					"name the router of that subnet"))
 			}
 		}
 		if n.kind == networkAttachment {
 			r.warn(n.problem(SameOnAll, "ipam",
 				"every node hands out the same addresses, so two pods on two nodes can get one",
-				"keep its pods on one node or the link inside each node, or use a cluster-wide IPAM such as whereabouts"))
+				"keep its pods on one node or the link inside each node, "+
+					"or use a cluster-wide IPAM such as whereabouts"))
 		}
 	}
 }
@@ -131,8 +133,8 @@ func (r *Result) misspeltIPAM(s *source) {
 	for _, other := range netconf.Others(s.text) {
 		if meant := nearest(other.IPAMType(), []string{"host-local", "ipam-local"}); meant != "" {
 			r.fail(s.problem(NoPlugin, other.Key+"ipam.type",
-				fmt.Sprintf("the runtime will look for a plugin named %.40q",
-					other.IPAMType()), fmt.Sprintf("did you mean %q?", meant)))
+				fmt.Sprintf("the runtime will look for a plugin named %.40q", other.IPAMType()),
+				fmt.Sprintf("did you mean %q?", meant)))
 		} else if key := other.MisnamedIPAM(); key != "" && !other.Named {
 			r.fail(s.problem(UnknownKey, other.Key+key, "there is no such key, so no IPAM plugin is run",
 				`did you mean "ipam"?`))

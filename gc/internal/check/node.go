@@ -54,7 +54,8 @@ func (r *Result) Node(f Facts) {
 	}
 	r.Files(f.ConfFiles)
 	if len(f.ConfFiles) == 0 && len(f.Networks) == 0 {
-		r.fail(onNode(NoConfig, "there is no CNI config in "+strings.Join(slices.Sorted(slices.Values(f.ConfDirs)), " or "),
+		r.fail(onNode(NoConfig,
+			"there is no CNI config in "+strings.Join(slices.Sorted(slices.Values(f.ConfDirs)), " or "),
 			"install a pod network, or name its directory with --cni-conf-dir"))
 	}
 	if f.Runtime.Complaint != "" {
@@ -127,9 +128,11 @@ func (r *Result) blindADDs(u *node.Usage) {
 		why = oneLine(r.facts.Unasked)
 	}
 	if why != "" {
-		r.warn(onNode(CannotAsk, fmt.Sprintf("ADD on network %s cannot ask the kernel who has an address (%s); as with "+
-			"host-local, an address whose file is lost, or whose netns outlives its DEL, can go to a second pod",
-			u.Store.Network(), why), "run Linux 5.0 or later, and let the runtime's plugins use netlink with CAP_NET_ADMIN"))
+		r.warn(onNode(CannotAsk, fmt.Sprintf(
+			"ADD on network %s cannot ask the kernel who has an address (%s); as with "+
+				"host-local, an address whose file is lost, or whose netns outlives its DEL, can go to a second pod",
+			u.Store.Network(), why),
+			"run Linux 5.0 or later, and let the runtime's plugins use netlink with CAP_NET_ADMIN"))
 	}
 }
 

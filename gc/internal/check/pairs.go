@@ -113,14 +113,17 @@ func (r *Result) sharedBridges() {
 			case !isInTheWay(other.Prefix, g.Prefix):
 			case other.network == g.network:
 				r.fail(g.problem(BridgeShared, "ipam",
-					fmt.Sprintf("bridge %s cannot have both %s and %s, so ADD fails "+
-						"once it reaches the second subnet", g.Link.Name, other.Prefix, g.Prefix), "use one larger subnet"))
-			case other.kind == "" || g.kind == "" || other.kind == networkAttachment: // two ConfigMaps may be for two clusters
+					fmt.Sprintf("bridge %s cannot have both %s and %s, so ADD fails once it reaches the second subnet",
+						g.Link.Name, other.Prefix, g.Prefix),
+					"use one larger subnet"))
+			case other.kind == "" || g.kind == "" || other.kind == networkAttachment:
+				// Two ConfigMaps may be for two clusters.
 				other.displaced, g.displaced = true, true
 				r.fail(g.problem(BridgeShared, "bridge",
 					fmt.Sprintf("network %s needs bridge %s to have %s, and network %s in %s "+
-						"needs it to have %s, so one of them starts no pod", g.Network, g.Link.Name, g.Prefix, other.Network, other.file,
-						other.Prefix), "").withOwnBridge(g.network, r.hostAddresses(g.Link)))
+						"needs it to have %s, so one of them starts no pod",
+						g.Network, g.Link.Name, g.Prefix, other.Network, other.file, other.Prefix),
+					"").withOwnBridge(g.network, r.hostAddresses(g.Link)))
 			}
 		}
 	}

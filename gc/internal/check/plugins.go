@@ -41,8 +41,8 @@ func (r *Result) ipamPlugin() {
 				"the runtime's plugin directory has no ipam-local, so no pod can start", "").
 				then(LinkSteps(f.Plugins.Runtime)...))
 		case binary.Kind == swap.Absent:
-			r.fail(n.problem(NoPlugin, "ipam.type", "there is no "+binary.Path+", so no pod can start",
-				"").then(enable))
+			r.fail(n.problem(NoPlugin, "ipam.type", "there is no "+binary.Path+", so no pod can start", "").
+				then(enable))
 		case broken != nil && !n.Ours:
 			r.fail(n.problem(NoPlugin, "ipam.type",
 				binary.Path+" does not work, so no pod can start: "+broken.Error(), "").
@@ -94,12 +94,14 @@ func (r *Result) otherPlugins(s *source) {
 		path := f.Plugins.Find(name)
 		if path == "" {
 			r.report(len(f.Runtime.BinDirs) > 0,
-				s.problem(NoPlugin, "type", fmt.Sprintf("there is no plugin %.40q in %s, "+
-					"so no pod can start", name, strings.Join(f.Plugins.Runtime, " or ")), "install the CNI plugins there"))
+				s.problem(NoPlugin, "type",
+					fmt.Sprintf("there is no plugin %.40q in %s, so no pod can start",
+						name, strings.Join(f.Plugins.Runtime, " or ")),
+					"install the CNI plugins there"))
 		} else if versions, err := r.versionsOf(path); err != nil {
 			r.report(len(f.Runtime.BinDirs) > 0,
-				s.problem(NoPlugin, "type", path+" does not work, so no pod can start: "+
-					err.Error(), "install it again"))
+				s.problem(NoPlugin, "type", path+" does not work, so no pod can start: "+err.Error(),
+					"install it again"))
 		} else if shape.Version != "" && !slices.Contains(versions, shape.Version) {
 			newest := versions[len(versions)-1]
 			r.fail(s.problem(OldPlugin, "cniVersion",

@@ -62,7 +62,8 @@ func Codes() []Code {
 	return []Code{
 		Unreadable, NoConfig, Syntax, NotLoaded, Invalid, NoRange, NoEffect, UnknownKey, RangeEdge, StrayGateway,
 		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults, BridgeAddress, BridgeFull, SubnetClash, NoLink, NoIPv6,
-		NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, LockHeld, NoEvidence, CannotAsk, NoCollector,
+		NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, LockHeld,
+		NoEvidence, CannotAsk, NoCollector,
 		Conflict, Leaked, Full, MaxPods, Cooldown,
 	}
 }

@@ -25,8 +25,8 @@ func (r *Result) room(u *node.Usage) {
 			if u.NewLeaks > 0 {
 				collect = r.reader.Step("--grace", "0s")
 			}
-			r.fail(onNode(Leaked, fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked),
-				"").then(collect))
+			r.fail(onNode(Leaked, fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked), "").
+				then(collect))
 		case float64(pods) >= capacity && r.isMeantToBeFull(u, set, churn):
 			r.pass(name + " has no address to spare, and no pod has been refused one")
 		case float64(pods) >= capacity:
@@ -36,8 +36,9 @@ func (r *Result) room(u *node.Usage) {
 				capacity, maxPods),
 				"lower kubelet's maxPods, or "+larger))
 		case u.CooldownRefuses() && float64(pods+churn.Peak) > capacity && (capacity > 1 || churn.Refused > 0):
-			r.fail(onNode(Cooldown, fmt.Sprintf("%s has room for %.0f, and needs room for %s and for the %d that have ended "+
-				"within one cooldown", name, capacity, table.Plural(pods, "running pod"), churn.Peak),
+			r.fail(onNode(Cooldown, fmt.Sprintf(
+				"%s has room for %.0f, and needs room for %s and for the %d that have ended "+
+					"within one cooldown", name, capacity, table.Plural(pods, "running pod"), churn.Peak),
 				report.CooldownRemedy(*u, set, churn, r.reader)))
 		case u.CooldownRefuses() && churn.Refused > 0 && report.IsTightest(*u, set):
 			r.fail(onNode(Cooldown, fmt.Sprintf("%s lately refused %s because of the cooldown", name,
@@ -82,8 +83,9 @@ func (r *Result) foreseeCooldown(u *node.Usage, set node.SetUsage, name string) 
 	capacity, _ := set.Capacity.Float64()
 	pods, churn := set.Used-set.Leaked, history.Churn{Peak: r.facts.Turnover.Peak(u.Store.Dir(), would.Ranges.Cooldown)}
 	if churn.Peak > 0 && float64(pods+churn.Peak) > capacity && capacity > 1 {
-		r.warn(onNode(Cooldown, fmt.Sprintf("with ipam-local, its cooldown of %s would refuse pods: %s has room for %.0f, "+
-			"and has had %s and about %d more within one cooldown", would.Ranges.Cooldown, name, capacity,
+		r.warn(onNode(Cooldown, fmt.Sprintf(
+			"with ipam-local, its cooldown of %s would refuse pods: %s has room for %.0f, "+
+				"and has had %s and about %d more within one cooldown", would.Ranges.Cooldown, name, capacity,
 			table.Plural(pods, "running pod"), churn.Peak), report.CooldownRemedy(would, set, churn, r.reader)))
 	}
 }

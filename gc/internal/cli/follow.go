@@ -57,8 +57,8 @@ func (s *session) follow(query holdings.Query, zone *time.Location) error {
 }
 
 func (s *session) printEvent(network *store.Store, e eventlog.Event, zone *time.Location) error {
-	line := holdings.LineOf(holdings.Source{Node: agent.NodeName(), Network: network.Network(),
-		DataDir: network.DataDir()}, e)
+	source := holdings.Source{Node: agent.NodeName(), Network: network.Network(), DataDir: network.DataDir()}
+	line := holdings.LineOf(source, e)
 	if s.output == asJSON {
 		return json.NewEncoder(s.stdout).Encode(line)
 	}

@@ -65,8 +65,9 @@ A TIME is 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, or a duration ago suc
 }
 
 func (s *session) history(h historyFlags, flags *pflag.FlagSet, argument string) (err error) {
-	listing := &holdings.Listing{JSON: s.output == asJSON, WithNodes: s.given["from"], Style: s.style.Style,
-		Zone: time.Local}
+	listing := &holdings.Listing{
+		JSON: s.output == asJSON, WithNodes: s.given["from"], Style: s.style.Style, Zone: time.Local,
+	}
 	if h.zone != "" {
 		if listing.Zone, err = holdings.ParseZone(h.zone); err != nil {
 			return fmt.Errorf("--zone %w", err)
@@ -87,8 +88,8 @@ func (s *session) history(h historyFlags, flags *pflag.FlagSet, argument string)
 	case h.follow:
 		return s.end(s.follow(query, listing.Zone))
 	case s.given["from"]:
-		if err := (holdings.Saved{Query: query, File: h.from, Networks: s.networks}).Answer(s.ctx,
-			listing); err != nil {
+		saved := holdings.Saved{Query: query, File: h.from, Networks: s.networks}
+		if err := saved.Answer(s.ctx, listing); err != nil {
 			return failure{err}
 		}
 	default:

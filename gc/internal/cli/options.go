@@ -152,7 +152,8 @@ func (o *options) check(flags *pflag.FlagSet) error {
 	case o.noRuntime && len(o.endpoints) > 0:
 		return errors.New("--no-runtime and --runtime-endpoint exclude each other")
 	case o.noRuntime && o.teardown && o.given["teardown-orphans"]:
-		return errors.New("--teardown-orphans needs a runtime to say that it has forgotten a sandbox; without one, use ipam-gc release --teardown ADDRESS")
+		return errors.New("--teardown-orphans needs a runtime to say that it has forgotten a sandbox; " +
+			"without one, use ipam-gc release --teardown ADDRESS")
 	case slices.Contains(o.dataDirs, ""):
 		return errors.New("--data-dir is empty")
 	}

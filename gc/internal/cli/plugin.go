@@ -65,7 +65,8 @@ func (s *session) swapPlugin(action string) (done string, err error) {
 		if source, err = swap.FindSource(s.node.Plugins.Runtime); err == nil {
 			changed, err = s.node.Plugins.Enable(ctx, source, nil)
 		}
-		done = "put ipam-local in host-local's place; to undo that, run: " + advice.Reader{Flags: s.reader.Flags}.Command("plugin disable")
+		done = "put ipam-local in host-local's place; to undo that, run: " +
+			advice.Reader{Flags: s.reader.Flags}.Command("plugin disable")
 	case "disable":
 		changed, err = s.node.Plugins.Disable(ctx)
 		done = "took ipam-local out of host-local's place, and put back what was there"

@@ -40,14 +40,16 @@ needs no CRI runtime.`,
 			if many := len(selection.Subnets)+len(selection.Verdicts) > 0; many && force {
 				return errors.New("--force takes only addresses, so that no running pod loses one unnamed")
 			} else if many && o.teardown {
-				return errors.New("--teardown takes only addresses, because a pod that is starting has no process either")
+				return errors.New("--teardown takes only addresses, " +
+					"because a pod that is starting has no process either")
 			}
-			release := func(c *engine.Collector,
-				ctx context.Context) *engine.Report {
+			release := func(c *engine.Collector, ctx context.Context) *engine.Report {
 				return c.Release(ctx, selection)
 			}
 			return o.examine(cmd, release, func(s *session) error {
-				asked := report.Findings{Report: s.report, Wanted: func(f *engine.Finding) bool { return f.Action != "" || slices.Contains(selection.Addrs, f.Addr) }}
+				asked := report.Findings{Report: s.report, Wanted: func(f *engine.Finding) bool {
+					return f.Action != "" || slices.Contains(selection.Addrs, f.Addr)
+				}}
 				if s.output == asJSON {
 					return report.WriteJSON(s.stdout, s.outcome(), asked, s.dryRun)
 				} else if verdicts, _ := asked.Tally(); len(verdicts) == 0 && s.err == nil {
@@ -78,7 +80,8 @@ func parseSelection(args []string) (s engine.Selection, err error) {
 		case slices.Contains([]engine.Verdict{engine.Leaked, engine.Foreign, engine.Unverified, engine.Held}, verdict):
 			s.Verdicts = append(s.Verdicts, verdict)
 		default:
-			return s, fmt.Errorf("%q is not an address, a subnet, or one of leaked, foreign, unverified and held; ipam-gc list finds the address of an ID or a pod", arg)
+			return s, fmt.Errorf("%q is not an address, a subnet, or one of leaked, foreign, unverified and held; "+
+				"ipam-gc list finds the address of an ID or a pod", arg)
 		}
 	}
 	return s, nil

@@ -37,8 +37,10 @@ type session struct {
 
 // begin checks the flags. Its error is wrong usage.
 func (o *options) begin(cmd *cobra.Command) (*session, error) {
-	s := &session{options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(),
-		clock: store.SystemClock(), report: new(engine.Report)}
+	s := &session{
+		options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(),
+		clock: store.SystemClock(), report: new(engine.Report),
+	}
 	s.style.Style = table.StyleOf(s.stdout)
 	return s, o.check(cmd.Flags())
 }
@@ -129,8 +131,9 @@ func (s *session) end(showErr error) error {
 func (s *session) blank() bool { return s.err != nil && len(s.report.Networks) == 0 }
 
 func (s *session) outcome() report.Outcome {
-	return report.Outcome{Complete: s.report.Complete() &&
-		!s.blank(), Errors: errorLines(s.err), KernelOnly: s.kernelOnly()}
+	return report.Outcome{
+		Complete: s.report.Complete() && !s.blank(), Errors: errorLines(s.err), KernelOnly: s.kernelOnly(),
+	}
 }
 
 func (s *session) println(text string) error {

@@ -104,13 +104,13 @@ func Describe(run Run, totals Totals) Registry {
 	r := Registry{prometheus.NewRegistry()}
 	r.Counter("releases_total", "Leaked reservations freed.").WithLabelValues().Add(totals.Releases)
 	r.Counter("restores_total", "Missing reservations restored.").WithLabelValues().Add(totals.Restores)
-	r.Counter("teardowns_total",
-		"Reservations ended by tearing down an orphan.").WithLabelValues().Add(totals.Teardowns)
+	r.Counter("teardowns_total", "Reservations ended by tearing down an orphan.").
+		WithLabelValues().Add(totals.Teardowns)
 	r.Gauge("last_run_success", "Whether the last run met no error.").WithLabelValues().Set(Bool(run.Succeeded))
-	r.Gauge("last_success_timestamp_seconds",
-		"When a run last met no error, or 0.").WithLabelValues().Set(totals.LastSuccess)
-	r.Gauge("last_run_timestamp_seconds",
-		"When the last run ended.").WithLabelValues().Set(float64(max(run.Ended.Unix(), 0)))
+	r.Gauge("last_success_timestamp_seconds", "When a run last met no error, or 0.").
+		WithLabelValues().Set(totals.LastSuccess)
+	r.Gauge("last_run_timestamp_seconds", "When the last run ended.").
+		WithLabelValues().Set(float64(max(run.Ended.Unix(), 0)))
 	r.Gauge("last_run_duration_seconds", "How long the last run took.").WithLabelValues().Set(run.Took.Seconds())
 	r.Gauge("defaults_file_broken", "Whether the node's defaults file is ignored for a fault in it.").WithLabelValues().
 		Set(Bool(run.BrokenDefaults))

@@ -27,8 +27,8 @@ type Config struct {
 // readConfigs reads what the runtimes would, and returns the directories of libcni's
 // cache. One broken file does not hide the others.
 func (n *Node) readConfigs(search Search) (cacheDirs []string) {
-	n.ConfDirs, cacheDirs = distinct(append([]string{search.Runtime.ConfDir},
-		platform.ConfDirs()...)), platform.CacheDirs()
+	n.ConfDirs = distinct(append([]string{search.Runtime.ConfDir}, platform.ConfDirs()...))
+	cacheDirs = platform.CacheDirs()
 	if search.ConfDir != "" {
 		n.ConfDirs = []string{search.ConfDir}
 	}

@@ -41,7 +41,8 @@ func (n *Node) Dependents(report *engine.Report) (reasons []string) {
 	}
 	note := func(id store.ContainerID, file string) {
 		if pod, running := pods[id]; running {
-			reasons = append(reasons, "pod "+pod+" could not stop, as its DEL would use "+file+", which names ipam-local; delete the pod first")
+			reasons = append(reasons, "pod "+pod+" could not stop, as its DEL would use "+file+
+				", which names ipam-local; delete the pod first")
 			delete(pods, id)
 		}
 	}

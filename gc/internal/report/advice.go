@@ -36,7 +36,8 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 	add(u.Verdicts[engine.Conflict],
 		"in conflict; delete both pods, which this names: "+reader.Command("list conflict"))
 	add(u.Removable-u.NewOrphans, "held by orphans; to remove them, run: "+reader.Command("--teardown-orphans"))
-	add(u.NewOrphans, "held by orphans, or by pods that are still starting; if none is starting, run: "+reader.Command("--teardown-orphans --orphan-grace 0s"))
+	add(u.NewOrphans, "held by orphans, or by pods that are still starting; if none is starting, run: "+
+		reader.Command("--teardown-orphans --orphan-grace 0s"))
 	add(u.Orphans-u.Removable, "held by orphans that need your help; to see how, run: "+reader.Command("list held"))
 	add(u.Verdicts[engine.Young],
 		"too young to judge; to free those that have leaked, run: "+reader.Command("--grace 0s"))
@@ -48,7 +49,8 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 		}
 		if i := slices.IndexFunc(u.Withheld,
 			func(w node.Withheld) bool { return w.State == node.Cooling && s.Usable(w.Addr) }); i >= 0 {
-			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Withheld[i].Left+time.Second-1)+", and kubelet tries again by itself")
+			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Withheld[i].Left+time.Second-1)+
+				", and kubelet tries again by itself")
 		} else if len(steps) == 0 {
 			add(s.Used, "in use, and none free: move pods away, or "+Enlarge(u, s, reader))
 		}
@@ -60,8 +62,8 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 		}
 		if i := slices.IndexFunc(u.Sets, func(s node.SetUsage) bool { return IsTightest(u, s) }); i >= 0 &&
 			churn.Refused > 0 {
-			steps = append(steps, table.Plural(churn.Refused,
-				"ADD")+" lately refused because of the cooldown; "+CooldownRemedy(u, u.Sets[i], churn, reader))
+			steps = append(steps, table.Plural(churn.Refused, "ADD")+" lately refused because of the cooldown; "+
+				CooldownRemedy(u, u.Sets[i], churn, reader))
 		}
 	}
 	return steps

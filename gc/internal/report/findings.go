@@ -78,9 +78,8 @@ func (st Style) Table(w io.Writer, fs Findings, withAction bool) error {
 				age = shortDuration(f.Age)
 			}
 			row = append(row[:0], table.Cell{Text: labels[s]}, table.Cell{Text: f.Addr.String()},
-				table.Cell{Text: st.Owner(f.Owner.ID)},
-				table.Cell{Text: pod}, table.Cell{Text: age}, table.Cell{Text: string(f.Verdict),
-					Colour: verdictColour(f.Verdict)})
+				table.Cell{Text: st.Owner(f.Owner.ID)}, table.Cell{Text: pod}, table.Cell{Text: age},
+				table.Cell{Text: string(f.Verdict), Colour: verdictColour(f.Verdict)})
 			if withAction {
 				row = append(row, table.Cell{Text: cmp.Or(string(f.Action), "kept")})
 			}

@@ -89,7 +89,8 @@ func WriteJSON(w io.Writer, outcome Outcome, fs Findings, dryRun bool) error {
 	for s, f := range fs.All() {
 		item := Finding{
 			Network: s.Network(), DataDir: s.DataDir(), Address: f.Addr, Owner: f.Owner.ID, IfName: f.Owner.IfName,
-			AgeSeconds: int64(f.Age.Seconds()), Verdict: f.Verdict, Reason: f.Reason, Orphan: f.Orphan, Action: f.Action, Pod: PodOf(f.Pod),
+			AgeSeconds: int64(f.Age.Seconds()), Verdict: f.Verdict, Reason: f.Reason,
+			Orphan: f.Orphan, Action: f.Action, Pod: PodOf(f.Pod),
 		}
 		line, err := json.Marshal(item)
 		if err != nil {
@@ -162,7 +163,8 @@ func WriteStatusJSON(w io.Writer, outcome Outcome, status Status, plugin swap.St
 		n := NetworkStatus{
 			Network: u.Store.Network(), DataDir: u.Store.DataDir(), RangesFrom: u.Source, CooldownPolicy: u.Policy,
 			RangeSets: []SetStatus{}, Outside: count(u.Outside), Verdicts: u.Verdicts, Orphans: u.Orphans,
-			StickySeconds: u.Sticky.Seconds(), Reclaims: u.Counters[eventlog.Reclaims], LostDELs: u.Counters[eventlog.LostDELs],
+			StickySeconds: u.Sticky.Seconds(),
+			Reclaims:      u.Counters[eventlog.Reclaims], LostDELs: u.Counters[eventlog.LostDELs],
 			RefusedADDs: map[eventlog.Counter]uint64{}, Advice: Advice(u, status.Reader, status.Now),
 		}
 		for _, cause := range eventlog.Refusals() {

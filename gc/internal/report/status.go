@@ -31,7 +31,8 @@ type Status struct {
 // Status writes how full each network is and what to do next.
 func (st Style) Status(w io.Writer, status Status) error {
 	if len(status.Usage) == 0 {
-		_, err := fmt.Fprintln(w, "no networks found; either no pod has an address, or the CNI config sets a dataDir, to be passed as --data-dir")
+		_, err := fmt.Fprintln(w, "no networks found; either no pod has an address, "+
+			"or the CNI config sets a dataDir, to be passed as --data-dir")
 		return err
 	}
 	leaked := func(c node.Count) table.Cell {
@@ -108,10 +109,11 @@ func settingsLine(u node.Usage) string {
 		netconf.Origin
 		words string
 	}{
-		{netconf.FromConfig, "from the CNI config"}, {netconf.FromNetwork,
-			"from the network's entry in " + netconf.DefaultsFile},
-		{netconf.FromDefaults, "from " + netconf.DefaultsFile}, {netconf.BuiltIn, "built in"}, {"",
-			"from the last ADD"},
+		{netconf.FromConfig, "from the CNI config"},
+		{netconf.FromNetwork, "from the network's entry in " + netconf.DefaultsFile},
+		{netconf.FromDefaults, "from " + netconf.DefaultsFile},
+		{netconf.BuiltIn, "built in"},
+		{"", "from the last ADD"},
 	} {
 		var list []string
 		for _, s := range u.List() {

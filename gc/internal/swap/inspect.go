@@ -66,8 +66,8 @@ func (p Places) Inspect(ctx context.Context) (s Status) {
 		} else {
 			s.OtherCopies = append(s.OtherCopies, binary)
 		}
-		s.StockKept, s.ByAgent = s.StockKept || d.has(stockName, noStockName, brokenStockName), s.ByAgent ||
-			d.has(agentName)
+		s.StockKept = s.StockKept || d.has(stockName, noStockName, brokenStockName)
+		s.ByAgent = s.ByAgent || d.has(agentName)
 	}
 	s.IPAMLocal = describe(ctx, cmp.Or(p.Find(string(Ours)), Dir(p.Runtime[0]).path(string(Ours))))
 	return s
@@ -103,7 +103,8 @@ func run(ctx context.Context, path, name, command string) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, runTimeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, path)
-	cmd.Env, cmd.Stdin, cmd.WaitDelay = []string{"CNI_COMMAND=" + command}, strings.NewReader(`{"cniVersion":"1.0.0"}`), time.Second
+	cmd.Env, cmd.WaitDelay = []string{"CNI_COMMAND=" + command}, time.Second
+	cmd.Stdin = strings.NewReader(`{"cniVersion":"1.0.0"}`)
 	cmd.Args[0] = name
 	out, err := cmd.CombinedOutput()
 	return string(out), err

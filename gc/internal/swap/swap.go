@@ -167,7 +167,8 @@ func (d Dir) enable(ctx context.Context, binary []byte, agent Trial) (changed bo
 		}
 		// If an installer has overwritten it already, that is drift for the next run to mend.
 		if err := verify(context.WithoutCancel(ctx), d.path(hostLocal)); err != nil && isOurs(d.path(hostLocal)) {
-			return errors.Join(fmt.Errorf("the new binary does not work in its place, so it is being taken out again: %w", err),
+			return errors.Join(
+				fmt.Errorf("the new binary does not work in its place, so it is being taken out again: %w", err),
 				d.putStockBack(ctx))
 		}
 		changed = true
@@ -260,8 +261,8 @@ func (d Dir) otherStock() (paths []string) {
 	if kept == "" {
 		return nil
 	}
-	versions, inVersion := filepath.Join(kept, "../../.."), filepath.Join(filepath.Base(filepath.Dir(kept)),
-		filepath.Base(kept))
+	versions := filepath.Join(kept, "../../..")
+	inVersion := filepath.Join(filepath.Base(filepath.Dir(kept)), filepath.Base(kept))
 	paths = append(paths, filepath.Join(versions, "current", inVersion))
 	siblings, _ := os.ReadDir(string(d))
 	for _, sibling := range siblings {

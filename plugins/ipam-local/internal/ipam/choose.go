@@ -68,8 +68,8 @@ func (a *add) choose(tx *store.Tx, seen answer) (choice, error) {
 	}
 	isLive := func(r store.Reservation) bool { return !slices.ContainsFunc(a.examined.Dead, r.Same) }
 	chosen.dead = slices.DeleteFunc(slices.Clone(owned), isLive)
-	if err := a.refuseRepeat(slices.DeleteFunc(owned, func(r store.Reservation) bool { return !isLive(r) }),
-		wanted); err != nil {
+	live := slices.DeleteFunc(owned, func(r store.Reservation) bool { return !isLive(r) })
+	if err := a.refuseRepeat(live, wanted); err != nil {
 		return chosen, err
 	}
 	for i, set := range a.conf.Sets {
