@@ -91,7 +91,9 @@ func (c *Collector) logTeardown(ctx context.Context, attachments []attachment, b
 	}
 	for i, a := range attachments {
 		same := func(earlier attachment) bool { return earlier.network == a.network && earlier.Owner == a.Owner }
-		event := eventlog.Event{Kind: eventlog.TornDown, By: by, Addr: a.Addr, Owner: a.Owner, Pod: a.Pod, Held: a.Age, Why: why}
+		event := eventlog.Event{
+			Kind: eventlog.TornDown, By: by, Addr: a.Addr, Owner: a.Owner, Pod: a.Pod, Held: a.Age, Why: why,
+		}
 		// If the lock cannot be had, only the history is lost.
 		_ = a.network.Store.Update(context.WithoutCancel(ctx), c.LockTimeout, func(tx *store.Tx) error {
 			if tx.Log(event); !slices.ContainsFunc(attachments[:i], same) {

@@ -14,10 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var (
-	errNotNetNS = errors.New("not a network namespace")
-	errNoProc   = fmt.Errorf("%w: cannot read %s/ns/net; /proc must be that of this PID namespace", ErrCannotAsk, self)
-)
+var errNotNetNS = errors.New("not a network namespace")
+
+// errNoProc is no variable, since every call of the plugin would then pay to format it.
+func errNoProc() error {
+	return fmt.Errorf("%w: cannot read %s/ns/net; /proc must be that of this PID namespace", ErrCannotAsk, self)
+}
 
 // handle is an open netns. While it is open the netns cannot die, so close it soon.
 type handle struct {
@@ -57,7 +59,7 @@ func reopenNetNS(entry int) (handle, error) {
 	defer unix.Close(entry)
 	nsfs, err := nsfsDevice()
 	if err != nil {
-		return handle{}, errNoProc // and not the ENOENT of a missing netns
+		return handle{}, errNoProc() // and not the ENOENT of a missing netns
 	}
 	dev, inode, err := identify(entry, "")
 	if err != nil || dev != nsfs {

@@ -59,7 +59,7 @@ func (h *Host) look(ctx context.Context, q Query) (view View, err error) {
 	defer l.conn.close()
 	here := h.vantage()
 	if here.Net == 0 {
-		return view, errNoProc
+		return view, errNoProc()
 	} else if err := h.allowTargets(l.conn); err != nil {
 		return view, classify(err)
 	}

@@ -5,8 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 
@@ -55,7 +55,7 @@ func (e DefaultsError) Error() string {
 // ReadDefaults reads the node's file, if there is one. With any error it returns none of it.
 func ReadDefaults() (Defaults, []DefaultsError) {
 	text, err := textfile.Read(DefaultsFile, maxDefaults)
-	if errors.Is(err, fs.ErrNotExist) {
+	if os.IsNotExist(err) {
 		return Defaults{}, nil
 	} else if err != nil {
 		return Defaults{}, []DefaultsError{{Fault: &Fault{What: err.Error(), Want: "make it a file that can be read"}}}

@@ -23,6 +23,7 @@ import (
 )
 
 func main() {
+	growStack()
 	command := os.Getenv("CNI_COMMAND")
 	if len(os.Args) > 1 && (command == "" || os.Args[1] == "gc") {
 		os.Exit(commandLine(os.Args[1:]))

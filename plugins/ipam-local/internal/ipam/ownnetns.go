@@ -20,11 +20,12 @@ func refuseOwnNetNS(args *skel.CmdArgs, isOwn bool) error {
 	return nil
 }
 
+// isOwnNetNS is for DEL, in which no thread leaves the plugin's netns.
 func isOwnNetNS(path string) bool {
 	theirs, err := os.Stat(path)
 	if err != nil {
 		return false
 	}
-	ours, err := os.Stat("/proc/thread-self/ns/net")
+	ours, err := os.Stat("/proc/self/ns/net")
 	return err == nil && os.SameFile(theirs, ours)
 }
