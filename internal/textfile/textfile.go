@@ -3,20 +3,24 @@ package textfile
 
 import (
 	"bytes"
-	"encoding/binary"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"syscall"
-	"unicode/utf16"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // Read returns the file as UTF-8 with no byte order mark and with \n ending
 // each line. It refuses a file of more than limit bytes, and never waits on a FIFO.
 func Read(path string, limit int64) ([]byte, error) {
 	data, err := ReadRaw(path, limit)
-	return Normalise(data), err
+	if err != nil {
+		return nil, err
+	}
+	return Normalise(data), nil
 }
 
 // ReadRaw is [Read] with the bytes left as they are.
@@ -50,20 +54,7 @@ func ReadAtMost(r io.Reader, name string, limit int64) ([]byte, error) {
 
 // Normalise undoes byte order marks, UTF-16, and CRLF or CR line ends.
 func Normalise(data []byte) []byte {
-	if rest, ok := bytes.CutPrefix(data, []byte{0xff, 0xfe}); ok {
-		data = fromUTF16(rest, binary.LittleEndian)
-	} else if rest, ok := bytes.CutPrefix(data, []byte{0xfe, 0xff}); ok {
-		data = fromUTF16(rest, binary.BigEndian)
-	}
-	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	data, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), data) // it replaces what it cannot decode
 	data = bytes.ReplaceAll(data, []byte("\r\n"), []byte("\n"))
 	return bytes.ReplaceAll(data, []byte("\r"), []byte("\n"))
-}
-
-func fromUTF16(data []byte, order binary.ByteOrder) []byte {
-	units := make([]uint16, len(data)/2)
-	for i := range units {
-		units[i] = order.Uint16(data[2*i:])
-	}
-	return []byte(string(utf16.Decode(units)))
 }
