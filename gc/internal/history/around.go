@@ -23,10 +23,14 @@ type around struct {
 	count    int
 	byAddr   map[string]*neighbours
 	others   []numberedLine
-	// earliestBoot and latestBoot bound the time of each boot that its lines imply.
-	earliestBoot, latestBoot map[string]int64
-	lastBoot                 string
-	lastBootTime             int64
+	// boots has the times of each boot that its lines imply. lastBoot is that of the last line.
+	boots    map[string]*bootTimes
+	lastBoot *bootTimes
+}
+
+type bootTimes struct {
+	id               string
+	earliest, latest int64
 }
 
 type numberedLine struct {
@@ -41,25 +45,23 @@ type neighbours struct {
 }
 
 func newAround(at time.Time) *around {
-	return &around{atMillis: at.UnixMilli(), byAddr: map[string]*neighbours{}, earliestBoot: map[string]int64{},
-		latestBoot: map[string]int64{}}
+	return &around{atMillis: at.UnixMilli(), byAddr: map[string]*neighbours{}, boots: map[string]*bootTimes{}}
 }
 
 // offer copies line if it may be needed.
-func (a *around) offer(h head, line []byte) {
-	wall, _ := strconv.ParseInt(string(h[wallField]), 10, 64)
-	uptime, _ := strconv.ParseInt(string(h[uptimeField]), 10, 64)
-	a.noteBoot(h[bootField], wall-uptime)
+func (a *around) offer(h *head, line []byte) {
+	wall := h.millis(wallField)
+	a.noteBoot(h[bootField], wall-h.millis(uptimeField))
 	n := a.byAddr[string(h[addrField])]
 	if n == nil {
 		n = new(neighbours)
 		a.byAddr[string(h[addrField])] = n
 	}
 	a.count++
-	// What the collector observed is logged late, so its place says nothing.
-	observed, distance := string(h[actorField]) == string(eventlog.Observed), time.Duration(wall-a.atMillis)*time.Millisecond
+	distance := time.Duration(wall-a.atMillis) * time.Millisecond
 	switch {
-	case observed || distance.Abs() <= clockSlack:
+	case string(h[actorField]) == string(eventlog.Observed): // it was logged late, so its place says nothing
+	case distance.Abs() <= clockSlack:
 	case distance < 0:
 		slot := &n.before[n.earlier%nearLines]
 		slot.number, slot.text = a.count, append(slot.text[:0], line...)
@@ -73,25 +75,22 @@ func (a *around) offer(h head, line []byte) {
 	a.others = append(a.others, numberedLine{a.count, slices.Clone(line)})
 }
 
-func (a *around) noteBoot(boot []byte, bootTime int64) {
-	if string(boot) == a.lastBoot && bootTime == a.lastBootTime {
-		return
+func (a *around) noteBoot(boot []byte, at int64) {
+	if a.lastBoot == nil || a.lastBoot.id != string(boot) {
+		if a.lastBoot = a.boots[string(boot)]; a.lastBoot == nil {
+			a.lastBoot = &bootTimes{string(boot), at, at}
+			a.boots[a.lastBoot.id] = a.lastBoot
+		}
 	}
-	a.lastBoot, a.lastBootTime = string(boot), bootTime
-	if _, seen := a.earliestBoot[a.lastBoot]; !seen {
-		a.earliestBoot[a.lastBoot], a.latestBoot[a.lastBoot] = bootTime, bootTime
-	}
-	a.earliestBoot[a.lastBoot], a.latestBoot[a.lastBoot] = min(a.earliestBoot[a.lastBoot],
-		bootTime), max(a.latestBoot[a.lastBoot], bootTime)
+	a.lastBoot.earliest, a.lastBoot.latest = min(a.lastBoot.earliest, at), max(a.lastBoot.latest, at)
 }
 
 // clockWasSteady reports whether the lines' own times, by which they were chosen, were right.
 func (a *around) clockWasSteady(l *log) bool {
-	for quoted, earliest := range a.earliestBoot {
+	for quoted, implied := range a.boots {
 		boot, _ := strconv.Unquote(quoted)
 		booted, _ := l.bootTime(boot)
-		if booted.Sub(time.UnixMilli(earliest)) > clockSlack ||
-			time.UnixMilli(a.latestBoot[quoted]).Sub(booted) > clockSlack {
+		if max(booted.Sub(time.UnixMilli(implied.earliest)), time.UnixMilli(implied.latest).Sub(booted)) > clockSlack {
 			return false
 		}
 	}
@@ -99,14 +98,15 @@ func (a *around) clockWasSteady(l *log) bool {
 }
 
 // eachLine visits the kept lines, in the order of the log.
-func (a *around) eachLine(visit func(head, []byte)) {
+func (a *around) eachLine(visit func(*head, []byte)) {
 	lines := a.others
 	for _, n := range a.byAddr {
 		lines = append(lines, n.before[:min(n.earlier, nearLines)]...)
 	}
 	slices.SortFunc(lines, func(x, y numberedLine) int { return cmp.Compare(x.number, y.number) })
+	h := new(head)
 	for _, line := range lines {
-		h, _ := splitHead(line.text)
+		h.split(line.text)
 		visit(h, line.text)
 	}
 }

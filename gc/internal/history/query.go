@@ -71,10 +71,10 @@ func Ask(ctx context.Context, s *store.Store, clock store.Clock, q holdings.Quer
 }
 
 // standing returns the holdings that the picked files stand for.
-func standing(files []store.Reservation, pick func(head) bool, now store.Instant) map[netip.Addr]*holdings.Holding {
+func standing(files []store.Reservation, pick func(*head) bool, now store.Instant) map[netip.Addr]*holdings.Holding {
 	all := map[netip.Addr]*holdings.Holding{}
 	for _, r := range files {
-		if r.Junk == nil && pick(head{addrField: []byte(r.Addr.String())}) {
+		if r.Junk == nil && pick(&head{addrField: []byte(r.Addr.String())}) {
 			all[r.Addr] = &holdings.Holding{
 				Addr: r.Addr, Owner: r.Owner, Pod: podOf(r), From: now.Wall.Add(-r.Age(now)),
 				Observed: r.Record == nil || r.Record.Adopted,
@@ -93,18 +93,18 @@ func podOf(r store.Reservation) store.Pod {
 
 // picker chooses the lines of every address that the filter could match. Another
 // pod's lines matter too, since they show when a holding was over at the latest.
-func picker(f holdings.Filter, parts []store.LogFile, files []store.Reservation) func(head) bool {
+func picker(f holdings.Filter, parts []store.LogFile, files []store.Reservation) func(*head) bool {
 	switch {
 	case f.Subnet.IsSingleIP():
 		addr := f.Subnet.Addr().String()
-		return func(h head) bool { return string(h[addrField]) == addr }
+		return func(h *head) bool { return string(h[addrField]) == addr }
 	case f.Subnet.IsValid():
-		return func(h head) bool {
+		return func(h *head) bool {
 			a, _ := netip.ParseAddr(string(h[addrField]))
 			return f.Subnet.Contains(a)
 		}
 	case f.Text == "":
-		return func(head) bool { return true }
+		return func(*head) bool { return true }
 	}
 	addrs := mentioning(parts, f.Text, func(e eventlog.Event) bool { return f.Matches(e.Addr, e.Owner.ID, e.Pod) })
 	for _, r := range files {
@@ -112,5 +112,5 @@ func picker(f holdings.Filter, parts []store.LogFile, files []store.Reservation)
 			addrs[r.Addr.String()] = true
 		}
 	}
-	return func(h head) bool { return addrs[string(h[addrField])] }
+	return func(h *head) bool { return addrs[string(h[addrField])] }
 }

@@ -26,13 +26,25 @@ const (
 // head is the first fields of a line.
 type head [addrField + 1][]byte
 
-func splitHead(line []byte) (h head, ok bool) {
+// split fills h from line, and reports false if that has too few fields.
+func (h *head) split(line []byte) bool {
 	for i := range h {
-		if h[i], line, ok = cutByte(line, '\t'); !ok {
-			break
+		end := bytes.IndexByte(line, '\t')
+		if end < 0 {
+			return false
 		}
+		h[i], line = line[:end], line[end+1:]
 	}
-	return h, ok
+	return true
+}
+
+// millis reads a time field. It is wrong for a damaged line, which parsing then drops.
+// strconv would double the time of a query that must date every line.
+func (h *head) millis(field int) (n int64) {
+	for _, digit := range h[field] {
+		n = 10*n + int64(digit-'0')
+	}
+	return n
 }
 
 func cutByte(s []byte, sep byte) (before, after []byte, found bool) {
@@ -107,19 +119,19 @@ func (l *log) wasObservedAfter(t time.Time) bool {
 }
 
 // eachLine visits the lines in order, without parsing them. timeOf is right only once it has returned.
-func (l *log) eachLine(visit func(head, []byte)) {
+func (l *log) eachLine(visit func(*head, []byte)) {
 	noteClock := func(line []byte) {
 		if e, whole := eventlog.Parse(line); whole {
 			l.noteClock(e)
 		}
 	}
+	h := new(head)
 	for chunk := range store.Chunks(l.needed) {
 		var previous, previousBoot []byte
 		for more := true; more; {
 			var line []byte
 			line, chunk, more = cutByte(chunk, '\n')
-			h, ok := splitHead(line)
-			if !ok {
+			if !h.split(line) {
 				continue
 			}
 			if !bytes.Equal(h[bootField], previousBoot) {
@@ -139,18 +151,18 @@ func (l *log) eachLine(visit func(head, []byte)) {
 }
 
 // eachByAddress visits the picked events, one address after another. If near is set, it sifts them further.
-func (l *log) eachByAddress(pick func(head) bool, near *around, visit func(eventlog.Event)) error {
+func (l *log) eachByAddress(pick func(*head) bool, near *around, visit func(eventlog.Event)) error {
 	var (
 		sorted spool.Spool
 		record []byte
 	)
-	keep := func(h head, line []byte) {
+	keep := func(h *head, line []byte) {
 		record = binary.BigEndian.AppendUint64(append(append(record[:0], h[addrField]...), '\t'), uint64(sorted.Len()))
 		record = append(record, line...)
 		sorted.Add(record)
 	}
 	if near != nil {
-		l.eachLine(func(h head, line []byte) {
+		l.eachLine(func(h *head, line []byte) {
 			if pick(h) {
 				near.offer(h, line)
 			}
@@ -159,7 +171,7 @@ func (l *log) eachByAddress(pick func(head) bool, near *around, visit func(event
 	if near != nil && near.clockWasSteady(l) {
 		near.eachLine(keep)
 	} else {
-		l.eachLine(func(h head, line []byte) {
+		l.eachLine(func(h *head, line []byte) {
 			if pick(h) {
 				keep(h, line)
 			}
@@ -184,7 +196,7 @@ func mentioning(parts []store.LogFile, text string, test func(eventlog.Event) bo
 		for at := bytes.Index(chunk, needle); at >= 0; at = bytes.Index(chunk, needle) {
 			var line []byte
 			line, chunk, _ = cutByte(chunk[bytes.LastIndexByte(chunk[:at], '\n')+1:], '\n')
-			if h, ok := splitHead(line); ok && !addrs[string(h[addrField])] {
+			if h := new(head); h.split(line) && !addrs[string(h[addrField])] {
 				if e, whole := eventlog.Parse(line); whole && test(e) {
 					addrs[string(h[addrField])] = true
 				}
@@ -198,9 +210,8 @@ func mentioning(parts []store.LogFile, text string, test func(eventlog.Event) bo
 func recent(s *store.Store, now store.Instant, period time.Duration, visit func(eventlog.Event)) {
 	boot, l := strconv.Quote(eventlog.ShortBoot(string(now.Boot))), openLog(s, now, now.Wall.Add(-period))
 	defer l.close()
-	l.eachLine(func(h head, line []byte) {
-		uptime, _ := strconv.ParseInt(string(h[uptimeField]), 10, 64)
-		if string(h[bootField]) != boot || now.Uptime-time.Duration(uptime)*time.Millisecond > period {
+	l.eachLine(func(h *head, line []byte) {
+		if string(h[bootField]) != boot || now.Uptime-time.Duration(h.millis(uptimeField))*time.Millisecond > period {
 			return
 		} else if e, whole := eventlog.Parse(line); whole {
 			e.Wall = l.timeOf(e)
