@@ -32,6 +32,30 @@ func (u Usage) Mistakes() (found []Fault) {
 	return append(found, u.mistakesInExclude(ipam)...)
 }
 
+// StrayRouters returns the routes that the main plugin cannot add, as the pod's link does not lead to their gw.
+func (u Usage) StrayRouters() (found []Fault) {
+	sets := iprange.Sets(u.OwnRanges())
+	if len(sets) == 0 || !u.ShowsEverySubnet() || !slices.Contains([]string{"bridge", "macvlan", "ipvlan"}, u.Main) {
+		return nil
+	}
+	subnets := sets.Subnets()
+	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
+	routes, _ := asList("", ipam.get("routes"), MaxRoutes)
+	for i, raw := range routes {
+		route, _ := asObject("", raw)
+		if route.get("scope") != nil { // it may put a later gw on the link
+			break
+		}
+		gw, _ := parseAddr(route.text("gw"))
+		if _, onLink := subnets.Find(gw); gw.IsGlobalUnicast() && !onLink {
+			found = append(found, Fault{itemKey("routes", i),
+				"its gw " + gw.String() + " is in none of the network's subnets, so every ADD fails",
+				"name a router in the pods' subnet"})
+		}
+	}
+	return found
+}
+
 func (u Usage) mistakesInExclude(ipam object) (found []Fault) {
 	sets := u.OwnRanges()
 	for _, set := range sets {

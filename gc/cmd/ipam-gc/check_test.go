@@ -36,6 +36,11 @@ func onBridge(bridge, subnet string) string {
 	return `{"type":"bridge","bridge":"` + bridge + `","isGateway":true,"ipam":{"type":"host-local","ranges":[[{"subnet":"` + subnet + `"}]]}}`
 }
 
+// with adds keys to the range of an onBridge.
+func with(plugin, keys string) string {
+	return strings.Replace(plugin, `"subnet"`, keys+`,"subnet"`, 1)
+}
+
 func manifest(kind, config string) string {
 	place := map[string]string{"ConfigMap": "data: {cni-conf.json: '%s'}", "NetworkAttachmentDefinition": "spec: {config: '%s'}"}[kind]
 	return "kind: " + kind + "\nmetadata: {name: it}\n" + fmt.Sprintf(place, config)
@@ -60,18 +65,19 @@ const (
 
 // healthyShapes are of our own writing, in the shapes that each system uses.
 var healthyShapes = map[string]files{
-	"flannel, and CRI-O's sample behind it": {"10-flannel.conflist": flannelList, "100-crio-bridge.conflist": list("crio", onBridge("cni0", "10.85.0.0/16"))},
-	"k3s":                                   {"10-flannel.conflist": list("cbr0", `{"type":"flannel","delegate":{"hairpinMode":true,"forceAddress":true,"isDefaultGateway":true}}`, portmap)},
-	"Calico":                                {"10-calico.conflist": list("k8s-pod-network", `{"type":"calico","mtu":1450,"ipam":{"type":"host-local","subnet":"usePodCidr"}}`, portmap)},
-	"Canal":                                 {"10-canal.conflist": list("k8s-pod-network", `{"type":"calico","ipam":{"type":"host-local","ranges":[[{"subnet":"usePodCidr"}]]}}`)},
-	"Multus":                                {"00-multus.conf": `{"cniVersion":"1.0.0","name":"multus-cni-network","type":"multus","delegates":[` + flannelList + `]}`, "10-flannel.conflist": flannelList},
-	"kube-router":                           {"10-kuberouter.conflist": strings.Replace(kubeRouter, `"host-local"`, `"host-local","subnet":"10.42.1.0/24"`, 1)},
-	"kind":                                  {"10-kindnet.conflist": list("kindnet", `{"type":"ptp","ipam":{"type":"host-local","dataDir":"/run/cni-ipam-state","ranges":[[{"subnet":"10.42.1.0/24"}]]}}`, portmap)},
-	"podman":                                {"87-podman.conflist": list("podman", onBridge("cni-podman0", "10.88.0.0/16"), portmap), "web.conflist": list("web", onBridge("cni-podman1", "10.89.0.0/24"))},
-	"nerdctl":                               {"nerdctl-bridge.conflist": list("bridge", onBridge("nerdctl0", "10.4.0.0/24")), "ns/nerdctl-a.conflist": list("a", onBridge("br-a", "10.4.1.0/24"))},
-	"Nomad":                                 {"nomad.conflist": list("nomad", `{"type":"loopback"}`, onBridge("nomad", "172.26.64.0/20"), `{"type":"firewall"}`)},
-	"libcni 1.3":                            {"10-net.conflist": `{"cniVersion":"1.1.0","name":"net"}`, "net/10-bridge.conf": onBridge("cni0", "10.42.1.0/24")},
-	"a macvlan on the LAN":                  {"10-lan.conf": strings.Replace(fmt.Sprintf(macvlan, 100), "{", `{"name":"lan",`, 1)},
+	"flannel, and CRI-O's sample behind it":        {"10-flannel.conflist": flannelList, "100-crio-bridge.conflist": list("crio", onBridge("cni0", "10.85.0.0/16"))},
+	"flannel, and a file of the admin's behind it": {"10-flannel.conflist": flannelList, "10-mynet.conflist": list("mynet", onBridge("cni0", "10.22.0.0/16"))},
+	"k3s":                  {"10-flannel.conflist": list("cbr0", `{"type":"flannel","delegate":{"hairpinMode":true,"forceAddress":true,"isDefaultGateway":true}}`, portmap)},
+	"Calico":               {"10-calico.conflist": list("k8s-pod-network", `{"type":"calico","mtu":1450,"ipam":{"type":"host-local","subnet":"usePodCidr"}}`, portmap)},
+	"Canal":                {"10-canal.conflist": list("k8s-pod-network", `{"type":"calico","ipam":{"type":"host-local","ranges":[[{"subnet":"usePodCidr"}]]}}`)},
+	"Multus":               {"00-multus.conf": `{"cniVersion":"1.0.0","name":"multus-cni-network","type":"multus","delegates":[` + flannelList + `]}`, "10-flannel.conflist": flannelList},
+	"kube-router":          {"10-kuberouter.conflist": strings.Replace(kubeRouter, `"host-local"`, `"host-local","subnet":"10.42.1.0/24"`, 1)},
+	"kind":                 {"10-kindnet.conflist": list("kindnet", `{"type":"ptp","ipam":{"type":"host-local","dataDir":"/run/cni-ipam-state","ranges":[[{"subnet":"10.42.1.0/24"}]]}}`, portmap)},
+	"podman":               {"87-podman.conflist": list("podman", onBridge("cni-podman0", "10.88.0.0/16"), portmap), "web.conflist": list("web", onBridge("cni-podman1", "10.89.0.0/24"))},
+	"nerdctl":              {"nerdctl-bridge.conflist": list("bridge", onBridge("nerdctl0", "10.4.0.0/24")), "ns/nerdctl-a.conflist": list("a", onBridge("br-a", "10.4.1.0/24"))},
+	"Nomad":                {"nomad.conflist": list("nomad", `{"type":"loopback"}`, onBridge("nomad", "172.26.64.0/20"), `{"type":"firewall"}`)},
+	"libcni 1.3":           {"10-net.conflist": `{"cniVersion":"1.1.0","name":"net"}`, "net/10-bridge.conf": onBridge("cni0", "10.42.1.0/24")},
+	"a macvlan on the LAN": {"10-lan.conf": strings.Replace(fmt.Sprintf(macvlan, 100), "{", `{"name":"lan",`, 1)},
 }
 
 func checkNode(t *testing.T, all files, args ...string) *exec.Cmd {
@@ -105,6 +111,9 @@ func TestWhatFilesAloneShow(t *testing.T) {
 		"/":                                    {"kube-router.yaml": manifest("ConfigMap", kubeRouter)},
 		"/overlap":                             {"a.conflist": list("a", strings.Replace(onBridge("a", "10.1.0.0/24"), "true", "false", 1)), "b.conflist": list("b", onBridge("b", "10.1.0.0/24"))},
 		"overlap/":                             {"a.conflist": list("a", onBridge("a", "fd00::/64")), "b.conflist": list("b", onBridge("b", "fd00::/48"))},
+		"subnet-clash/":                        {"a.conflist": list("a", with(onBridge("a", "10.1.0.0/24"), `"rangeEnd":"10.1.0.99"`)), "b.conflist": list("b", with(onBridge("b", "10.1.0.0/24"), `"rangeStart":"10.1.0.100"`))},
+		"invalid-config/":                      {"a.conflist": list("a", onBridge("a-very-long-bridge-name", "10.1.0.0/24"))},
+		"stray-gateway/":                       {"a.conflist": list("a", `{"type":"bridge","ipam":{"type":"host-local","subnet":"10.1.0.0/24","routes":[{"dst":"0.0.0.0/0","gw":"10.9.0.1"}]}}`)},
 		"defaults-file/":                       {"defaults.json": `{"cooldwon": 1}`},
 		"/range-edge same-range-on-every-node": {"nad.yaml": manifest("NetworkAttachmentDefinition", fmt.Sprintf(macvlan, 0))},
 	} {
@@ -143,11 +152,78 @@ func TestWhatTheHostsLinksShow(t *testing.T) {
 	}
 	WriteFile(t, "/run/flannel/subnet.env", "FLANNEL_SUBNET=10.42.1.1/24\n")
 	HostInterface(t, "cni0", "10.42.0.1/24")
-	mend := checkNode(t, files{"10-flannel.conflist": flannelList}, "--no-runtime")
-	again := exec.Command(mend.Path, mend.Args[1:]...)
-	mend.Args = slices.Concat([]string{"ipam-gc", "mend", "bridge-address"}, mend.Args[2:])
-	Contains(t, Run(t, mend).String(), "exit 0", "ran: ip addr del 10.42.0.1/24 dev cni0 && ip addr replace 10.42.1.1/24 dev cni0")
+	again := checkNode(t, files{"10-flannel.conflist": flannelList}, "--no-runtime")
+	mending := exec.Command(again.Path, slices.Concat([]string{"mend", "bridge-address"}, again.Args[2:])...)
+	Contains(t, Run(t, mending).String(), "exit 0", "ran: ip addr del 10.42.0.1/24 dev cni0 && ip addr replace 10.42.1.1/24 dev cni0")
 	Equal(t, "after that", Run(t, again).Status, 0)
+}
+
+func TestRangeWithTheAddressOfARouterOrOfTheHost(t *testing.T) {
+	UseDefaultPaths(t)
+	lan := HostInterface(t, "lan0", "192.168.7.20/24")
+	Must(t, netlink.RouteAdd(&netlink.Route{LinkIndex: lan.Attrs().Index, Gw: net.IPv4(192, 168, 7, 10)}))
+	for start, want := range map[int]string{10: "address-taken/address-taken", 11: "/address-taken", 21: "/"} {
+		got, out := codesOf(t, checkNode(t, files{"a.conflist": list("a", fmt.Sprintf(macvlan, start))}, "--no-runtime"))
+		Equal(t, out.String(), got, want)
+	}
+}
+
+func TestRequestOnlyAddressThatAnotherNetworkGives(t *testing.T) {
+	first := `{"type":"ptp","ipam":{"type":"ipam-local","subnet":"10.1.0.0/24","rangeEnd":"10.1.0.100","requestOnly":["10.1.0.101"]}}`
+	second := `{"type":"ptp","ipam":{"type":"host-local","subnet":"10.1.0.0/24","rangeStart":"10.1.0.101"}}`
+	dir := configDir(t, files{"a.conflist": list("a", first), "b.conflist": list("b", second)})
+	got, out := codesOf(t, exec.Command(Collector.Path(), "check", dir))
+	Equal(t, out.String(), got, "overlap/")
+}
+
+// mend runs it with the arguments of a check, and returns what that check finds afterwards.
+func mend(t *testing.T, code string, check *exec.Cmd) string {
+	t.Helper()
+	Run(t, exec.Command(check.Path, slices.Concat([]string{"mend", code}, check.Args[2:])...))
+	got, _ := codesOf(t, check)
+	return got
+}
+
+func TestRemediesDoNoHarm(t *testing.T) {
+	UseDefaultPaths(t)
+	lan := HostInterface(t, "br0", "192.168.7.2/24")
+	_, office, _ := net.ParseCIDR("172.16.0.0/12")
+	Must(t, netlink.RouteAdd(&netlink.Route{LinkIndex: lan.Attrs().Index, Dst: office, Gw: net.IPv4(192, 168, 7, 9)}))
+	check := func(all files) *exec.Cmd { return checkNode(t, all, "--no-runtime") }
+
+	Equal(t, "the machine's own bridge", mend(t, "bridge-address", check(files{"a.conflist": list("a", onBridge("br0", "10.88.0.0/24"))})), "bridge-address/")
+	good := list("a", onBridge("a", "10.1.0.0/24"))
+	beside := check(files{"a.conf": list("b", onBridge("b", "10.2.0.0/24")), "a.conflist": good})
+	Equal(t, "a list named .conf", mend(t, "not-loaded", beside), "/")
+	Equal(t, "the file beside it", read(t, beside.Args[3]+"/a.conflist"), good)
+	Equal(t, "a subnet that another config has", mend(t, "subnet-clash", check(files{
+		"a.conflist": list("a", onBridge("a", "192.168.7.0/24")), "b.conflist": list("b", onBridge("b", "10.201.0.0/24")),
+	})), "/")
+	alike := files{}
+	for i, name := range []string{"production-net-a", "production-net-b", "production-net-c"} {
+		alike[name+".conflist"] = list(name, onBridge("cni0", fmt.Sprintf("10.%d.0.0/24", i)))
+	}
+	Equal(t, "names that start alike", mend(t, "bridge-shared", check(alike)), "/")
+}
+
+func TestRangeIsNotFullOnceItsConfigIsLarger(t *testing.T) {
+	UseDefaultPaths(t)
+	n := NewNetwork(t, `"subnet":"10.0.0.0/24","rangeEnd":"10.0.0.3"`)
+	running(t, n, "first")
+	running(t, n, "second")
+	for end, want := range map[string]string{"10.0.0.3": "full/", "10.0.0.9": "/"} {
+		config := fmt.Sprintf(`{"type":"macvlan","ipam":{"type":"host-local","dataDir":%q,"subnet":"10.0.0.0/24","rangeEnd":%q}}`, n.DataDir, end)
+		got, out := codesOf(t, checkNode(t, files{"a.conflist": list(n.Name, config)}, "--no-runtime", "--ignore=no-collector"))
+		Equal(t, out.String(), got, want)
+	}
+}
+
+func TestDataDirThatIsAFile(t *testing.T) {
+	UseDefaultPaths(t)
+	file := configDir(t, files{"file": ""}) + "/file"
+	config := `{"type":"ptp","ipam":{"type":"host-local","dataDir":"` + file + `","subnet":"10.0.0.0/24"}}`
+	got, out := codesOf(t, checkNode(t, files{"a.conflist": list("a", config)}, "--no-runtime"))
+	Equal(t, out.String(), got, "data-dir/")
 }
 
 func TestFullIsAProblemOnlyIfPodsAreRefused(t *testing.T) {

@@ -13,7 +13,9 @@ import (
 	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/containernetworking/cni/pkg/version"
 
+	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 )
 
@@ -79,6 +81,11 @@ func (r *Result) lintNetwork(n *network) {
 		report(n.source.problem(Invalid, "cniVersion", fmt.Sprintf("%.40q is not supported", n.CNIVersion),
 			"write one of "+strings.Join(supported, ", ")))
 	}
+	if n.Link.Kind == link.Bridge && !placeholder.MatchString(n.Link.Name) {
+		if err := utils.ValidateInterfaceName(n.Link.Name); err != nil {
+			report(n.problem(Invalid, "bridge", err.Error(), "give it at most 15 characters, with no / or :"))
+		}
+	}
 	for _, err := range n.Problems() {
 		if p := n.refusal(n.Key, err); n.kind == configMap &&
 			(p.Code == NoRange || placeholder.MatchString(p.Message)) {
@@ -95,6 +102,9 @@ func (r *Result) lintNetwork(n *network) {
 		if message, remedy := explainIgnored(key); message != "" {
 			report(n.problem(UnknownKey, strings.TrimPrefix(key.Parent+"."+key.Name, "."), message, remedy))
 		}
+	}
+	for _, m := range n.StrayRouters() {
+		report(n.problem(StrayGateway, m.Key, m.What, m.Want))
 	}
 	r.oddities(n)
 }
@@ -113,7 +123,7 @@ func (r *Result) oddities(n *network) {
 					"which a pod cannot be reached at", pods.Last), "end at "+hosts.Last.String()))
 			}
 			if pods.Gateway.IsValid() && !pods.Subnet.Contains(pods.Gateway) && !pods.Gateway.IsLinkLocalUnicast() {
-				r.warn(n.problem(StrayGateway, "ipam",
+				r.report(r.stockRefusesStrayGateways(n), n.problem(StrayGateway, "ipam",
 					fmt.Sprintf("the gateway %s is outside %s, which host-local refuses since 1.10",
 						pods.Gateway, pods.Subnet),
 					"name the router of that subnet"))
@@ -126,6 +136,15 @@ func (r *Result) oddities(n *network) {
 					"or use a cluster-wide IPAM such as whereabouts"))
 		}
 	}
+}
+
+func (r *Result) stockRefusesStrayGateways(n *network) bool {
+	if r.facts == nil || n.Ours || n.spare || r.facts.Plugin.HostLocal.Kind != swap.Stock {
+		return false
+	}
+	var major, minor int
+	_, _ = fmt.Sscanf(r.facts.Plugin.HostLocal.Version, "v%d.%d", &major, &minor) // some builds have no version
+	return major > 1 || (major == 1 && minor >= 10)
 }
 
 // misspeltIPAM reports the plugins that were probably meant to use host-local or ipam-local.

@@ -3,6 +3,7 @@ package check
 import (
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -40,6 +41,9 @@ func (r *Result) load(s *source) {
 	p := s.problem(NotLoaded, "", "the runtime cannot load it: "+err.Error(), "mend the file")
 	if isConfig(meant) {
 		p.Message += "; a list of plugins must be named .conflist, and one plugin .conf"
+		if _, err := os.Lstat(meant); err == nil { // the move would overwrite it
+			meant = s.file + ".disabled"
+		}
 		p.Remedy, p.Steps = "", []advice.Step{{"mv", s.file, meant}}
 	}
 	// Away from a node, a .json file may be an example that has yet to get its name.
@@ -65,7 +69,7 @@ func servesACluster(s *source, shape netconf.Shape) bool {
 }
 
 // findWinners looks at each directory as a CRI runtime does, which uses only the first file. It marks the
-// samples and pod networks that the runtime passes over, since what is wrong with those harms no pod.
+// files that the runtime passes over and no pod uses, since what is wrong with those harms no pod.
 func (r *Result) findWinners() {
 	byDir := map[string][]*source{}
 	for _, s := range r.configs {
@@ -105,9 +109,10 @@ func (r *Result) findWinner(files []*source) {
 	}
 	files[wanted].chosen = true
 	behindMultus := strings.HasPrefix(shapes[wanted].Main, "multus")
+	servesAllPods := servesACluster(files[wanted], shapes[wanted]) && !behindMultus
 	for i, s := range files {
 		isOther := servesACluster(s, shapes[i])
-		if i <= wanted || (!isOther && !isSample(shapes[i])) || r.hasReservations(shapes[i].Name) {
+		if i <= wanted || (!isOther && !isSample(shapes[i]) && !servesAllPods) || r.hasReservations(shapes[i].Name) {
 			continue
 		} else if isOther && behindMultus { // Multus hands over to the next one
 			behindMultus, s.chosen = false, true

@@ -81,7 +81,9 @@ func (r *Result) Node(f Facts) {
 	for i := range usage {
 		r.dataDir(&usage[i])
 		r.blindADDs(&usage[i])
-		r.room(&usage[i])
+	}
+	for _, u := range f.AsAtNextADD().Measure(f.Report) {
+		r.room(&u)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
+	"hash/crc32"
 	"maps"
 	"net/netip"
 	"regexp"
@@ -34,7 +35,7 @@ func (r *Result) overlaps() {
 			on = link.Link{Kind: link.Routed}
 		}
 		for _, set := range n.sets {
-			for span := range set.UsableSpans() {
+			for _, span := range slices.AppendSeq(slices.Clone(set.RequestOnly), set.UsableSpans()) {
 				if all = append(all, piece{span, n}); !n.spare {
 					byLink[on] = append(byLink[on], piece{span, n})
 				}
@@ -65,7 +66,31 @@ func (r *Result) overlaps() {
 	for _, on := range slices.SortedFunc(maps.Keys(byLink), inOrder) {
 		find(byLink[on], true)
 	}
+	r.subnetOnTwoBridges(reported)
 	find(slices.DeleteFunc(all, func(p piece) bool { return p.spare }), false)
+}
+
+// subnetOnTwoBridges reports, unless they have been, networks whose routes would each take the other's pods.
+func (r *Result) subnetOnTwoBridges(reported map[*network]bool) {
+	var all []gateway
+	for i := range r.networks {
+		if n := &r.networks[i]; !n.spare && n.kind != configMap {
+			all = append(all, n.gateways()...)
+		}
+	}
+	slices.SortStableFunc(all, func(a, b gateway) int { return a.Masked().Compare(b.Masked()) })
+	var widest gateway
+	for _, g := range all {
+		if widest.network == nil || !widest.Overlaps(g.Prefix) {
+			widest = g
+		} else if widest.Link != g.Link && !reported[g.network] && !reported[widest.network] {
+			reported[g.network] = true
+			r.fail(g.problem(SubnetClash, "ipam",
+				fmt.Sprintf("the host would route %s to bridge %s, and %s of network %s to %s, so some pods "+
+					"cannot be reached", g.Masked(), g.Link.Name, widest.Masked(), widest.Network, widest.Link.Name),
+				"give each bridge a subnet of its own"))
+		}
+	}
 }
 
 // sharesStore reports whether the two have one directory, and so one owner for each address.
@@ -132,7 +157,10 @@ func (r *Result) sharedBridges() {
 // withOwnBridge moves n to a bridge of its own. Where the file does not spell the name out, the admin must add it.
 func (p Problem) withOwnBridge(n *network, present []netip.Prefix) Problem {
 	const longestName = 15
-	own := fmt.Sprintf("%.*s", longestName, "br-"+string(n.Network))
+	own := "br-" + string(n.Network)
+	if len(own) > longestName || own == n.Link.Name { // names that are cut short could be the same
+		own = fmt.Sprintf("br-%08x", crc32.ChecksumIEEE([]byte(n.Network)))
+	}
 	p.Remedy = fmt.Sprintf(`give network %s a bridge of its own, such as "bridge": %q`, n.Network, own)
 	old := `"` + n.Link.Name + `"`
 	if n.kind != "" || bytes.Count(n.text, []byte(old)) != 1 || own == n.Link.Name {

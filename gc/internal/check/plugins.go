@@ -112,6 +112,10 @@ func (r *Result) otherPlugins(s *source) {
 }
 
 func (r *Result) neededFiles(n network) {
+	if _, err := os.Stat(n.DataDir + "/."); errors.Is(err, unix.ENOTDIR) {
+		r.fail(n.problem(DataDir, "ipam.dataDir", n.DataDir+" is no directory, so no pod can start",
+			"name another, or move the file that is in the way"))
+	}
 	if _, err := os.Stat(n.ResolvConf()); n.ResolvConf() != "" && errors.Is(err, fs.ErrNotExist) {
 		r.fail(n.problem(NoFile, "ipam.resolvConf", "there is no "+n.ResolvConf()+", so no pod can start",
 			"make that file, or remove the key"))

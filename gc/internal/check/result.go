@@ -37,6 +37,7 @@ const (
 	BridgeAddress Code = "bridge-address"
 	BridgeFull    Code = "bridge-full"
 	SubnetClash   Code = "subnet-clash"
+	AddressTaken  Code = "address-taken"
 	NoLink        Code = "no-link"
 	NoIPv6        Code = "no-ipv6"
 	NoFile        Code = "no-file"
@@ -61,10 +62,9 @@ const (
 func Codes() []Code {
 	return []Code{
 		Unreadable, NoConfig, Syntax, NotLoaded, Invalid, NoRange, NoEffect, UnknownKey, RangeEdge, StrayGateway,
-		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults, BridgeAddress, BridgeFull, SubnetClash, NoLink, NoIPv6,
-		NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, LockHeld,
-		NoEvidence, CannotAsk, NoCollector,
-		Conflict, Leaked, Full, MaxPods, Cooldown,
+		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults, BridgeAddress, BridgeFull, SubnetClash, AddressTaken,
+		NoLink, NoIPv6, NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, LockHeld,
+		NoEvidence, CannotAsk, NoCollector, Conflict, Leaked, Full, MaxPods, Cooldown,
 	}
 }
 

@@ -18,7 +18,7 @@ func (r *Result) room(u *node.Usage) {
 	for _, set := range u.Sets {
 		capacity, _ := set.Capacity.Float64()
 		name, pods := fmt.Sprintf("range set %s of network %s", set, u.Store.Network()), set.Used-set.Leaked
-		maxPods, larger := r.facts.MaxPods, report.Enlarge(*u, set, r.reader)
+		maxPods, larger := r.facts.MaxPods, report.Enlarge(*u, r.reader)
 		switch {
 		case set.Leaked > 0 && set.Free.Sign() == 0:
 			collect := r.reader.Step()
@@ -28,7 +28,7 @@ func (r *Result) room(u *node.Usage) {
 			r.fail(onNode(Leaked, fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked), "").
 				then(collect))
 		case float64(pods) >= capacity && r.isMeantToBeFull(u, set, churn):
-			r.pass(name + " has no address to spare, and no pod has been refused one")
+			r.pass(name + " has no address to spare, and no further pod is expected")
 		case float64(pods) >= capacity:
 			r.fail(onNode(Full, name+" is full", r.fullRemedy(u, larger)))
 		case u.Configured && float64(maxPods) > capacity:

@@ -72,6 +72,15 @@ func (n *Node) Targets() []engine.Target {
 	return targets
 }
 
+// AsAtNextADD returns the node with the ranges that each network's next ADD will go by.
+func (n Node) AsAtNextADD() *Node {
+	n.Networks = slices.Clone(n.Networks)
+	for i := range n.Networks {
+		n.Networks[i].Ranges = n.Networks[i].Next
+	}
+	return &n
+}
+
 // place is a network in a data directory.
 type place struct {
 	dataDir string

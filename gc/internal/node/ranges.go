@@ -224,7 +224,8 @@ func blackholes() (subnets []netip.Prefix) {
 func (d discovery) nextRanges(s *store.Store, configs []Config, known Ranges) Ranges {
 	var found []Ranges
 	for _, c := range configs {
-		if !c.Active || (c.Main != "flannel" && !c.ShowsEverySubnet()) {
+		// An engine that is no CRI runtime uses every config.
+		if (!c.Active && d.Runtime.Name != "") || (c.Main != "flannel" && !c.ShowsEverySubnet()) {
 			continue
 		} else if ranges, ok := d.rangesOf(s, c.Usage, nil, c.File); ok {
 			found = append(found, ranges)

@@ -3,7 +3,6 @@ package report
 import (
 	"fmt"
 	"math"
-	"net/netip"
 	"slices"
 	"strconv"
 	"time"
@@ -52,7 +51,7 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Withheld[i].Left+time.Second-1)+
 				", and kubelet tries again by itself")
 		} else if len(steps) == 0 {
-			add(s.Used, "in use, and none free: move pods away, or "+Enlarge(u, s, reader))
+			add(s.Used, "in use, and none free: move pods away, or "+Enlarge(u, reader))
 		}
 	}
 	if u.Counters[eventlog.RefusedCooling] > 0 && u.CooldownRefuses() {
@@ -97,20 +96,18 @@ func CooldownRemedy(u node.Usage, s node.SetUsage, churn history.Churn, reader a
 	} else if u.TakesDefaults() {
 		remedy += "; a setting goes in " + netconf.DefaultsFile + " if something else writes the CNI config"
 	}
-	return remedy + afterEnlarging(u, s, reader)
+	return remedy + afterEnlarging(u, reader)
 }
 
 // Enlarge is the advice to give a range set more addresses.
-func Enlarge(u node.Usage, s node.SetUsage, reader advice.Reader) string {
-	return "give the node a larger range" + afterEnlarging(u, s, reader)
+func Enlarge(u node.Usage, reader advice.Reader) string {
+	return "give the node a larger range" + afterEnlarging(u, reader)
 }
 
-func afterEnlarging(u node.Usage, s node.SetUsage, reader advice.Reader) string {
-	r := s.Ranges[0]
-	if u.Link.Kind != link.Bridge || !r.Gateway.IsValid() {
+func afterEnlarging(u node.Usage, reader advice.Reader) string {
+	if u.Link.Kind != link.Bridge {
 		return ""
 	}
-	old := netip.PrefixFrom(r.Gateway, r.Subnet.Bits()).String()
-	return "; the bridge keeps its old address, so once the subnet is larger, run: " +
-		reader.Steps("bridge-address", advice.Step{"ip", "addr", "del", old, "dev", u.Link.GatewayLink()})
+	return "; a bridge keeps its old address, so once the subnet is larger, run: " +
+		reader.Command("mend bridge-address")
 }
