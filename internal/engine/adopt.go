@@ -41,7 +41,7 @@ func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport
 
 // isForgettable reports whether a record need no longer keep its addresses from other pods.
 func (o *observations) isForgettable(record *store.Record) bool {
-	f := facts{sight: o.sight, subject: anUnreservedAddress, named: o.recordedNetNS(record)}
+	f := facts{sight: o.sight, subject: anUnreservedAddress, named: o.namedBy(record)}
 	f.listing = o.listingOf(record.Owner.ID)
 	return judge(&f, byProof).verdict == ""
 }

@@ -123,8 +123,9 @@ func (o *observations) factsAbout(n *NetworkReport, subject subject, r store.Res
 	f := facts{sight: o.sight, subject: subject, Reservation: r, links: n.onHost, listing: o.listingOf(r.Owner.ID)}
 	f.named.state = netnsDummy
 	for _, record := range n.unbound[r.Addr] {
-		if netns := o.recordedNetNS(record); netns.state > f.named.state {
-			f.named, f.named.owner = netns, describe(record.Owner.ID, record.Pod)
+		netns := o.namedBy(record)
+		if netns.state > f.named.state || (netns.state == f.named.state && netns.age < f.named.age) {
+			f.named = netns
 		}
 	}
 	f.pod = o.podOf(n, r)

@@ -124,7 +124,7 @@ func (o *observations) placeOnHost(n *NetworkReport) {
 			actual.VLAN = configured.VLAN
 		}
 		if actual.Kind != link.Unknown {
-			actual.Kind = configured.Kind
+			actual.Kind, actual.HostRoutes = configured.Kind, actual.HostRoutes || configured.HostRoutes
 		}
 		n.onHost[i] = actual
 	}

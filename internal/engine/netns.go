@@ -5,6 +5,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/kernel"
 	"github.com/ipamlocal/ipam-local/internal/store"
@@ -36,6 +37,8 @@ type netnsFacts struct {
 	found *kernel.Namespace
 	// why says why it is unknown, and owner names its sandbox.
 	why, owner string
+	// age is that of the record that leads to it, where that is not the file's own.
+	age time.Duration
 }
 
 func (n netnsFacts) isGone() bool    { return n.state > netnsDummy && n.state < netnsUnknown }
@@ -137,6 +140,13 @@ func (o *observations) pidReused(entry *CacheEntry, found *kernel.Namespace) boo
 	return isProcessPath(entry.NetNS) && slices.ContainsFunc(found.Addrs, func(a netip.Addr) bool {
 		return !slices.Contains(entry.Addrs, a) && slices.ContainsFunc(o.reporters[a], another)
 	})
+}
+
+// namedBy is recordedNetNS for a record that is not bound to a file.
+func (o *observations) namedBy(record *store.Record) netnsFacts {
+	netns := o.recordedNetNS(record)
+	netns.owner, netns.age = describe(record.Owner.ID, record.Pod), o.now.Uptime-record.Uptime
+	return netns
 }
 
 // recordedNetNS follows a record to its netns.

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/store"
 )
 
 // Selection is what an admin asks to have released.
@@ -48,6 +49,7 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 	report := c.settledSurvey(ctx, scope{by: by}, mayBeFreed)
 	report.forced = s.Force
 
+	var unreserved []netip.Addr
 	networksOf := map[netip.Addr]int{}
 	for _, f := range report.Findings() {
 		if f.Reserved() && slices.Contains(s.Addrs, f.Addr) {
@@ -56,8 +58,7 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 	}
 	for _, addr := range s.Addrs {
 		if networksOf[addr] == 0 {
-			report.errs.add(fmt.Errorf("%s is not reserved in any network that was read; "+
-				`"list %[1]s" shows whether it is cooling or set aside`, addr))
+			unreserved = append(unreserved, addr)
 		}
 	}
 	isPending := func(f *Finding) bool { return s.Matches(f) && f.Action == "" }
@@ -80,7 +81,40 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 	for i := range report.Networks {
 		c.release(ctx, report, &report.Networks[i], eventlog.ByAdmin, isPending)
 	}
+	for _, addr := range unreserved {
+		report.errs.add(c.releaseRecords(ctx, report, addr))
+	}
 	return report
+}
+
+// releaseRecords is for an address with no file, which a record may still keep from every pod.
+func (c *Collector) releaseRecords(ctx context.Context, report *Report, addr netip.Addr) error {
+	i := slices.IndexFunc(report.Networks, func(n NetworkReport) bool { return len(n.unbound[addr]) > 0 })
+	if i < 0 {
+		return fmt.Errorf("%s is not reserved in any network that was read; "+
+			`"list %[1]s" shows whether it is cooling or set aside`, addr)
+	}
+	n := &report.Networks[i]
+	if record := n.unbound[addr][0]; !report.forced {
+		return fmt.Errorf(`%s has no file, but the record of sandbox %s names it; "release --force %[1]s" removes that`,
+			addr, describe(record.Owner.ID, record.Pod))
+	}
+	for _, record := range n.unbound[addr] {
+		at, _ := slices.BinarySearchFunc(n.Findings, addr, Finding.Compare)
+		n.Findings = slices.Insert(n.Findings, at, Finding{
+			Reservation: store.Reservation{Addr: addr, Owner: record.Owner}, Pod: record.Pod,
+			Verdict: Unverified, Reason: "only its record kept it, and its release was forced",
+		})
+	}
+	isRecord := func(f *Finding) bool { return f.Addr == addr && f.Reserved() }
+	c.act(ctx, report, n, step{isRecord, WouldRelease, func(tx *store.Tx, f *Finding) (Action, error) {
+		if _, taken, err := tx.Get(addr); taken || err != nil {
+			return Changed, err
+		}
+		tx.Forget(f.Owner)
+		return Released, nil
+	}})
+	return nil
 }
 
 // refusal says why a's address, which is reserved in so many networks, may not be released. Otherwise it is nil.

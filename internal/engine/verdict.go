@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"slices"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/kernel"
 	"github.com/ipamlocal/ipam-local/internal/link"
@@ -85,6 +86,9 @@ func judge(f *facts, by authority) ruling {
 	return r
 }
 
+// longestADD is how long kubelet lets a sandbox take to start.
+const longestADD = 2 * time.Minute
+
 // signOfUse holds wherever this process runs, and whatever else has failed.
 func signOfUse(f *facts, by authority) ruling {
 	switch {
@@ -100,6 +104,7 @@ func signOfUse(f *facts, by authority) ruling {
 		return held(f, by, "the address is on an interface in "+f.holders[0].ns.Where)
 	case f.netns.state >= netnsUnopened:
 		return held(f, by, f.netns.describe())
+	case f.named.state == netnsEmpty && f.named.age >= longestADD: // no ADD is about to give it a link
 	case f.named.state >= netnsUnopened, f.subject == anUnreservedAddress && f.named.mayExist():
 		return ruling{verdict: Held, needs: f.named.depthToSettle(f.sight),
 			reason: "the record of sandbox " + f.named.owner + " names the address, and " + f.named.describe()}
@@ -232,8 +237,10 @@ func depthToAdopt(f *facts) kernel.Depth {
 // depthToSettle is the next depth that could show a netns to be gone, or to be there after all.
 func (n netnsFacts) depthToSettle(s sight) kernel.Depth {
 	switch {
-	case n.state == netnsUndecided:
+	case n.state == netnsUndecided, n.state == netnsUnopened && n.age >= longestADD:
 		return min(s.depth+1, kernel.Tasks)
+	case n.state == netnsEmpty:
+		return kernel.Tasks // it may have a process
 	case n.state == netnsGoneByPath, n.state == netnsElsewhere && s.place == onTheNode:
 		return kernel.Everything
 	}
@@ -250,6 +257,8 @@ func (f *facts) isMisplaced() bool {
 func missingEvidence(f *facts, by authority, r ruling) error {
 	restsOnAbsence := r.ground != provablyDead && (r.verdict == Leaked || by >= byAdmin)
 	switch {
+	case f.subject == anUnreservedAddress && errors.Is(f.lookErr, kernel.ErrCannotAsk):
+		return nil // no look will ever say more, and host-local would give the address
 	case f.runtimeErr != nil:
 		return f.runtimeErr
 	case f.depth == 0:

@@ -28,8 +28,11 @@ func linkOf(plugin object) link.Link {
 	case main == "ptp" || main == "calico":
 		return link.Link{Kind: link.Routed}
 	case main == "bridge":
-		return link.Link{Kind: link.Bridge, Name: cmp.Or(clip(plugin.text("bridge")), defaultBridge),
-			VLAN: number("vlan")}
+		return link.Link{
+			Kind: link.Bridge, Name: cmp.Or(clip(plugin.text("bridge")), defaultBridge), VLAN: number("vlan"),
+			// The bridge gets its address only after the first pod has got its own.
+			HostRoutes: plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway"),
+		}
 	case (main == "macvlan" || main == "ipvlan" || main == "vlan") && !plugin.isTrue("linkInContainer"):
 		return link.Link{Kind: link.Parent, Name: clip(plugin.text("master")), VLAN: number("vlanId")}
 	}
@@ -60,8 +63,7 @@ func (u Usage) Attachment() Attachment {
 		maps.Copy(plugin, delegate)
 	}
 	a := Attachment{Link: linkOf(plugin), ForcesAddress: plugin.isTrue("forceAddress")}
-	isGateway := plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway")
-	a.Routed = a.Link.Kind == link.Routed || (a.Link.Kind == link.Bridge && isGateway)
+	a.Routed = a.Link.Kind == link.Routed || a.Link.HostRoutes
 	return a
 }
 

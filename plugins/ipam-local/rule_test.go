@@ -205,6 +205,56 @@ func TestFileRemovedUnderAnADDInFlight(t *testing.T) {
 	n.Add(t, "in flight", NewNetNS(t))
 	Must(t, os.Remove(n.Dir()+"/10.0.0.2"))
 	refused(t, n.Call(Add, "new", nil), 999, "the record of sandbox")
+
+	Contains(t, Run(t, n.Collector("release", "10.0.0.2", "--no-runtime")).String(), "exit 1", "the record of sandbox", "--force")
+	Equal(t, "a dry run", RunReport(t, n.Collector("release", "10.0.0.2", "--no-runtime", "--force", "--dry-run")).Of("10.0.0.2"), "unverified/would-release")
+	refused(t, n.Call(Add, "new", nil), 999, "the record of sandbox")
+	Equal(t, "by force", RunReport(t, n.Collector("release", "10.0.0.2", "--no-runtime", "--force")).Of("10.0.0.2"), "unverified/released")
+	Equal(t, "address", n.Add(t, "new", nil), "10.0.0.2")
+}
+
+// The collector would free the file of a netns with no link and no process, so its record must not keep more.
+func TestRecordOfANetNSThatStaysEmpty(t *testing.T) {
+	n, ns := NewNetwork(t, single+noCool), NewNetNS(t)
+	n.Add(t, "failed", ns)
+	Must(t, os.Remove(n.Dir()+"/10.0.0.2"))
+	later := func() Reply {
+		add := n.Call(Add, "new", nil).Command()
+		cmd := exec.Command("unshare", "--time", "--boottime=130", add.Path)
+		cmd.Env, cmd.Stdin = add.Env, add.Stdin
+		reply, err := ParseReply(cmd.Output())
+		Must(t, err)
+		return reply
+	}
+	process := ns.Start()
+	Contains(t, later().Details, "the record of sandbox", "has a process")
+	process.Kill()
+	Equal(t, "address", later().Addrs, "10.0.0.2")
+}
+
+func TestRecordOfADeadSandboxWhereTheKernelCannotBeAsked(t *testing.T) {
+	n, ns := NewNetwork(t, single+noCool), NewNetNS(t)
+	blindADD := func(pod string, ns *NetNS) Reply {
+		reply, err := ParseReply(Denying(n.Call(Add, pod, ns).Command(), unix.SYS_SOCKET, unix.EPERM))
+		Must(t, err)
+		return reply
+	}
+	Equal(t, "address", blindADD("first", ns).Addrs, "10.0.0.2")
+	Must(t, os.RemoveAll(n.Dir()))
+	Contains(t, blindADD("new", nil).Details, "the record of sandbox")
+	ns.Destroy()
+	Equal(t, "once it has ended", blindADD("new", nil).Addrs, "10.0.0.2")
+}
+
+func TestHostsOwnAddressBeforeTheBridgeHasItsGateway(t *testing.T) {
+	// With a port, lan0 is a link of its own, and not just a place for an address.
+	lan := HostInterface(t, "lan0", "10.31.0.3/32")
+	port := &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "port0", MasterIndex: lan.Attrs().Index}, PeerName: "port1"}
+	Must(t, netlink.LinkAdd(port))
+	defer func() { Must(t, netlink.LinkDel(port)) }()
+	RemoveBridgesAfter(t)
+	n := NewNetwork(t, `"subnet":"10.31.0.0/28"`).WithTop(`"type":"bridge","bridge":"first0","isGateway":true`).Using(Bridge)
+	refused(t, asking(n.Call(Add, "a", NewNetNS(t)), "10.31.0.3"), 999, "in the host's netns")
 }
 
 func TestHostsOwnAddress(t *testing.T) {

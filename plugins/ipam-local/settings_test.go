@@ -74,17 +74,19 @@ func historySize(t *testing.T, n Network) (size int64) {
 	return size
 }
 
+// With one address, the ADD that brings the newer config is refused.
 func TestOldPodsDELKeepsWhatANewerConfigSet(t *testing.T) {
-	old := NewNetwork(t, small+noCool+`,"history":"64KiB"`)
-	old.Add(t, "old-0", nil)
-	raised := old.With(small + noCool + `,"history":"1GiB","sticky":"1h"`)
-	raised.Add(t, "new", nil)
-	log, err := os.ReadFile(old.SideDir() + "/history")
-	Must(t, errors.Join(err, os.WriteFile(old.SideDir()+"/history", bytes.Repeat(log, 5000), 0o600)))
-	before := historySize(t, old)
-	old.Del(t, "old-0")
-	Equal(t, "the history has grown", historySize(t, old) > before, true)
-	Contains(t, Run(t, old.Collector("list", "--no-runtime")).Stdout, "set-aside")
+	for _, addresses := range []string{small, single} {
+		old := NewNetwork(t, addresses+noCool+`,"history":"64KiB"`)
+		old.Add(t, "old-0", nil)
+		old.With(addresses+noCool+`,"history":"1GiB","sticky":"1h"`).Call(Add, "new", nil).Run(t)
+		log, err := os.ReadFile(old.SideDir() + "/history")
+		Must(t, errors.Join(err, os.WriteFile(old.SideDir()+"/history", bytes.Repeat(log, 5000), 0o600)))
+		before := historySize(t, old)
+		old.Del(t, "old-0")
+		Equal(t, "the history has grown", historySize(t, old) > before, true)
+		Contains(t, Run(t, old.Collector("list", "--no-runtime")).Stdout, "set-aside")
+	}
 }
 
 func TestRefusalsAtOnceRotateOnce(t *testing.T) {

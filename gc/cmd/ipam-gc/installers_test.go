@@ -55,6 +55,21 @@ func TestK3sPrunesTheKeptLinksTarget(t *testing.T) {
 	}
 }
 
+func TestDisableOnK3sBeforeTheOldVersionIsPruned(t *testing.T) {
+	data := t.TempDir()
+	for _, hash := range []string{"old", "new"} {
+		Must(t, os.MkdirAll(data+"/"+hash+"/bin", 0o755))
+		copyBinary(t, HostLocal, data+"/"+hash+"/bin/cni")
+	}
+	dir := data + "/cni"
+	Must(t, errors.Join(os.Mkdir(dir, 0o755), os.Symlink(data+"/old/bin/cni", dir+"/host-local"), os.Symlink(data+"/new", data+"/current")))
+	for _, action := range []string{"enable", "disable"} {
+		Equal(t, action, Run(t, pluginCommand(dir, action)).Status, 0)
+	}
+	Must(t, os.RemoveAll(data+"/old"))
+	Equal(t, "host-local is stock", read(t, dir+"/host-local") == read(t, HostLocal.Path()), true)
+}
+
 // Each installer puts a newer stock binary in place at each step of ours. It must be what disable leaves.
 func TestSwapRacedByInstallers(t *testing.T) {
 	packed, newer := t.TempDir(), read(t, Floor.Path())

@@ -233,13 +233,16 @@ func (d Dir) putStockBack(ctx context.Context) error {
 // stageStock gives the staged name to a stock binary that runs: the kept one, or else a link to another.
 func (d Dir) stageStock(ctx context.Context) error {
 	why := errors.New("there is no " + stockName)
-	if d.has(stockName) {
+	others := d.otherStock()
+	// After an upgrade the kept link may still work, but only until its target is pruned.
+	isOutdated := len(others) > 0 && !sameFile(others[0], d.path(stockName)) && Runs(ctx, others[0], hostLocal) == nil
+	if d.has(stockName) && !isOutdated {
 		if why = Runs(ctx, d.path(stockName), hostLocal); why == nil {
 			return os.Link(d.path(stockName), d.path(stagedName)) // a hard link does not follow a symbolic one
 		}
 		why = fmt.Errorf("%s does not run (%w), and there is no other host-local", stockName, why)
 	}
-	for _, path := range d.otherStock() {
+	for _, path := range others {
 		if !isOurs(path) && Runs(ctx, path, hostLocal) == nil {
 			return os.Symlink(path, d.path(stagedName))
 		}
@@ -247,8 +250,14 @@ func (d Dir) stageStock(ctx context.Context) error {
 	return fmt.Errorf("%s stays as it is, as %w to put back; install the CNI plugins again", d.path(hostLocal), why)
 }
 
-// otherStock returns where the target of a kept link may have gone. k3s links all its plugins
-// to one binary in data/HASH/bin, prunes that after an upgrade, and keeps data/current up to date.
+func sameFile(a, b string) bool {
+	x, _ := os.Stat(a)
+	y, _ := os.Stat(b)
+	return os.SameFile(x, y)
+}
+
+// otherStock returns where the target of a kept link may have gone, the current version first. k3s links all
+// its plugins to one binary in data/HASH/bin, prunes that after an upgrade, and keeps data/current up to date.
 func (d Dir) otherStock() (paths []string) {
 	targetOf := func(name string) string {
 		target, _ := os.Readlink(d.path(name))

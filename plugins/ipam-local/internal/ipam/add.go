@@ -73,7 +73,7 @@ type add struct {
 
 	// examined is nil until a close look has been made, and again once that is out of date.
 	examined *engine.Examination
-	// sweptAt is the uptime at which the range's dead reservations were freed, or 0.
+	// sweptAt is the uptime at which the range's dead reservations were freed, or 0 once that is out of date.
 	sweptAt time.Duration
 	// waitingSince is the uptime of the first wait for a cooling address, and coolsAt that of the last one's end.
 	waitingSince, coolsAt time.Duration

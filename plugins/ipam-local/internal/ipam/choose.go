@@ -54,9 +54,8 @@ func granting(addr netip.Addr, origin origin) grant {
 // choose picks every address before any is reserved, so a refusal has nothing to undo.
 func (a *add) choose(tx *store.Tx, seen answer) (choice, error) {
 	chosen := choice{at: tx.Now().Uptime}
-	if a.saved == nil { // so that the ADDs on a full range do not each walk /proc
-		a.saveSettings(tx)
-	}
+	// Even if it is refused: later ADDs then need not walk /proc, and DELs keep the history at its newest size.
+	a.saveSettings(tx)
 	owned, err := tx.Owned(a.owner)
 	if err != nil {
 		return chosen, err

@@ -50,7 +50,7 @@ func (a *add) remedy(ctx context.Context, obstacle error) (err error) {
 		a.examined, a.sweptAt = nil, a.Clock().Uptime
 		err = a.sweep(ctx, a.healer, a.sweptAt, turnTimeout)
 	case errors.Is(obstacle, errOutdated), isRefusal && a.wait(refused):
-		a.examined = nil
+		a.examined, a.sweptAt = nil, 0
 	case isRefusal:
 		return refused.because(a.lookErr)
 	default:

@@ -334,3 +334,22 @@ func TestCallersThatNeverRetryAreMadeToWait(t *testing.T) {
 		Equal(t, c.args+c.policy, fmt.Sprint(w.callAs(t, n, Add, "b", c.args).Code, w.now.Uptime-before), fmt.Sprint(c.code, c.waited))
 	}
 }
+
+func TestWaitingADDReclaimsWhatDiesMeanwhile(t *testing.T) {
+	w, n := newWorld(), NewNetwork(t, `"subnet":"10.0.0.0/30","cooldownPolicy":"wait"`)
+	w.start("a")
+	w.start("waits")
+	w.call(t, n, Add, "a")
+	w.call(t, n, Del, "a")
+	start := w.now.Uptime
+	w.meanwhile = func() {
+		if w.now.Uptime > start {
+			w.meanwhile = nil
+			w.start("quicker")
+			Equal(t, "the quicker one's address", w.call(t, n, Add, "quicker").Addrs, "10.0.0.2")
+			delete(w.running, "quicker")
+			w.now.Uptime += time.Second
+		}
+	}
+	Equal(t, "address", w.call(t, n, Add, "waits").Addrs, "10.0.0.2")
+}

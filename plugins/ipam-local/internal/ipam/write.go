@@ -39,7 +39,6 @@ func (a *add) write(tx *store.Tx, c choice) (err error) {
 	}
 	moveCursors(tx, c.grants)
 	tx.Record(a.owner, a.netns, a.pod, given)
-	a.saveSettings(tx)
 	return nil
 }
 
