@@ -68,7 +68,8 @@ func (r Reservation) unreadable() bool { return mayHaveContent(r.Junk) }
 
 // mayHaveContent tells a read that failed from one that met nothing, or junk such as a directory.
 func mayHaveContent(readErr error) bool {
-	return readErr != nil && !isAbsent(readErr) && !errors.Is(readErr, errNotRegular) && !errors.Is(readErr, errTooLarge)
+	return readErr != nil && !isAbsent(readErr) &&
+		!errors.Is(readErr, errNotRegular) && !errors.Is(readErr, errTooLarge)
 }
 
 // bind attaches record if it was made for this file. After host-local or an

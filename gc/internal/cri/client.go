@@ -72,7 +72,7 @@ func (r *Runtimes) Sandboxes(ctx context.Context) ([]engine.Sandbox, error) {
 		failed, off []error
 	)
 	for _, socket := range sockets {
-		pid, err := socket.call(ctx, r.timeout, func(ctx context.Context, client runtimeapi.RuntimeServiceClient) error {
+		pid, err := socket.call(ctx, r.timeout, func(ctx context.Context, client service) error {
 			list, err := listSandboxes(ctx, client)
 			all = append(all, list...)
 			return err
@@ -100,8 +100,16 @@ func (r *Runtimes) Sandboxes(ctx context.Context) ([]engine.Sandbox, error) {
 	return all, nil
 }
 
+type service = runtimeapi.RuntimeServiceClient
+
+func onlySandbox(id string) *runtimeapi.ListPodSandboxRequest {
+	return &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: id}}
+}
+
 // call connects, runs ask, and returns the ID of the process that listens on the socket.
-func (s socketPath) call(ctx context.Context, timeout time.Duration, ask func(context.Context, runtimeapi.RuntimeServiceClient) error) (pid int, err error) {
+func (s socketPath) call(
+	ctx context.Context, timeout time.Duration, ask func(context.Context, service) error,
+) (pid int, err error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	// We connect once by ourselves, also because gRPC would flatten the cause of
@@ -113,7 +121,8 @@ func (s socketPath) call(ctx context.Context, timeout time.Duration, ask func(co
 		return new(net.Dialer).DialContext(ctx, "unix", string(s))
 	}
 	conn, err := grpc.NewClient("passthrough:///localhost", grpc.WithContextDialer(dial),
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)))
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)))
 	if err != nil {
 		return 0, err
 	}
@@ -146,20 +155,24 @@ func (s socketPath) listener(ctx context.Context) (int, error) {
 		peer    *unix.Ucred
 		peerErr error
 	)
-	err = raw.Control(func(fd uintptr) { peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	err = raw.Control(func(fd uintptr) {
+		peer, peerErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+	})
 	if err = errors.Join(err, peerErr); err != nil {
 		return 0, fmt.Errorf("ask which process listens there: %w", err)
 	}
 	return int(peer.Pid), nil
 }
 
-func listSandboxes(ctx context.Context, client runtimeapi.RuntimeServiceClient) ([]engine.Sandbox, error) {
+func listSandboxes(ctx context.Context, client service) ([]engine.Sandbox, error) {
 	pods, err := client.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{})
 	if err != nil {
 		return nil, err
 	}
 	containers, err := client.ListContainers(ctx, &runtimeapi.ListContainersRequest{
-		Filter: &runtimeapi.ContainerFilter{State: &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_RUNNING}},
+		Filter: &runtimeapi.ContainerFilter{
+			State: &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_RUNNING},
+		},
 	})
 	if err != nil {
 		return nil, err
@@ -197,7 +210,7 @@ func listSandboxes(ctx context.Context, client runtimeapi.RuntimeServiceClient) 
 	return list, nil
 }
 
-func addStatus(ctx context.Context, client runtimeapi.RuntimeServiceClient, s *engine.Sandbox) error {
+func addStatus(ctx context.Context, client service, s *engine.Sandbox) error {
 	reply, err := client.PodSandboxStatus(ctx, &runtimeapi.PodSandboxStatusRequest{PodSandboxId: string(s.ID)})
 	if err != nil {
 		if status.Code(err) != codes.NotFound && stillListed(ctx, client, s.ID) {
@@ -221,8 +234,8 @@ func addStatus(ctx context.Context, client runtimeapi.RuntimeServiceClient, s *e
 }
 
 // stillListed settles a failed status call, since not every runtime says NotFound.
-func stillListed(ctx context.Context, client runtimeapi.RuntimeServiceClient, id store.ContainerID) bool {
-	reply, err := client.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: string(id)}})
+func stillListed(ctx context.Context, client service, id store.ContainerID) bool {
+	reply, err := client.ListPodSandbox(ctx, onlySandbox(string(id)))
 	for _, pod := range reply.GetItems() {
 		if pod.GetId() == string(id) {
 			return true

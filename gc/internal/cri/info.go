@@ -32,7 +32,7 @@ type Info struct {
 func (r *Runtimes) Info(ctx context.Context) (info Info) {
 	sockets, _, _ := r.search.sockets()
 	for _, socket := range sockets {
-		_, _ = socket.call(ctx, min(r.timeout, infoTimeout), func(ctx context.Context, client runtimeapi.RuntimeServiceClient) error {
+		_, _ = socket.call(ctx, min(r.timeout, infoTimeout), func(ctx context.Context, client service) error {
 			version, err := client.Version(ctx, &runtimeapi.VersionRequest{})
 			if err != nil {
 				return err
@@ -44,7 +44,8 @@ func (r *Runtimes) Info(ctx context.Context) (info Info) {
 				if c.GetType() == runtimeapi.NetworkReady && !c.GetStatus() {
 					// containerd's condition says only that there is no config. Why is in its last try to load one.
 					loading := strings.Trim(strings.TrimPrefix(reply.GetInfo()["lastCNILoadStatus"], "OK"), `"`)
-					info.Complaint = strings.TrimSuffix(cmp.Or(c.GetMessage(), c.GetReason(), "not ready")+"; "+loading, "; ")
+					why := cmp.Or(c.GetMessage(), c.GetReason(), "not ready")
+					info.Complaint = strings.TrimSuffix(why+"; "+loading, "; ")
 				}
 			}
 			return err
@@ -80,8 +81,8 @@ func (r *Runtimes) Absent(ctx context.Context) bool {
 		if !guessed {
 			break
 		}
-		_, err := socket.call(ctx, min(r.timeout, infoTimeout), func(ctx context.Context, client runtimeapi.RuntimeServiceClient) error {
-			_, err := client.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: "none"}})
+		_, err := socket.call(ctx, min(r.timeout, infoTimeout), func(ctx context.Context, client service) error {
+			_, err := client.ListPodSandbox(ctx, onlySandbox("none"))
 			return err
 		})
 		if !errors.Is(err, errNoCRI) {

@@ -16,7 +16,8 @@ import (
 )
 
 const (
-	advice = "start it, or name the right one with --runtime-endpoint, or pass --no-runtime to use the kernel's evidence alone"
+	advice = "start it, or name the right one with --runtime-endpoint, " +
+		"or pass --no-runtime to use the kernel's evidence alone"
 	// maxCrictlConfig is a thousand times the usual size.
 	maxCrictlConfig = 1 << 20
 )
@@ -48,7 +49,10 @@ type search struct {
 
 // asCrictl searches as crictl does, unless sockets are named.
 func asCrictl(named []socketPath) search {
-	s := search{Named: named, Environment: os.Getenv("CONTAINER_RUNTIME_ENDPOINT"), ConfigFile: cmp.Or(os.Getenv("CRI_CONFIG_FILE"), "/etc/crictl.yaml")}
+	s := search{
+		Named: named, Environment: os.Getenv("CONTAINER_RUNTIME_ENDPOINT"),
+		ConfigFile: cmp.Or(os.Getenv("CRI_CONFIG_FILE"), "/etc/crictl.yaml"),
+	}
 	for _, path := range platform.Sockets() {
 		s.Usual = append(s.Usual, socketPath(path))
 	}
@@ -81,7 +85,8 @@ func (s search) sockets() (sockets []socketPath, guessed bool, err error) {
 		return errors.Is(err, fs.ErrNotExist)
 	})
 	if len(sockets) == 0 {
-		return nil, true, fmt.Errorf("found no container runtime in CONTAINER_RUNTIME_ENDPOINT, in %s or at the usual sockets; %s", s.ConfigFile, advice)
+		return nil, true, fmt.Errorf("found no container runtime in CONTAINER_RUNTIME_ENDPOINT, "+
+			"in %s or at the usual sockets; %s", s.ConfigFile, advice)
 	}
 	return sockets, true, nil
 }

@@ -15,7 +15,8 @@ func refuseOwnNetNS(args *skel.CmdArgs, isOwn bool) error {
 	allowed := args.NetnsOverride == "1" || strings.EqualFold(args.NetnsOverride, "true")
 	args.NetnsOverride = "1"
 	if isOwn && !allowed {
-		return types.NewError(types.ErrInvalidNetNS, "plugin's netns and netns from CNI_NETNS should not be the same", "")
+		return types.NewError(types.ErrInvalidNetNS,
+			"plugin's netns and netns from CNI_NETNS should not be the same", "")
 	}
 	return nil
 }
