@@ -104,6 +104,10 @@ tests:
       - {series: 'ipam_controller_overlapping_nodes', values: 0+0x20 2+0x69}
       - {series: 'ipam_controller_pool_nodes{pool="a"}', values: 90+0x90}
       - {series: 'ipam_controller_pool_nodes_left{pool="a"}', values: 10+0x90}
+      - {series: 'ipam_controller_pool_has_fallback{pool="a"}', values: 0+0x90}
+      - {series: 'ipam_controller_pool_nodes{pool="full"}', values: 90+0x90}
+      - {series: 'ipam_controller_pool_nodes_left{pool="full"}', values: 0+0x90}
+      - {series: 'ipam_controller_pool_has_fallback{pool="full"}', values: 1+0x90}
       - {series: 'ipam_controller_pool_nodes{pool="b"}', values: 80+0x90}
       - {series: 'ipam_controller_pool_nodes_left{pool="b"}', values: 20+0x90}
     alert_rule_test:
@@ -162,4 +166,4 @@ tests:
           - exp_labels: {severity: warning, pool: a}
             exp_annotations:
               summary: "Less than 15% of pool a is left for new Nodes."
-              description: "Add one to the chart's controller.pools. To see the Nodes' blocks, run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"
+              description: "Add one after it, for the same Nodes, to the chart's controller.pools. To see the Nodes' blocks, run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"

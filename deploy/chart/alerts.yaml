@@ -104,8 +104,9 @@ groups:
       - alert: IPAMPoolNearlyFull
         expr: >-
           min by (pool) (ipam_controller_pool_nodes_left / (ipam_controller_pool_nodes_left + ipam_controller_pool_nodes)) < 0.15
+          unless on (pool) ipam_controller_pool_has_fallback == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "Less than 15% of pool {{ $labels.pool }} is left for new Nodes."
-          description: "Add one to the chart's controller.pools. To see the Nodes' blocks, run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"
+          description: "Add one after it, for the same Nodes, to the chart's controller.pools. To see the Nodes' blocks, run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"

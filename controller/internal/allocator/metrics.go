@@ -33,12 +33,18 @@ func (a *Allocator) Metrics() []prometheus.Collector {
 		}),
 	}
 	counted := map[netip.Prefix]bool{}
-	for _, p := range a.Pools {
+	for at, p := range a.Pools {
+		hasFallback := 0.0
+		if slices.ContainsFunc(a.Pools[at+1:], func(later pool.Pool) bool { return later.Selects(p.Selector) }) {
+			hasFallback = 1
+		}
 		byName := prometheus.Labels{"pool": p.Name}
 		fullest := func() pool.Use {
 			return slices.MinFunc(a.ledger.UseOf(p), func(x, y pool.Use) int { return cmp.Compare(x.Left, y.Left) })
 		}
 		all = append(all,
+			gauge("pool_has_fallback", "1 if a later pool selects every Node that this one does.", byName,
+				func() float64 { return hasFallback }),
 			gauge("pool_nodes", "Nodes that have a block of the pool.", byName,
 				func() float64 { return float64(fullest().Nodes) }),
 			gauge("pool_nodes_left", "How many more Nodes fit. With auto, Nodes as large as the pool's largest.",

@@ -2,6 +2,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -203,7 +204,7 @@ func (c *Config) settleFamilies() error {
 		}
 		if c.Primary != "" && sources[c.Primary] == "" {
 			return fmt.Errorf("--primary-family is %s, but %s has no pool of that family", c.Primary, name)
-		} else if c.Primary != "" && FamilyOf(p.Ranges[0].CIDR) != c.Primary {
+		} else if FamilyOf(p.Ranges[0].CIDR) != cmp.Or(c.Primary, FamilyOf(c.Pools[0].Ranges[0].CIDR)) {
 			slices.Reverse(p.Ranges)
 		}
 	}

@@ -50,3 +50,10 @@ func TestBadPoolsNameTheLineAndTheKey(t *testing.T) {
 		}
 	}
 }
+
+func TestEveryPoolHasTheFirstOnesFamilyFirst(t *testing.T) {
+	c, err := parseFile(t, strings.Replace(goodPools, "[10.2.0.0/16]", `["fd02::/48", 10.2.0.0/16]`, 1))
+	if want := "10.2.0.0/16 by 24; fd02::/48 by 64"; err != nil || !strings.Contains(describe(c), want) {
+		t.Errorf("got %s, %v", describe(c), err)
+	}
+}
