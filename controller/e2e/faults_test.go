@@ -19,20 +19,34 @@ import (
 	"testing"
 
 	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
 )
 
 // meddler takes a patch that sets a Node's CIDRs. It may call deliver at any time,
 // and returns the status to answer with, or 0 to break the connection.
 type meddler func(node string, deliver func() int) int
 
-// proxy returns the flag that makes a controller's patches go through meddle.
-func (c *cluster) proxy(meddle meddler) string {
-	transport, err := rest.TransportFor(c.account.Config())
+// forwarder passes requests on to the API server, as a user's.
+func (c *cluster) forwarder(user *envtest.AuthenticatedUser) http.Handler {
+	transport, err := rest.TransportFor(user.Config())
 	must(c.t, err)
-	target, err := url.Parse(c.account.Config().Host)
+	target, err := url.Parse(user.Config().Host)
 	must(c.t, err)
 	forward := httputil.NewSingleHostReverseProxy(target)
 	forward.Transport, forward.FlushInterval, forward.ErrorLog = transport, -1, log.New(io.Discard, "", 0)
+	return forward
+}
+
+// kubeconfigFor returns a file that leads to server, which ends with the test.
+func (c *cluster) kubeconfigFor(server *httptest.Server) string {
+	c.t.Cleanup(server.Close)
+	return c.file(fmt.Appendf(nil, `{"apiVersion":"v1","kind":"Config","current-context":"c",
+		"clusters":[{"name":"c","cluster":{"server":%q}}],"contexts":[{"name":"c","context":{"cluster":"c"}}]}`, server.URL))
+}
+
+// proxy returns the flag that makes a controller's patches go through meddle.
+func (c *cluster) proxy(meddle meddler) string {
+	forward := c.forwarder(c.account)
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		r.Body = io.NopCloser(bytes.NewReader(body))
@@ -52,9 +66,7 @@ func (c *cluster) proxy(meddle meddler) string {
 			_, _ = reply.Body.WriteTo(w)
 		}
 	}))
-	c.t.Cleanup(server.Close)
-	return " --kubeconfig " + c.file(fmt.Appendf(nil, `{"apiVersion":"v1","kind":"Config","current-context":"c",
-		"clusters":[{"name":"c","cluster":{"server":%q}}],"contexts":[{"name":"c","context":{"cluster":"c"}}]}`, server.URL))
+	return " --kubeconfig " + c.kubeconfigFor(server)
 }
 
 // delaying holds back every patch of one Node, and gives the first to the test.

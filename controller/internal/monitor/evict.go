@@ -31,14 +31,18 @@ func mayBeMoved(pod *corev1.Pod, taintKey string) bool {
 	wouldReturn := func(t corev1.Toleration) bool {
 		return (t.Key == taintKey || t.Key == "") && (t.Effect == "" || t.Effect == corev1.TaintEffectNoSchedule)
 	}
-	return owner != nil && owner.APIVersion == "apps/v1" &&
-		(owner.Kind == "ReplicaSet" || owner.Kind == "StatefulSet") &&
-		pod.Status.Phase == corev1.PodPending && pod.Status.PodIP == "" && pod.DeletionTimestamp == nil &&
-		!pod.Spec.HostNetwork &&
-		!slices.ContainsFunc(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses),
-			hasStarted) &&
-		!slices.ContainsFunc(pod.Status.Conditions, hasSandbox) &&
-		!slices.ContainsFunc(pod.Spec.Tolerations, wouldReturn)
+	// The scheduler leaves no such entry. A pod whose template names its node returns there in spite of any taint.
+	namesItsNode := func(e metav1.ManagedFieldsEntry) bool {
+		return strings.Contains(e.FieldsV1.GetRawString(), `"f:nodeName"`)
+	}
+	if owner == nil || owner.APIVersion != "apps/v1" || (owner.Kind != "ReplicaSet" && owner.Kind != "StatefulSet") {
+		return false
+	}
+	containers := slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses)
+	isStuck := pod.Status.Phase == corev1.PodPending && pod.Status.PodIP == "" && !pod.Spec.HostNetwork &&
+		!slices.ContainsFunc(containers, hasStarted) && !slices.ContainsFunc(pod.Status.Conditions, hasSandbox)
+	return isStuck && pod.DeletionTimestamp == nil &&
+		!slices.ContainsFunc(pod.Spec.Tolerations, wouldReturn) && !slices.ContainsFunc(pod.ManagedFields, namesItsNode)
 }
 
 // lastRefusal returns when kubelet last reported that the pod got no address, by the node's clock.
