@@ -13,10 +13,10 @@ import (
 	. "github.com/ipamlocal/ipam-local/internal/testbed"
 )
 
-func render(t *testing.T, values string) Outcome {
+func render(t *testing.T, values string, flags ...string) Outcome {
 	t.Helper()
 	cmd := exec.Command(cmp.Or(os.Getenv("E2E_HELM"), Root()+"/.tools/kube/bin/helm"), "template", Root()+"/deploy/chart", "-f", "-")
-	cmd.Stdin = strings.NewReader(values)
+	cmd.Args, cmd.Stdin = append(cmd.Args, flags...), strings.NewReader(values)
 	return Run(t, cmd)
 }
 
@@ -36,6 +36,8 @@ func TestBadValuesFailByName(t *testing.T) {
 		"pluginDefaults: {cooldwon: 1s}": "cooldwon", "pluginDefaults: {cooldown: soon}": "cooldown", "pluginDefaults: {exclude: []}": "exclude",
 		"pluginDefaults: {networks: {a: {history: 1KiB}}}": "networks.a.history", "pluginDefaults: {reclaim: 'no'}": "reclaim",
 		"monitor: {onFull: drain}": "onFull", "agent: {podLabels: {a: 1}}": "podLabels", "image: {digests: {agent: latest}}": "agent",
+		"agent: {interval: 1..5m}": "interval", "monitor: {port: 10381}": "monitor.port",
+		"{image: {tag: 1.0.0_g281a80d}, agent: {logHistory: true}}": "image.tag",
 		pool("{name: a}"): "cidrs", pool("{name: a, cidrs: [10.0.0.0/24], maskSizes: [16]}"): "maskSizes[0]",
 		pool("{name: a, cidrs: [10.0.0.0/16, 10.1.0.0/16]}"): "one family", pool("{name: a, cidrs: [10.0.0.0/16]}, {name: a, cidrs: [10.1.0.0/16]}"): "pools[1].name",
 	} {
@@ -62,4 +64,19 @@ func TestValuesStayText(t *testing.T) {
 	Contains(t, render(t, `{agent: {podAnnotations: {note: "a: b\n- {{ c }}"}, podLabels: {app.kubernetes.io/name: other, "on": "true"}},
 		image: {tag: "1e3"}, pluginDefaults: {history: 1048576}, mode: replace}`).Stdout,
 		`annotations: {"note":"a: b\n- {{ c }}"}`, `labels: {"app.kubernetes.io/name":"ipam-agent","on":"true"}`, `ipam-agent:1e3"`, `{\"history\":1048576}`)
+}
+
+// An install from a clone sets image.tag, and --reuse-values keeps it.
+func TestImagesOfTheFirstReleaseAreAskedForNothingNew(t *testing.T) {
+	out := render(t, "{image: {tag: 1.0.0_g281a80d}, mode: replace}").Stdout
+	Contains(t, out, "ipam-agent:1.0.0_g281a80d", "--mode=replace")
+	Equal(t, "something runs ipam-monitor", strings.Contains(out, "/usr/bin/ipam-monitor"), false)
+}
+
+func TestRollbackToNoMonitorCleansUp(t *testing.T) {
+	Contains(t, render(t, "monitor: {enabled: false}").Stdout, "name: ipam-post-rollback", "- clean\n      ")
+}
+
+func TestAlertsNameTheNamespace(t *testing.T) {
+	Contains(t, render(t, "alerts: {enabled: true}", "-n", "ipam").Stdout, "Run: kubectl ipam -n ipam check --node")
 }

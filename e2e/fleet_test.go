@@ -318,7 +318,7 @@ func (f *fleet) loseNode() {
 
 func (f *fleet) uninstall() {
 	f.helm("uninstall ipam")
-	Contains(f.t, f.sh("kubectl get events --field-selector reason=IPAMLocalNotRemoved"), "node/n4", "was not reached")
+	Contains(f.t, f.sh("kubectl get events -n default --field-selector reason=IPAMLocalNotRemoved"), "node/n4", "was not reached")
 	f.await("! kubectl -n kube-system get pods -o wide | grep -w -e n1 -e n2 -e n3")
 	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
 	for name, n := range f.nodes {

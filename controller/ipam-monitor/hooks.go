@@ -45,6 +45,9 @@ func (f hook) leave(ctx context.Context, patience time.Duration, out io.Writer) 
 	waiting, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	nodes, err := f.Wait(waiting, func(int, int) {})
+	if err != nil && !errors.Is(err, rollout.ErrNoNodes) {
+		return err
+	}
 	var polls errgroup.Group
 	polls.SetLimit(64)
 	kept := make([]string, len(nodes))
@@ -63,15 +66,15 @@ func (f hook) leave(ctx context.Context, patience time.Duration, out io.Writer) 
 	for i, n := range nodes {
 		switch {
 		case kept[i] != "":
-			f.name(ctx, out, n, "IPAMLocalKept", "keeps ipam-local: "+kept[i])
+			f.name(ctx, out, n, "keeps ipam-local: "+kept[i])
 		case n.Stage != rollout.Done:
-			f.name(ctx, out, n, "IPAMLocalNotRemoved", "was not reached, and may still have ipam-local: "+n.Why)
+			f.name(ctx, out, n, "was not reached, and may still have ipam-local: "+n.Why)
 		default:
 			restored++
 		}
 	}
 	fmt.Fprintf(out, "%d of %d nodes are as they were before the chart\n", restored, len(nodes))
-	return err
+	return nil
 }
 
 func (f hook) askToLeave(ctx context.Context, set *appsv1.DaemonSet) error {
@@ -91,14 +94,14 @@ func (f hook) askToLeave(ctx context.Context, set *appsv1.DaemonSet) error {
 }
 
 // name says it on the Node too, since Helm deletes the hook's pod, with its log.
-func (f hook) name(ctx context.Context, out io.Writer, n rollout.Node, reason, text string) {
+func (f hook) name(ctx context.Context, out io.Writer, n rollout.Node, text string) {
 	text = nodestate.Clip(text)
 	fmt.Fprintln(out, "node", n.Name, text)
 	_, err := f.API.EventsV1().Events(metav1.NamespaceDefault).Create(ctx, &eventsv1.Event{
 		ObjectMeta: metav1.ObjectMeta{GenerateName: "ipam-uninstall-"}, EventTime: metav1.NowMicro(),
 		Regarding:           corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: n.Name, UID: n.UID},
 		ReportingController: ipamnode.Monitor, ReportingInstance: "uninstall", Action: "Uninstall",
-		Type: corev1.EventTypeWarning, Reason: reason, Note: "the node " + text,
+		Type: corev1.EventTypeWarning, Reason: "IPAMLocalNotRemoved", Note: "the node " + text,
 	}, metav1.CreateOptions{})
 	if err != nil {
 		fmt.Fprintln(out, "could not post that as an Event:", err)

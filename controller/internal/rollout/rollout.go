@@ -60,6 +60,9 @@ type Fleet struct {
 	Selector string
 }
 
+// ErrNoNodes means that there is nothing to wait for, as when the agents' nodeSelector is misspelt.
+var ErrNoNodes = errors.New("no node that is meant to have an agent matches")
+
 var onlyAgents = metav1.ListOptions{LabelSelector: ipamnode.AgentLabel}
 
 func slim(object runtime.Object) {
@@ -107,7 +110,7 @@ func (f Fleet) Look(ctx context.Context) (all []Node, _ error) {
 		}
 	}
 	if len(all) == 0 {
-		return nil, errors.New("no node that is meant to have an agent matches")
+		return nil, ErrNoNodes
 	}
 	return all, nil
 }

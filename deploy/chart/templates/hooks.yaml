@@ -29,11 +29,12 @@
 {{- $wasTainting := and $running (not (contains "--on-full=report" (toJson $running.spec))) -}}
 {{- $hooks = append $hooks (dict "command" "untaint" "when" (ternary "post-upgrade,post-rollback" "post-rollback" (not (empty $wasTainting)))
   "cluster" $untaint "own" $ownPods) -}}
-{{- else if and (not $monitored) $running -}}
-{{- $hooks = append $hooks (dict "command" "clean" "when" "post-upgrade" "cluster" $clean "own" $ownPods) -}}
+{{- else if not $monitored -}}
+{{- $hooks = append $hooks (dict "command" "clean" "when" (ternary "post-upgrade,post-rollback" "post-rollback" (not (empty $running)))
+  "cluster" $clean "own" $ownPods) -}}
 {{- end -}}
 
-{{- range $hooks }}
+{{- range ternary $hooks list (empty (include "ipam.hasFirstImages" .)) }}
 {{- $name := printf "ipam-%s" (last (splitList "," .when)) }}
 {{- $hook := dict "helm.sh/hook" .when "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 ---

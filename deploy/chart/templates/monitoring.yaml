@@ -22,10 +22,11 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: ipam-local
-  namespace: {{ .Release.Namespace }}
+  namespace: {{ quote .Release.Namespace }}
   labels: {{ toJson .Values.alerts.labels }}
 spec:
-  {{- .Files.Get "alerts.yaml" | nindent 2 }}
+  {{- $flag := ternary "" (printf "-n %s " .Release.Namespace) (eq .Release.Namespace "kube-system") }}
+  {{- .Files.Get "alerts.yaml" | replace "kubectl ipam " (print "kubectl ipam " $flag) | nindent 2 }}
 {{- end }}
 
 {{- if .Values.dashboard.enabled }}
