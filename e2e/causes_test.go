@@ -116,7 +116,8 @@ func TestCheckNamesEachCauseAndItsRemedyWorks(t *testing.T) {
 			n.sh("rm -r /var/lib/cni/networks/podnet")
 			second := n.pod("second")
 			Equal(n.t, "their addresses", first.addrs[0], second.addrs[0])
-			Contains(n.t, n.sh("ipam-gc check || true"), "[conflict]", first.addrs[0], "default/first", "default/second", "crictl stopp")
+			n.mend("conflict", first.addrs[0], "default/first", "default/second")
+			n.ping(n.pod("first-again"), second) // as kubelet replaces a sandbox that has stopped
 		},
 	} {
 		t.Run(name, func(t *testing.T) { run(newNode(t, healthy)) })

@@ -6,6 +6,8 @@ tools=$PWD/.tools
 mkdir -p "$tools"
 [ "$(id -u)" = 0 ] || { echo "the end-to-end tests need root, for containerd and cgroups" >&2; exit 1; }
 PATH=$PATH:/usr/sbin:/sbin
+# As the Makefile builds, so that what these programs share with ours is compiled once.
+export CGO_ENABLED=0 GOFLAGS="${GOFLAGS:-} -trimpath"
 
 missing=
 for need in containerd:containerd runc:runc iptables:iptables ip:iproute2 nsenter:util-linux systemd-analyze:systemd \
@@ -51,8 +53,9 @@ for modules in "$tools"/kernel/lib/modules/*; do
 	[ -e "$modules/modules.dep" ] || depmod -b "$tools/kernel" "${modules##*/}"
 done
 
-[ -x "$tools/containerd2/containerd" ] || CGO_ENABLED=0 GOBIN=$tools/containerd2 go install \
+[ -x "$tools/containerd2/containerd" ] || GOBIN=$tools/containerd2 go install \
 	github.com/containerd/containerd/v2/cmd/containerd@v2.4.2 github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2@v2.4.2
+[ -x "$tools/crictl" ] || GOBIN=$tools go install sigs.k8s.io/cri-tools/cmd/crictl@v1.37.0
 
 if [ ! -x "$tools/kube/bin/helm" ]; then
 	command -v micromamba >/dev/null || { echo "the Kubernetes tests need micromamba, to fetch kubelet, etcd and helm from conda-forge" >&2; exit 1; }
