@@ -68,8 +68,8 @@ e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	$(MAKE) dist controller
 	$(MAKE) image
 	scripts/released.sh --image
-	$(TEST) -tags e2e -timeout 60m ./e2e
-	cd controller && $(TEST) -tags e2e -timeout 20m ./e2e
+	(cd controller && $(TEST) -tags e2e -timeout 20m ./e2e) & \
+		$(TEST) -tags e2e -timeout 60m ./e2e; status=$$?; wait $$! && exit $$status
 
 lint: ## Run gofmt, go vet and golangci-lint on every module
 	@unformatted=$$(gofmt -l $$(ls -d */ | grep -v '^bin/\|^dist/')); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
