@@ -71,7 +71,7 @@ var rules = []rule{
 	{"failed-question", add + "/look.go", "err == nil || errors.Is", "true || errors.Is",
 		test{plugin, "TestLookThatFails"}},
 	{"add-in-flight", verdict, "netnsEmpty && f.named.age >= longestADD", "netnsEmpty",
-		test{plugin, "TestFileRemovedUnderAnADDInFlight"}},
+		test{engine, "TestVerdictTable"}},
 	{"ids-for-stock-pods", add + "/look.go", "if a.saved != nil {", "if true {",
 		test{plugin, "TestWalkThatFailedIsMadeAgain"}},
 	{"hosts-addresses", kernel + "/holders.go", "ids = append(ids, noNSID)", "", test{plugin, "TestHostsOwnAddress"}},
