@@ -10,7 +10,8 @@ ARCHES      ?= amd64 arm64
 MODULES     := . controller scripts/image
 
 export CGO_ENABLED = 0
-export GOFLAGS := $(GOFLAGS) -trimpath -buildvcs=false
+# The linker strips debug information from every binary, so the compiler need not make it.
+export GOFLAGS := $(GOFLAGS) -trimpath -buildvcs=false -gcflags=all=-dwarf=false
 
 TOOLS    := $(CURDIR)/.tools
 SHARE    := .tools/share

@@ -7,7 +7,7 @@ mkdir -p "$tools"
 [ "$(id -u)" = 0 ] || { echo "the end-to-end tests need root, for containerd and cgroups" >&2; exit 1; }
 PATH=$PATH:/usr/sbin:/sbin
 # As the Makefile builds, so that what these programs share with ours is compiled once.
-export CGO_ENABLED=0 GOFLAGS="${GOFLAGS:-} -trimpath"
+export CGO_ENABLED=0 GOFLAGS="${GOFLAGS:-} -trimpath -gcflags=all=-dwarf=false"
 
 missing=
 for need in containerd:containerd runc:runc iptables:iptables ip:iproute2 nsenter:util-linux systemd-analyze:systemd \

@@ -4,7 +4,8 @@
 set -u
 log=$(mktemp)
 trap 'rm -f "$log" "$log.status"' EXIT
-{ go test -v -count=1 "$@" 2>&1; echo $? >"$log.status"; } | tee "$log" | grep --line-buffered -E '^(ok|FAIL)[[:space:]]'
+# make lint runs go vet. GOGC and GOMEMLIMIT are meant for the compiler, and would change what is tested.
+{ go test -v -count=1 -vet=off -exec 'env -u GOGC -u GOMEMLIMIT' "$@" 2>&1; echo $? >"$log.status"; } | tee "$log" | grep --line-buffered -E '^(ok|FAIL)[[:space:]]'
 status=$(cat "$log.status")
 if [ "$status" != 0 ] || [ -n "${VERBOSE:-}" ]; then
 	grep -vE '^ *(=== |--- PASS|PASS$|\? |ok )' "$log"
