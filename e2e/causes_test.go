@@ -116,7 +116,8 @@ func TestCheckNamesEachCauseAndItsRemedyWorks(t *testing.T) {
 			n.sh("rm -r /var/lib/cni/networks/podnet")
 			second := n.pod("second")
 			Equal(n.t, "their addresses", first.addrs[0], second.addrs[0])
-			n.sh("echo runtime-endpoint: unix:///run/containerd/containerd.sock >$CRI_CONFIG_FILE")
+			n.t.Setenv("CONTAINER_RUNTIME_ENDPOINT", "unix:///run/containerd/containerd.sock") // for crictl
+			n.t.Setenv("CRI_CONFIG_FILE", "/dev/null")
 			n.mend("conflict", first.addrs[0], "default/first", "default/second")
 			n.ping(n.pod("first-again"), second) // as kubelet replaces a sandbox that has stopped
 		},

@@ -106,7 +106,7 @@ func (m *machine) inCgroups(args ...string) *exec.Cmd {
 	const join = `for g in $GROUPS_TO_JOIN; do [ -d $g/init ] && g=$g/init; echo $$ >$g/cgroup.procs; done; exec "$@"`
 	cmd := exec.Command("sh", append([]string{"-c", join, "sh"}, args...)...)
 	cmd.Env = append(os.Environ(), "GROUPS_TO_JOIN="+strings.Join(m.cgroups, " "), "NODE="+m.dir, "TESTBED_ROLE=",
-		"KUBECONFIG="+m.dir+"/kubeconfig", "KUBECACHEDIR="+m.dir+"/kubecache", "CRI_CONFIG_FILE="+m.dir+"/crictl.yaml",
+		"KUBECONFIG="+m.dir+"/kubeconfig", "KUBECACHEDIR="+m.dir+"/kubecache",
 		"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:"+Root()+"/.tools:"+Root()+"/bin:"+Root()+"/.tools/kube/bin:"+Root()+"/.tools/conda/bin:"+os.Getenv("PATH"))
 	return cmd
 }
