@@ -98,20 +98,31 @@ func (r *Report) Leaked() (list []store.Reservation) {
 func (h Healer) GiveIDs(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, defaultLookTimeout)
 	defer cancel()
-	view, err := h.Collector.Kernel.Look(ctx, kernel.Query{Depth: kernel.Tasks})
-	for _, ns := range view.Namespaces {
-		if ns.HasNSID || !isOnAParent(&ns) {
-			continue
+	// The pin or task that led to a netns may have gone, while another keeps the netns. The next
+	// look finds that one, so only a netns that is missed twice is a reason to refuse an ADD.
+	missed := map[kernel.NamespaceID]bool{}
+	for {
+		view, err := h.Collector.Kernel.Look(ctx, kernel.Query{Depth: kernel.Tasks})
+		if err != nil && !errors.Is(err, kernel.ErrCannotAsk) {
+			return err
 		}
-		// The process that led to it may have ended, while another keeps the netns.
-		if _, given := h.Collector.Kernel.Describe(ns); !given && (err == nil || errors.Is(err, kernel.ErrCannotAsk)) {
-			if seen := h.Collector.Kernel.Locate(store.NetNS{Path: ns.Path}); seen.ID == ns.ID ||
-				isProcessPath(ns.Path) {
+		before := len(missed)
+		for _, ns := range view.Namespaces {
+			if ns.HasNSID || !isOnAParent(&ns) {
+				continue
+			}
+			if _, given := h.Collector.Kernel.Describe(ns); given {
+				continue
+			}
+			if missed[ns.ID] {
 				return errors.New("could not give an ID to " + ns.Where)
 			}
+			missed[ns.ID] = true
+		}
+		if len(missed) == before {
+			return err
 		}
 	}
-	return err
 }
 
 // Examination is what a close look found of the addresses that stood in an ADD's way.

@@ -3,6 +3,7 @@ package main_test
 import (
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -143,6 +144,32 @@ func TestWalkThatFailedIsMadeAgain(t *testing.T) {
 	})
 	Contains(t, failed.String(), "exit 1", `"code": 11`, "input/output error")
 	Equal(t, "addresses", n.Add(t, "a", nil)+" "+n.Add(t, "b", nil), "10.0.0.2 10.0.0.4")
+}
+
+// A runtime's threads and a pod's processes come and go while the first ADD walks them.
+func TestProcessThatEndsDuringTheWalkFailsNoADD(t *testing.T) {
+	for at, reached := 0, true; reached; at++ {
+		t.Run(fmt.Sprint("at open ", at), func(t *testing.T) {
+			n, hidden := NewNetwork(t, small+noCool), NewNetNS(t)
+			hidden.PlugMacvlan("10.0.0.2")
+			first := hidden.Start()
+			hidden.Start()
+			hidden.Unpin()
+			opens := 0
+			added := Trace(t, n.Call(Add, "a", nil).Command(), "/proc", func(s Step) Fault {
+				if s.Call == "openat" && strings.HasSuffix(s.Path, "ns/net") {
+					if opens++; opens == at+1 {
+						first.Kill()
+					}
+				}
+				return Fault{}
+			})
+			reached = opens > at
+			Equal(t, "it opened a netns", opens > 0, true)
+			Contains(t, added.String(), "exit 0", "10.0.0.3/")
+		})
+		reached = reached && !t.Failed()
+	}
 }
 
 // Even root may not look into some processes, and a rootless runtime may look into few.
