@@ -291,7 +291,7 @@ func judgeClaim(f *facts) ruling {
 	})
 	claimant := describe(f.Owner.ID, f.pod)
 	switch {
-	case f.netns.state == netnsUndecided && !hasIt:
+	case f.netns.state == netnsUndecided:
 		return ruling{needs: f.netns.depthToSettle(f.sight)}
 	case f.netns.isUnknown() && listedLive && !hasIt:
 		return ruling{needs: kernel.Pins}

@@ -143,3 +143,13 @@ func TestNetNSIsNotGoneWhileItsVethIsOnTheHost(t *testing.T) {
 		}
 	}
 }
+
+// host-local's DEL leaves our record, and the sandbox's ID and its netns ID may both come again.
+func TestRecordClaimsNothingUntilItsNetNSIsKnown(t *testing.T) {
+	f := leak()
+	f.subject, f.depth, f.listing, f.netns.state = aClaim, kernel.HostLinks, ready, netnsUndecided
+	f.holders = onInterface()
+	if got := judge(&f, byCollector); got.verdict != "" || got.needs <= f.depth {
+		t.Errorf("got %+v, want no verdict and a deeper look", got)
+	}
+}
