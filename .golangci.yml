@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [e2e, compat]
+  build-tags: [e2e]
   timeout: 20m
 linters:
   default: standard
@@ -10,7 +10,7 @@ linters:
       exclude-functions:
         - golang.org/x/sys/unix.Close
     staticcheck:
-      dot-import-whitelist: [github.com/ipamlocal/ipam-local/internal/testbed]
+      dot-import-whitelist: [github.com/ipamlocal/ipam-local/testbed]
   exclusions:
     presets: [std-error-handling]
 issues:

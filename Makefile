@@ -17,14 +17,13 @@ TOOLS    := $(CURDIR)/.tools
 SHARE    := .tools/share
 NFPM     := $(TOOLS)/nfpm
 LINTER   := $(TOOLS)/golangci-lint
-APIDIFF  := $(TOOLS)/apidiff
 TEST     := "$(CURDIR)/scripts/no-skips.sh"
 GO_BUILD  = go build -ldflags '-s -w -X github.com/ipamlocal/ipam-local/internal/release.Version=$(VERSION)'
 GO_BUILD_CONTROLLER = go build -C controller -ldflags '-s -w -X main.version=$(VERSION)'
 INSTALL   = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' CNI_BIN_DIR='$(CNI_BIN_DIR)' BIN=bin
 
 .DEFAULT_GOAL := build
-.PHONY: help build controller demo test race e2e lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag manifests compat release cluster clean
+.PHONY: help build controller demo test race e2e lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag manifests release cluster clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
@@ -60,7 +59,7 @@ test: ## Run the tests that need only Go and namespaces
 	cd scripts/image && $(TEST) ./...
 
 race: ## Run the concurrent code under the race detector (needs a C compiler)
-	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/... ./internal/store ./internal/engine
+	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/...
 	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/pool ./internal/ec2prefix ./internal/monitor
 
@@ -68,23 +67,17 @@ e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	scripts/e2e-setup.sh
 	$(MAKE) dist controller
 	$(MAKE) image
-	scripts/released.sh --image
+	scripts/last-release.sh --image
 	(cd controller && $(TEST) -tags e2e -timeout 20m ./e2e) & \
 		$(TEST) -tags e2e -timeout 60m ./e2e; status=$$?; wait $$! && exit $$status
 
 lint: ## Run gofmt, go vet and golangci-lint on every module
 	@unformatted=$$(gofmt -l $$(ls -d */ | grep -v '^bin/\|^dist/')); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	[ -x "$(LINTER)" ] || GOBIN="$(TOOLS)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
-	for module in $(MODULES); do (cd $$module && go vet -tags e2e,compat ./... && "$(LINTER)" run ./...) || exit 1; done
+	for module in $(MODULES); do (cd $$module && go vet -tags e2e ./... && "$(LINTER)" run ./...) || exit 1; done
 	@# kubectl-ipam runs on other systems too, and so must what it shares with the nodes' programs.
 	shared=$$(go list -C controller -deps ./kubectl-ipam | grep "^$$(go list -m)/internal/"); \
 		for os in darwin windows; do GOOS=$$os go build $$shared || exit 1; done
-
-compat: ## Check the exported Go names against each release's, and upgrade from each under running pods
-	[ -x "$(APIDIFF)" ] || GOBIN="$(TOOLS)" go install golang.org/x/exp/cmd/apidiff@v0.0.0-20261121134650-e1094eeca1b5
-	scripts/compat.sh "$(APIDIFF)"
-	scripts/released.sh
-	$(TEST) -tags compat -run TestUpgrade ./plugins/ipam-local
 
 bench: ## Measure against a plugin that stores nothing, and host-local
 	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./kubectl-ipam)

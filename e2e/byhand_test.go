@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 const (

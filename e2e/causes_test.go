@@ -10,7 +10,7 @@ import (
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // mend runs, as it is printed, the remedy of the problem with a code. Then check must pass.

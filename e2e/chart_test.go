@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func render(t *testing.T, values string, flags ...string) Outcome {

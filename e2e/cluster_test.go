@@ -12,7 +12,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // The tests' own netns stands in for kube-proxy, and passes on what comes to the API server's ClusterIP.

@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func readFile(t *testing.T, path string) string {
@@ -117,7 +117,7 @@ func (f *fleet) startNodes() {
 }
 
 func (f *fleet) archives() string {
-	return f.dist + "/*.oci.tar " + f.dir + `/agent-*/*.oci.tar "$TESTBED_ROOT"/.tools/released/281a80d/dist/*.oci.tar`
+	return f.dist + "/*.oci.tar " + f.dir + `/agent-*/*.oci.tar "$TESTBED_ROOT"/.tools/last-release/dist/*.oci.tar`
 }
 
 func (f *fleet) disks() (all string) {
@@ -130,13 +130,13 @@ func (f *fleet) disks() (all string) {
 
 func (f *fleet) installEarlier() {
 	before := f.disks()
-	f.helm(`install ipam "$TESTBED_ROOT"/.tools/released/281a80d/deploy/chart --set agent.interval=5s`)
+	f.helm(`install ipam "$TESTBED_ROOT"/.tools/last-release/deploy/chart --set agent.interval=5s`)
 	Contains(f.t, f.sh("kubectl ipam wait"), "3 of 3 live nodes", "3 in observe")
 	Contains(f.t, f.sh("kubectl ipam list old-n2"), "n2", f.old["n2"], "live")
 	f.upgrade("--set image.repository=" + registry)
 	f.helm("rollback ipam 1")
 	f.sh("kubectl ipam wait")
-	Contains(f.t, f.sh("kubectl -n kube-system get daemonset -o wide"), "localhost/ipam-agent:1.0.0")
+	Contains(f.t, f.sh("kubectl -n kube-system get daemonset -o wide"), "localhost/ipam-agent:1.1.0")
 	f.upgrade("--set image.repository=" + registry)
 	Equal(f.t, "the nodes in observe", f.disks(), before)
 }

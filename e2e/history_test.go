@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // sample is a moment at which Kubernetes showed a pod running on an address.

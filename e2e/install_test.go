@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 const clone = `git -c safe.directory='*' clone -q "file://$TESTBED_ROOT" $NODE/clone; cd $NODE/clone; `

@@ -18,7 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func TestMain(m *testing.M) {

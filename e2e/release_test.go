@@ -7,7 +7,7 @@ import (
 	"runtime"
 	"strings"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // brokenADD answers VERSION as the real plugin does, and fails every ADD.

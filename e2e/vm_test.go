@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // guestPhase is empty, except inside the virtual machine that vm.sh boots.
@@ -91,7 +91,7 @@ func runPhase(t *testing.T, phase string) {
 func TestIDListOnDebiansKernel(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	build := exec.Command("go", "test", "-C", Root(), "-c", "-o", dir, "./internal/kernel")
+	build := exec.Command("go", "test", "-C", Root(), "-c", "-o", dir, "./gc/kernel")
 	Equal(t, "the build", Run(t, build).Status, 0)
 	out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, "list", dir+"/kernel.test", "^TestEveryHolderIsFoundAmongMany$"))
 	Contains(t, out.String(), "--- PASS: TestEveryHolderIsFoundAmongMany")

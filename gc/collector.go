@@ -1,15 +1,11 @@
 package gc
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"net/netip"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/internal/advice"
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	inner "github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -24,10 +20,11 @@ type Target struct {
 	Cooldown time.Duration
 	// Pool is what the network hands out, or nil if that is unknown.
 	Pool interface{ Contains(netip.Addr) bool }
+	// Links are what its configs attach pods to. With none, those of its last ADDs count.
+	Links []link.Link
 }
 
-// Collector compares reservations with what is alive. It needs Targets and a
-// Kernel, and refuses to run without the Kernel. The other fields are optional.
+// Collector compares reservations with what is alive. It needs Targets and a Kernel.
 type Collector struct {
 	Targets []Target
 	// Cache must have been read before the collector runs, so that the ADD
@@ -53,96 +50,31 @@ type Collector struct {
 	DryRun bool
 	// Progress, if set, is told how far the changes to a network have got.
 	Progress func(network store.Network, done, total int)
-	// Flags go at the end of each ipam-gc command that a reason suggests.
-	//
-	// Deprecated: It is a detail of this module's commands, which no longer use it.
-	Flags []string
 }
 
-// Survey judges every reservation and changes nothing.
-func (c *Collector) Survey(ctx context.Context) *Report {
-	return c.run(ctx, (*engine.Collector).Survey)
-}
+// defaultLookTimeout is well below the two minutes that kubelet gives a sandbox to start.
+const defaultLookTimeout = 30 * time.Second
 
-// Collect restores what is missing, frees what has leaked and tears down orphans.
-// It also writes a record for each of host-local's files whose sandbox it finds.
-func (c *Collector) Collect(ctx context.Context) *Report {
-	return c.run(ctx, (*engine.Collector).Collect)
-}
-
-// Release frees addrs whatever their verdict, unless they are in use or evidence
-// is missing; force overrides that. An address that nobody has reserved, or that
-// is reserved in several networks, is an error.
-func (c *Collector) Release(ctx context.Context, addrs []netip.Addr, force bool) *Report {
-	return c.ReleaseSelected(ctx, Selection{Addrs: addrs, Force: force})
-}
-
-func (c *Collector) run(ctx context.Context, work func(*engine.Collector, context.Context) *engine.Report) *Report {
-	if c.Kernel == nil {
-		return &Report{Doubt: errors.New("gc.Collector has no Kernel; set it to kernel.New()")}
+func (c *Collector) now() store.Instant {
+	if c.Clock == nil {
+		return store.SystemClock()()
 	}
-	done := work(c.engine(), ctx)
-	advice.Reader{Flags: c.Flags}.AddToReasons(done)
-	report := &Report{Doubt: done.Doubt, Unseen: done.Unseen, inner: done}
-	for i, n := range done.Networks {
-		report.Networks = append(report.Networks, NetworkReport{c.Targets[i], n.Exists, n.Findings})
-	}
-	return report
+	return c.Clock()
 }
 
-func (c *Collector) engine() *engine.Collector {
-	e := &engine.Collector{
-		Cache: c.Cache, Kernel: adaptKernel(c), Runtime: adaptRuntime(c.Runtime), Clock: c.Clock, Sleep: c.Sleep,
-		Grace: c.Grace, OrphanGrace: c.OrphanGrace, LockTimeout: c.LockTimeout, LookTimeout: c.LookTimeout,
-		Teardown: c.Teardown, DryRun: c.DryRun, Progress: c.Progress,
+func (c *Collector) sleep(ctx context.Context, d time.Duration) error {
+	if c.Sleep == nil {
+		return Sleep(ctx, d)
 	}
-	for _, t := range c.Targets {
-		e.Targets = append(e.Targets, engine.Target{
-			Store: (*inner.Store)(t.Store), Named: t.Named, Configured: t.Configured,
-			Cooldown: t.Cooldown, Pool: t.Pool,
-		})
-	}
-	if e.Clock == nil {
-		e.Clock = store.SystemClock()
-	}
-	if e.Sleep == nil {
-		e.Sleep = engine.Sleep
-	}
-	return e
+	return c.Sleep(ctx, d)
 }
 
-// Report is the outcome of a run.
-type Report struct {
-	Networks []NetworkReport
-	// Doubt is set if the runtime or the kernel did not answer. Nothing is then freed.
-	Doubt error
-	// Unseen is set if this process could not have seen some sandboxes. The reservations
-	// that this bears on are unverified, and the others are judged as usual.
-	Unseen error
-
-	inner *engine.Report
-}
-
-// NetworkReport is the findings in one network, in address order.
-type NetworkReport struct {
-	Target
-	// Exists is whether the network had a directory.
-	Exists   bool
-	Findings []Finding
-}
-
-// Complete reports whether the runtime and the kernel could be asked about every reservation.
-func (r *Report) Complete() bool { return r.Doubt == nil && r.Unseen == nil }
-
-// Err gathers all that went wrong. That includes Doubt and Unseen, unless the admin has overruled them.
-func (r *Report) Err() error {
-	current := *cmp.Or(r.inner, new(engine.Report))
-	current.Doubt, current.Unseen = r.Doubt, r.Unseen
-	return current.Err()
-}
-
-// Free releases reservations in short batches, keeping any whose file has changed
-// since it was read. One that fails does not stop the others.
-func Free(ctx context.Context, s *store.Store, lockTimeout time.Duration, reservations []store.Reservation) error {
-	return engine.Free(ctx, (*inner.Store)(s), lockTimeout, reservations)
+// Sleep is the real [Collector.Sleep].
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }

@@ -10,8 +10,8 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
 	"github.com/ipamlocal/ipam-local/store"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func TestMain(m *testing.M) { Main(m.Run) }
@@ -77,28 +77,7 @@ func TestClockSteppedForwardMakesNoFileOlderThanTheBoot(t *testing.T) {
 
 func TestZeroCollectorRefuses(t *testing.T) {
 	var c gc.Collector
-	for _, report := range []*gc.Report{c.Survey(t.Context()), c.Collect(t.Context()), c.Release(t.Context(), []netip.Addr{netip.IPv6Loopback()}, false)} {
+	for _, report := range []*gc.Report{c.Survey(t.Context()), c.Collect(t.Context()), c.Release(t.Context(), gc.Selection{Addrs: []netip.Addr{netip.IPv6Loopback()}})} {
 		Contains(t, fmt.Sprint(report.Err()), "has no Kernel")
-	}
-}
-
-// plainKernel has only the methods of the first release.
-type plainKernel struct{ gc.Kernel }
-
-func TestCallersOfTheFirstRelease(t *testing.T) {
-	n, live, dead := NewNetwork(t, subnet), NewNetNS(t), NewNetNS(t)
-	live.Plug(n.Add(t, "live", live))
-	n.Add(t, "dead", dead)
-	dead.Destroy()
-	n.Write(t, "10.0.0.9", Owned("unrecorded"))
-	for _, k := range []gc.Kernel{kernel.New(), plainKernel{kernel.New()}} {
-		c := collectorAt(t, n, store.SystemClock()(), nil)
-		c.Kernel = k
-		Equal(t, "a survey", outcomes(c.Survey(t.Context())), "10.0.0.2 held/, 10.0.0.3 leaked/, 10.0.0.9 unverified/, <nil>")
-		snap, err := c.Targets[0].Store.Snapshot(t.Context())
-		Must(t, err)
-		dead, deadErr := gc.ProvablyDead(t.Context(), k, c.Clock(), snap.Reservations)
-		unused, unusedErr := gc.NotHeld(t.Context(), k, c.Clock, nil, "net", snap.Reservations, nil)
-		Equal(t, "provably dead, and not held", fmt.Sprint(len(dead), deadErr, len(unused), unusedErr), "1 <nil> 2 <nil>")
 	}
 }

@@ -3,126 +3,210 @@
 //
 // The reservation files are the only truth. The real host-local may use the
 // directory at any moment, and admins remove files by hand. Side state (records,
-// cooling stamps, settings, the history and the index) may be missing, torn,
+// cooling stamps, settings, the history and the owner index) may be missing, torn,
 // stale or unwritable; that never fails a call and never frees an address.
 //
-// Start with [Open] and [Store.Update], as the example does. docs/store.md has the format.
+// The package knows nothing of CNI verbs or runtimes. docs/store.md has the format.
+//
+// Other programs may rely on the names in the example: [Open], [SystemClock], [Store.Update], [Store.Has],
+// [Store.Cooling], [Tx.Reserve], [Tx.Owned] and [Tx.Release], with their types. The other exported
+// names serve this module's commands, and may change in any release.
 package store
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"io/fs"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
 	"time"
-
-	"github.com/ipamlocal/ipam-local/internal/store"
 )
-
-// DefaultDataDir is where host-local keeps its networks.
-const DefaultDataDir = store.DefaultDataDir
-
-type (
-	// Network is the name of a CNI network. Its method Valid reports whether it can name a directory.
-	Network = store.Network
-	// ContainerID is a runtime's name for a sandbox. Read from a file, it is any text.
-	ContainerID = store.ContainerID
-	// IfName is the name of an interface inside a sandbox.
-	IfName = store.IfName
-	// Owner is the attachment that a reservation belongs to, with the fields ID
-	// and IfName. Old files have no IfName, and an empty file has no ID either.
-	Owner = store.Owner
-	// PodUID is a pod's Kubernetes UID. It outlasts the pod's sandboxes.
-	PodUID = store.PodUID
-	// Pod names the pod of a sandbox, with the fields Namespace, Name and UID.
-	Pod = store.Pod
-
-	// Reservation is a directory entry that is named for an address, with its Addr, Owner and Record.
-	Reservation = store.Reservation
-	// Record is what is known of an attachment beyond its reservation files.
-	Record = store.Record
-	// NetNS is what ADD saw of a sandbox's network namespace.
-	NetNS = store.NetNS
-	// Vantage is the inodes of a process's own namespaces.
-	Vantage = store.Vantage
-	// Snapshot is a network's Reservations and Records, as read without the lock.
-	Snapshot = store.Snapshot
-	// Stamp says that an address is cooling, and for how much longer.
-	Stamp = store.Stamp
-	// Options are the HistorySize and the Sticky period, which every writer of a network must follow.
-	Options = store.Options
-	// LockTimeoutError says that another process held a network's lock for too long.
-	LockTimeoutError = store.LockTimeoutError
-
-	// Clock tells the time.
-	Clock = store.Clock
-	// Instant is a moment on the boot clock and on the wall clock.
-	Instant = store.Instant
-	// BootID names one boot of the machine.
-	BootID = store.BootID
-)
-
-// SystemClock returns the machine's clock.
-func SystemClock() Clock { return store.SystemClock() }
-
-// Networks lists the networks that have a directory or side state in dataDir.
-func Networks(dataDir string) ([]Network, error) { return store.Networks(dataDir) }
 
 // Store is one network's directory. It holds nothing open between calls.
-type Store store.Store
+type Store struct {
+	dataDir string
+	network Network
+	clock   Clock
+	options Options
+}
 
-func (s *Store) inner() *store.Store { return (*store.Store)(s) }
+// Options are the settings of a network that every writer must follow. With the
+// zero value, a store keeps no history and sets no address aside.
+type Options struct {
+	// HistorySize is the most that the history may take up, in bytes.
+	HistorySize int64
+	// Sticky is how long a released address stays set aside for its pod's name.
+	Sticky time.Duration
+}
+
+// With returns the same network with other options.
+func (s *Store) With(options Options) *Store {
+	changed := *s
+	changed.options = options
+	return &changed
+}
 
 // Open returns the store of a network. It touches no file.
 func Open(dataDir string, network Network, clock Clock) (*Store, error) {
-	s, err := store.Open(dataDir, network, clock)
-	return (*Store)(s), err
+	if !network.Valid() {
+		return nil, fmt.Errorf("%q is not a network name", network)
+	}
+	return &Store{dataDir: dataDir, network: network, clock: clock}, nil
 }
 
-// With returns the same network with other options. Without any, a store keeps no
-// history and sets no address aside.
-func (s *Store) With(options Options) *Store { return (*Store)(s.inner().With(options)) }
+// Networks lists the networks that have a directory or side state in dataDir.
+func Networks(dataDir string) ([]Network, error) {
+	entries, err := os.ReadDir(dataDir)
+	if err != nil {
+		return nil, err
+	}
+	withSideState, _ := os.ReadDir(filepath.Join(dataDir, sideRoot))
+	var networks []Network
+	for _, e := range append(entries, withSideState...) {
+		if n := Network(e.Name()); e.IsDir() && n.Valid() && n != "lost+found" {
+			networks = append(networks, n)
+		}
+	}
+	slices.Sort(networks)
+	return slices.Compact(networks), nil
+}
+
+// Neighbours returns the other networks in s's data directory, as far as they can be listed.
+func (s *Store) Neighbours() (others []*Store) {
+	names, _ := Networks(s.dataDir)
+	for _, name := range names {
+		if name != s.network {
+			others = append(others, &Store{dataDir: s.dataDir, network: name, clock: s.clock})
+		}
+	}
+	return others
+}
 
 // Network returns the network's name.
-func (s *Store) Network() Network { return s.inner().Network() }
+func (s *Store) Network() Network { return s.network }
 
 // DataDir returns the directory that holds the network's directory.
-func (s *Store) DataDir() string { return s.inner().DataDir() }
+func (s *Store) DataDir() string { return s.dataDir }
 
 // Dir returns the network's directory.
-func (s *Store) Dir() string { return s.inner().Dir() }
+func (s *Store) Dir() string { return filepath.Join(s.dataDir, string(s.network)) }
 
 // Update runs change under the network's lock, making the directory if need be.
 // If change fails or panics, the reservations that it made are removed; what it
 // released stays released. Waiting for the lock ends with a *LockTimeoutError.
-func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change func(*Tx) error) error {
-	return s.inner().Update(ctx, lockTimeout, func(tx *store.Tx) error { return change((*Tx)(tx)) })
+func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change func(*Tx) error) (err error) {
+	var (
+		d    *dir
+		held fileLock
+	)
+	err = makingRoom(s.spareState, func() (err error) {
+		d, held, err = lockNetwork(ctx, s.Dir(), lockTimeout)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	defer d.close()
+	defer held.release()
+
+	tx, succeeded := &Tx{dir: d, side: s.side(), now: s.clock()}, false
+	defer func() {
+		if !succeeded {
+			err = errors.Join(err, tx.rollBack())
+		}
+		tx.finish()
+	}()
+	err = change(tx)
+	succeeded = err == nil
+	return err
 }
 
-// Snapshot reads the whole network and writes nothing. It returns what it could read along with any error.
-func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) { return s.inner().Snapshot(ctx) }
+// Snapshot is a network as read without the lock. Any of it may be out of date.
+type Snapshot struct {
+	// Exists is whether the network has a directory.
+	Exists bool
+	// Changed is when an entry was last made in the directory, or removed from it.
+	Changed time.Time
+	// Reservations are in address order.
+	Reservations []Reservation
+	// Records holds every readable record, bound to a reservation or not.
+	Records []*Record
+}
+
+// Snapshot reads the whole network and writes nothing. It returns what it could
+// read along with any error.
+func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) {
+	side := s.side()
+	defer side.close()
+	// Records first: a record then never names a reservation that is absent only
+	// because its ADD had yet to run.
+	var snap Snapshot
+	_ = side.eachRecord(ctx, func(r *Record) { snap.Records = append(snap.Records, r) }) // the rest count as absent
+
+	d, err := openDir(s.Dir())
+	if errors.Is(err, fs.ErrNotExist) {
+		return snap, nil
+	} else if err != nil {
+		return snap, err
+	}
+	defer d.close()
+	snap.Exists = true
+	addrs, listErr := listAddresses(d)
+	st, _ := d.stat(".")
+	snap.Changed = time.Unix(st.Ctim.Unix())
+	snap.Reservations, err = readEach(ctx, d, addrs)
+	for _, record := range snap.Records {
+		for _, b := range record.bindings {
+			if i, found := slices.BinarySearchFunc(snap.Reservations, b.addr, Reservation.Compare); found {
+				snap.Reservations[i].bind(record)
+			}
+		}
+	}
+	return snap, cmp.Or(ctx.Err(), errors.Join(listErr, err))
+}
 
 // Addresses lists the taken addresses in order, without the lock.
-func (s *Store) Addresses() ([]netip.Addr, error) { return s.inner().Addresses() }
+func (s *Store) Addresses() ([]netip.Addr, error) {
+	d, err := openDir(s.Dir())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer d.close()
+	return listAddresses(d)
+}
 
 // Has reports whether addr is taken, without the lock.
-func (s *Store) Has(addr netip.Addr) bool { return s.inner().Has(addr) }
-
-// LastAddUnrecorded reports whether the address last given has no record, as after an ADD by host-local.
-func (s *Store) LastAddUnrecorded() bool { return s.inner().LastAddUnrecorded() }
+func (s *Store) Has(addr netip.Addr) bool {
+	_, err := os.Lstat(filepath.Join(s.Dir(), addr.String()))
+	return err == nil
+}
 
 // Cooling reads, without the lock, the stamps that are newer than cooldown.
 func (s *Store) Cooling(cooldown time.Duration) *Cooling {
-	return (*Cooling)(s.inner().Cooling(cooldown))
+	side := s.side()
+	defer side.close()
+	cooling, _ := side.readCooling(s.clock(), cooldown)
+	return cooling
 }
 
-// Cooling is the addresses released within a cooldown. Some may have been reserved again since.
-type Cooling store.Cooling
-
-func (c *Cooling) inner() *store.Cooling { return (*store.Cooling)(c) }
-
-// Stamps returns one stamp for each address, the one released longest ago first.
-func (c *Cooling) Stamps() []Stamp { return c.inner().Stamps() }
-
-// LastHeldBy returns the cooling addresses whose last owner was this container or this pod, newest first.
-func (c *Cooling) LastHeldBy(id ContainerID, uid PodUID) []netip.Addr {
-	return c.inner().LastHeldBy(id, uid)
+// Newest returns, without the lock, a text that changes whenever the reservations do, and when the newest was made.
+func (s *Store) Newest() (state string, made time.Time) {
+	d, err := openDir(s.Dir())
+	if err != nil {
+		return "", made
+	}
+	defer d.close()
+	addrs, _ := listAddresses(d)
+	var newest int64
+	for _, a := range addrs {
+		st, _ := d.stat(a.String())
+		newest = max(newest, st.Ctim.Nano())
+	}
+	return fmt.Sprint(len(addrs), " ", newest), time.Unix(0, newest)
 }

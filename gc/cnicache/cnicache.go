@@ -1,4 +1,4 @@
-// Package cnicache reads libcni's cache of ADD results, for a [gc.Collector].
+// Package cnicache reads libcni's cache of ADD results, for a [gc.Collector]. Other programs may rely on [Read].
 package cnicache
 
 import (
@@ -13,7 +13,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Read returns the entries in the directory "results" of each of dirs. With none, it

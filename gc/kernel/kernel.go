@@ -1,52 +1,66 @@
-// Package kernel is the real [gc.Kernel]. It asks Linux for each network namespace by
-// its ID, and turns to mount tables and /proc only when it is asked to look deeper.
+// Package kernel asks Linux which network namespaces exist, and what addresses they have. It
+// reaches each by its ID, and turns to mount tables and /proc only when it is asked to look deeper.
 // It needs root's capabilities, and Linux 5.0.
+//
+// Other programs may rely on [New]. The rest serves package gc and the plugin.
 package kernel
 
 import (
 	"context"
-	"net/netip"
+	"sync"
 
-	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"golang.org/x/sys/unix"
+
 	"github.com/ipamlocal/ipam-local/store"
 )
 
+// self is the calling thread's directory. /proc/self is the first thread's, which
+// may be inside a sandbox's netns at that moment.
+const self = "/proc/thread-self"
+
 // Host is the machine as this process sees it. It keeps some of what it has read,
 // so make a new one for each run.
-type Host kernel.Host
+type Host struct {
+	vantage func() store.Vantage
+	// release is the kernel's version, as uname gives it.
+	release func() string
 
-var _ gc.Inspector = (*Host)(nil)
-
-func (h *Host) inner() *kernel.Host { return (*kernel.Host)(h) }
-
-// New returns the host's view. It makes no system call.
-func New() *Host { return (*Host)(kernel.New()) }
-
-// Locate implements [gc.Kernel].
-func (h *Host) Locate(was store.NetNS) gc.Sighting { return h.inner().Locate(was) }
-
-// Scan implements [gc.Kernel].
-func (h *Host) Scan(ctx context.Context) ([]gc.Namespace, error) {
-	view, err := h.Look(ctx, gc.Query{Depth: gc.Everything})
-	return view.Namespaces, err
+	mu sync.Mutex
+	// pinsIn holds the mount tables of other mount namespaces, once read. An old
+	// table can only make a netns seem to be pinned still.
+	pinsIn map[uint64]pinTable
+	// stalled has the directories in which opening a path has timed out.
+	stalled map[string]bool
 }
 
-// Look implements [gc.Inspector].
-func (h *Host) Look(ctx context.Context, q gc.Query) (gc.View, error) { return h.inner().Look(ctx, q) }
+// New returns the host's view. It makes no system call.
+func New() *Host {
+	return &Host{
+		pinsIn: map[uint64]pinTable{}, stalled: map[string]bool{},
+		vantage: sync.OnceValue(readVantage), release: sync.OnceValue(readRelease),
+	}
+}
 
-// CheckPlace implements [gc.Inspector].
-func (h *Host) CheckPlace(runtimePIDs []int) error { return h.inner().CheckPlace(runtimePIDs) }
+func readVantage() store.Vantage {
+	own := func(kind string) uint64 { return linkedInode(self + "/ns/" + kind) }
+	return store.Vantage{Mount: own("mnt"), PID: own("pid"), Net: own("net")}
+}
 
-// Describe implements [gc.Inspector].
-func (h *Host) Describe(found gc.Namespace) (store.NetNS, bool) { return h.inner().Describe(found) }
+func readRelease() string {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // the release is then empty
+	return unix.ByteSliceToString(name.Release[:])
+}
 
-// Unplug implements [gc.Inspector].
-func (h *Host) Unplug(ns gc.Namespace, addr netip.Addr) error { return h.inner().Unplug(ns, addr) }
-
-// Identify notes what a later proof of a netns's death will need, and gives the netns an ID.
-//
-// Deprecated: It is a detail of this module's commands, which no longer use it.
-func (h *Host) Identify(path string, ifName store.IfName) store.NetNS {
-	return h.inner().Identify(path, ifName)
+// untilDone returns the result of work, or false if ctx ends first. The work is then
+// left running, since a system call on a stalled filesystem cannot be cancelled.
+func untilDone[R lookResult | Sighting](ctx context.Context, work func() R) (result R, finished bool) {
+	done := make(chan R, 1)
+	go func() { done <- work() }()
+	select {
+	case result = <-done:
+		return result, true
+	case <-ctx.Done():
+		return result, false
+	}
 }

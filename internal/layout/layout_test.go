@@ -10,9 +10,9 @@ import (
 
 const module = "github.com/ipamlocal/ipam-local/"
 
-// Each top-level folder may import only those before it. Nothing that is shipped imports the test bed.
+// Each top-level folder may import only those before it. So nothing that is shipped imports the test bed.
 func TestImportsRunOneWay(t *testing.T) {
-	order := []string{"internal", "store", "gc", "plugins", "scripts"}
+	order := []string{"internal", "store", "gc", "plugins", "testbed", "scripts"}
 	out, err := exec.Command("go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...").Output()
 	if err != nil {
 		t.Fatal(err)
@@ -21,7 +21,6 @@ func TestImportsRunOneWay(t *testing.T) {
 		folder, _, _ := strings.Cut(strings.TrimPrefix(path, module), "/")
 		return slices.Index(order, folder)
 	}
-	const testbed = module + "internal/testbed"
 	checked := 0
 	for line := range strings.Lines(string(out)) {
 		paths := strings.Fields(line)
@@ -30,7 +29,7 @@ func TestImportsRunOneWay(t *testing.T) {
 			if !strings.HasPrefix(to, module) {
 				continue
 			}
-			if checked++; rank(to) > rank(from) || rank(to) < 0 || (to == testbed && !strings.HasPrefix(from, module+"scripts/")) {
+			if checked++; rank(to) > rank(from) || rank(to) < 0 {
 				t.Errorf("%s imports %s", from, to)
 			}
 		}

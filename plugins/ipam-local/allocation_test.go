@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // successor is a call for a new pod that has an earlier one's namespace and name.

@@ -20,9 +20,9 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/internal/kernel"
-	"github.com/ipamlocal/ipam-local/internal/store"
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/store"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func TestMacvlanThatOnlyASocketKeeps(t *testing.T) {

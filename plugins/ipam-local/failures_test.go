@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // Each test here is a way in which host-local fails its users.

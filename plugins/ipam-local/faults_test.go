@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // scenario is an operation on a network that has the live pod "live" on .2 and ::2.

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/internal/store"
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/store"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // host-local reads its cursor under the lock. A FIFO in the cursor's place keeps it there.

@@ -13,13 +13,13 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/version"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/release"
-	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 func main() {
@@ -31,7 +31,7 @@ func main() {
 
 	// If the runtime has closed our output, ADD must live to undo its reservations.
 	signal.Ignore(syscall.SIGPIPE)
-	readCache := func() ([]engine.CacheEntry, error) { return cnicache.Read() }
+	readCache := func() ([]gc.CacheEntry, error) { return cnicache.Read() }
 	plugin := ipam.Plugin{Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), ReadCache: readCache}
 	plugin.Defaults, _ = netconf.ReadDefaults() // ipam-gc check reports a broken file
 	verb := func(run func(context.Context, *skel.CmdArgs) error) func(*skel.CmdArgs) error {

@@ -11,9 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/internal/store"
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
-	public "github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/store"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // unpack fills a new data directory from a sample. The samples are archives because
@@ -116,11 +115,6 @@ func TestStoreV2(t *testing.T) {
 	s = s.With(store.Options{Sticky: time.Hour})
 	Equal(t, "cooling", fmt.Sprint(s.Cooling(time.Hour).LastHeldUnderName(store.Pod{Namespace: "default", Name: "ended"})), "[10.0.0.4]")
 	Equal(t, "set aside", s.StickyAddresses()[1].Pod, "default/ended")
-	Must(t, (*public.Store)(s).Update(t.Context(), time.Minute, func(tx *public.Tx) error {
-		//nolint:staticcheck // only this deprecated method still reads the file
-		Equal(t, "occupied", fmt.Sprint(tx.Occupied()), "[10.0.0.9]")
-		return nil
-	}))
 
 	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "cooldown 1h0m0s (wait), sticky 2h0m0s", "refused ADDs so far: 1 repeated", "2 leaked")
 	Contains(t, Run(t, n.Collector("history")).Stdout, "default/veth", "default/stock", "default/ended", "DEL", "repeated")

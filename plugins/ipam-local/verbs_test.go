@@ -14,11 +14,11 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
-	"github.com/ipamlocal/ipam-local/internal/store"
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
+	"github.com/ipamlocal/ipam-local/store"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func TestCoolingProtectsFromOtherPodsOnly(t *testing.T) {
@@ -230,7 +230,7 @@ func TestGCKeepsWhatItCannotRuleOut(t *testing.T) {
 	n, ns := NewNetwork(t, single), NewNetNS(t)
 	n.Add(t, "starting", ns)
 	// The link comes once GC has had its first look, as it does after ptp's ADD.
-	plugin := ipam.Plugin{Clock: store.SystemClock(), Kernel: kernel.New(), ReadCache: func() ([]engine.CacheEntry, error) { return nil, nil }, Sleep: func(time.Duration) { ns.Plug("10.0.0.2") }}
+	plugin := ipam.Plugin{Clock: store.SystemClock(), Kernel: kernel.New(), ReadCache: func() ([]gc.CacheEntry, error) { return nil, nil }, Sleep: func(time.Duration) { ns.Plug("10.0.0.2") }}
 	Must(t, plugin.GC(t.Context(), &skel.CmdArgs{StdinData: []byte(n.Config())}))
 	Equal(t, "with an ADD in flight", n.Reserved(t), "10.0.0.2")
 

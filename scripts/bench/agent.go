@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
-	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/testbed"
 )
 
 // agent has the runs follow each other at once, and works out what one a minute would cost.

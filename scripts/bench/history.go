@@ -13,8 +13,8 @@ import (
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
-	"github.com/ipamlocal/ipam-local/internal/store"
-	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/testbed"
 )
 
 func (b *bench) fillLog(n testbed.Network) {

@@ -6,7 +6,7 @@ import (
 	"os/exec"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/testbed"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/testbed"
 )
 
 // bench is a testbed.T whose namespaces do the cleaning up.

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/testbed"
 )
 
 // peakMiB runs cmd and reads its peak resident size as it exits. The figure in

@@ -5,7 +5,7 @@ import (
 	"os/exec"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/testbed"
 )
 
 // scaling runs each case at a tenth of their size and at all of it. A cost that is the

@@ -9,10 +9,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
-	"github.com/ipamlocal/ipam-local/internal/store"
-	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/testbed"
 )
 
 // contents is what a network holds when a measurement starts.
@@ -50,7 +50,7 @@ func (b *bench) network(binary testbed.Binary, c contents) testbed.Network {
 			}
 			r, err := tx.Reserve(addr, owner)
 			if err == nil && i < c.cooling {
-				_, err = tx.Release(store.Ending{By: eventlog.ByDel}, r)
+				_, err = tx.ReleaseAs(store.Ending{By: eventlog.ByDel}, r)
 			} else if err == nil {
 				tx.Record(owner, netns, store.Pod{Namespace: "default", Name: pod, UID: store.PodUID(pod)},
 					[]store.Reservation{r})

@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/internal/store"
-	"github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/testbed"
 )
 
 // stage is a testbed.T whose namespaces do all the cleaning up.

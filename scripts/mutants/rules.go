@@ -13,9 +13,9 @@ type test struct{ pkg, name string }
 const (
 	plugin     = "plugins/ipam-local"
 	add        = plugin + "/internal/ipam"
-	store      = "internal/store"
-	kernel     = "internal/kernel"
-	engine     = "internal/engine"
+	store      = "store"
+	kernel     = "gc/kernel"
+	engine     = "gc"
 	verdict    = engine + "/verdict.go"
 	collector  = "gc/cmd/ipam-gc"
 	monitor    = "controller/internal/monitor"

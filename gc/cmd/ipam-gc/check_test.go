@@ -14,7 +14,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // codesOf returns those of the problems, and after a slash those of the warnings.

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // story returns each holding as "pod:endedBy", with a ~ if its end is approximate.

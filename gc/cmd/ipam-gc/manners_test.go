@@ -17,7 +17,7 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 	"golang.org/x/sys/unix"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // Each script starts from the network "net" in $DATA, and a runtime that has web-1:

@@ -7,7 +7,7 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func TestTeardownOrphans(t *testing.T) {

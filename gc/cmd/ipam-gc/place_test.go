@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // inPod returns cmd in a container that sees none of the host's pins. The first flags

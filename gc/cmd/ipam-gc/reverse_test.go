@@ -9,7 +9,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func TestRestoreFromTheCache(t *testing.T) {

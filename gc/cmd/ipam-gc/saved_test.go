@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // follow returns what history --follow prints while during runs.

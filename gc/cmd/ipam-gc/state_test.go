@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // podNetwork makes n the runtime's own, and returns the flags that lead to it and to a directory with stock host-local.

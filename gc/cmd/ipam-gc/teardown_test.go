@@ -11,7 +11,7 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"golang.org/x/sync/errgroup"
 
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // attach adds a Kubernetes pod to a bridge network through libcni, as a runtime or Multus does.

@@ -24,7 +24,7 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
 	"github.com/ipamlocal/ipam-local/gc/internal/turnover"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 const (

@@ -8,13 +8,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 	"github.com/ipamlocal/ipam-local/internal/release"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // This file keeps the counts fresh between runs. The agent stays in its own mounts, and
@@ -37,7 +37,7 @@ type Watched struct {
 	// Next is what the next ADD will go by, and Last what the metrics do.
 	Next, Last node.Ranges
 	ForPods    bool
-	Verdicts   map[engine.Verdict]int
+	Verdicts   map[gc.Verdict]int
 	Orphans    int
 	Unreserved []netip.Addr
 	// Reserved is the files' digest, and Dead those of them that an ADD would reclaim.

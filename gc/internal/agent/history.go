@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
 )
@@ -17,7 +17,7 @@ import (
 func (a *Agent) printHistory(ctx context.Context) {
 	places, out := map[holdings.Source]history.Place{}, json.NewEncoder(a.History)
 	for stopping := false; !stopping; {
-		stopping = engine.Sleep(ctx, time.Second) != nil
+		stopping = gc.Sleep(ctx, time.Second) != nil
 		a.mu.Lock()
 		watched := a.watched
 		a.mu.Unlock()

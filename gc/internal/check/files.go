@@ -17,8 +17,8 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // kind is that of the manifest that holds a config. It is empty for a file that is the config.

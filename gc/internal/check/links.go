@@ -6,7 +6,7 @@ import (
 	"os"
 	"slices"
 
-	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/internal/link"
 )
 

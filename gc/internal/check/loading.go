@@ -10,10 +10,10 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 
+	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // This file has what a runtime makes of a directory of configs.

@@ -12,14 +12,14 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/gc/internal/turnover"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // collectorPeriod is how long a node may go without a collection. The timer and the
@@ -30,7 +30,7 @@ const collectorPeriod = 15 * time.Minute
 type Facts struct {
 	Context context.Context
 	*node.Node
-	Report *engine.Report
+	Report *gc.Report
 	Plugin swap.Status
 	Host   *Host
 	// NoRuntime is whether the kernel's evidence was used alone.
@@ -140,7 +140,7 @@ func (r *Result) blindADDs(u *node.Usage) {
 
 func (r *Result) conflicts() {
 	for n, f := range r.facts.Report.Findings() {
-		if f.Verdict != engine.Conflict {
+		if f.Verdict != gc.Conflict {
 			continue
 		}
 		message := fmt.Sprintf("%s of network %s has two holders: %s", f.Addr, n.Store.Network(), f.Reason)

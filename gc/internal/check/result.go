@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/advice"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Code is the stable name of a kind of problem or warning. docs/runbook.md has an entry for each.

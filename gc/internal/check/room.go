@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"math/big"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
@@ -58,7 +58,7 @@ func (r *Result) room(u *node.Usage) {
 // isMeantToBeFull reports whether no further pod is expected: the set pins one
 // container's address, or gives addresses only on request, or kubelet starts no more pods.
 func (r *Result) isMeantToBeFull(u *node.Usage, set node.SetUsage, churn history.Churn) bool {
-	inUse := u.Verdicts[engine.Live] + u.Verdicts[engine.Held] - u.Orphans
+	inUse := u.Verdicts[gc.Live] + u.Verdicts[gc.Held] - u.Orphans
 	atMaxPods := u.Configured && r.facts.MaxPods > 0 && r.facts.MaxPods <= inUse
 	isPinned := set.Capacity.Cmp(big.NewInt(1)) <= 0 && inUse >= set.Used
 	return churn.RefusedFull == 0 && (isPinned || atMaxPods)
@@ -66,7 +66,7 @@ func (r *Result) isMeantToBeFull(u *node.Usage, set node.SetUsage, churn history
 
 // fullRemedy starts with what would free an address, if anything would.
 func (r *Result) fullRemedy(u *node.Usage, larger string) string {
-	idle := u.Orphans + u.Verdicts[engine.Young] + u.Verdicts[engine.Foreign] + u.Verdicts[engine.Unverified]
+	idle := u.Orphans + u.Verdicts[gc.Young] + u.Verdicts[gc.Foreign] + u.Verdicts[gc.Unverified]
 	if steps := report.Advice(*u, r.reader, r.facts.Now); idle > 0 && len(steps) > 0 {
 		return steps[0]
 	}

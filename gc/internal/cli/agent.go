@@ -12,14 +12,14 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/agent"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // agentRun is the hidden command that the agent starts for each run.
@@ -130,7 +130,7 @@ func (s *session) runForAgent(wish agent.Wish) (outcome agent.Outcome) {
 		s.discover(true)
 	}
 	progress := showProgress(s.stderr, false)
-	s.collect((*engine.Collector).Collect, progress)
+	s.collect((*gc.Collector).Collect, progress)
 	progress.stop()
 	s.warn()
 	s.err = errors.Join(s.err, pluginErr)
@@ -142,7 +142,7 @@ func (s *session) runForAgent(wish agent.Wish) (outcome agent.Outcome) {
 func (s *session) probe() agent.Findings {
 	s.discover(true)
 	progress := showProgress(io.Discard, false)
-	s.collect((*engine.Collector).Survey, progress)
+	s.collect((*gc.Collector).Survey, progress)
 	progress.stop()
 	defer func() { s.err = nil }()
 	return s.findings(s.node.Plugins.Inspect(s.ctx))
@@ -152,9 +152,9 @@ func (s *session) probe() agent.Findings {
 func (s *session) findings(plugin swap.Status) (f agent.Findings) {
 	for _, u := range s.node.Measure(s.report) {
 		f.Watched = append(f.Watched, agent.Watch(u, func() []store.Reservation {
-			healer := engine.Healer{
-				Collector: engine.Collector{Targets: []engine.Target{u.Target}, Kernel: kernel.New(), Clock: s.clock},
-				ReadCache: func() ([]engine.CacheEntry, error) { return s.node.Cache, nil },
+			healer := gc.Healer{
+				Collector: gc.Collector{Targets: []gc.Target{u.Target}, Kernel: kernel.New(), Clock: s.clock},
+				ReadCache: func() ([]gc.CacheEntry, error) { return s.node.Cache, nil },
 			}
 			dead, _ := healer.Dead(s.ctx, func(store.Reservation) bool { return true }) // an ADD would find none either
 			return dead

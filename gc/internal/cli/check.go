@@ -9,12 +9,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/agent"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
@@ -83,7 +83,7 @@ func (s *session) surveyAndCheck() *check.Result {
 	s.discover(true)
 	found := s.err
 	progress := showProgress(s.stderr, false)
-	s.collect((*engine.Collector).Survey, progress)
+	s.collect((*gc.Collector).Survey, progress)
 	progress.stop()
 	if s.report.Complete() {
 		found = s.err

@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 func collectCommand(o *options) *cobra.Command {
@@ -40,7 +40,7 @@ Exit status: 0 done, 1 something failed, 2 wrong usage.`,
   ipam-gc --teardown-orphans   # also remove sandboxes that the runtime forgot`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			start := time.Now()
-			return o.examine(cmd, (*engine.Collector).Collect, func(s *session) error {
+			return o.examine(cmd, (*gc.Collector).Collect, func(s *session) error {
 				// First, so that a closed pipe on stdout cannot lose them.
 				err := s.writeMetrics(start)
 				return errors.Join(err, s.showRun(s.dryRun))
@@ -67,11 +67,11 @@ func (s *session) showRun(everything bool) error {
 	}
 	shown := all
 	if !everything {
-		shown.Wanted = func(f *engine.Finding) bool {
+		shown.Wanted = func(f *gc.Finding) bool {
 			// A running container that is not the CRI runtime's is held.
-			healthy := f.Verdict == engine.Live ||
-				(f.Verdict == engine.Held && (s.kernelOnly() || f.Pod.Namespace == ""))
-			return f.Action != "" || f.Verdict == engine.Conflict || (!healthy && s.report.Doubt == nil)
+			healthy := f.Verdict == gc.Live ||
+				(f.Verdict == gc.Held && (s.kernelOnly() || f.Pod.Namespace == ""))
+			return f.Action != "" || f.Verdict == gc.Conflict || (!healthy && s.report.Doubt == nil)
 		}
 	}
 	if err := s.style.Table(s.stdout, shown, true); err != nil {

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/agent"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 const (
@@ -33,7 +33,7 @@ func (s *session) follow(query holdings.Query, zone *time.Location) error {
 	}
 	for discovered := time.Now(); ; {
 		// After an interrupt it reads once more, so that nothing before it is lost.
-		interrupted := engine.Sleep(s.ctx, followEvery) != nil
+		interrupted := gc.Sleep(s.ctx, followEvery) != nil
 		if interrupted || time.Since(discovered) > discoverEvery {
 			s.discover(false)
 			s.err, discovered = nil, time.Now() // what it could not find may be there next time

@@ -10,10 +10,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 )
@@ -35,7 +35,7 @@ whose container ID, pod name or NAMESPACE/NAME starts with it. It changes nothin
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return o.examine(cmd, (*engine.Collector).Survey,
+			return o.examine(cmd, (*gc.Collector).Survey,
 				func(s *session) error { return s.showList(strings.Join(args, "")) })
 		},
 	}
@@ -45,7 +45,7 @@ whose container ID, pod name or NAMESPACE/NAME starts with it. It changes nothin
 
 func (s *session) showList(query string) error {
 	filter := holdings.ParseFilter(query)
-	found := report.Findings{Report: s.report, Withheld: s.findWithheld(filter), Wanted: func(f *engine.Finding) bool {
+	found := report.Findings{Report: s.report, Withheld: s.findWithheld(filter), Wanted: func(f *gc.Finding) bool {
 		return string(f.Verdict) == query || filter.Matches(f.Addr, f.Owner.ID, f.Pod)
 	}}
 	switch verdicts, _ := found.Tally(); {

@@ -12,13 +12,13 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/ipamlocal/ipam-local/gc/advice"
+	"github.com/ipamlocal/ipam-local/gc/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/agent"
-	"github.com/ipamlocal/ipam-local/gc/internal/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // format is the value of --output.

@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/internal/advice"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 func pluginCommand(o *options) *cobra.Command {
@@ -40,7 +40,7 @@ Each takes effect with the next pod, and is safe to repeat or to interrupt.`,
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if args[0] == "dependents" {
-				return o.examine(cmd, (*engine.Collector).Survey, (*session).showDependents)
+				return o.examine(cmd, (*gc.Collector).Survey, (*session).showDependents)
 			}
 			s, err := o.begin(cmd)
 			if err != nil {

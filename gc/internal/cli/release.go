@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
 )
 
@@ -43,11 +43,11 @@ needs no CRI runtime.`,
 				return errors.New("--teardown takes only addresses, " +
 					"because a pod that is starting has no process either")
 			}
-			release := func(c *engine.Collector, ctx context.Context) *engine.Report {
+			release := func(c *gc.Collector, ctx context.Context) *gc.Report {
 				return c.Release(ctx, selection)
 			}
 			return o.examine(cmd, release, func(s *session) error {
-				asked := report.Findings{Report: s.report, Wanted: func(f *engine.Finding) bool {
+				asked := report.Findings{Report: s.report, Wanted: func(f *gc.Finding) bool {
 					return f.Action != "" || slices.Contains(selection.Addrs, f.Addr)
 				}}
 				if s.output == asJSON {
@@ -65,19 +65,19 @@ needs no CRI runtime.`,
 	return cmd
 }
 
-func parseSelection(args []string) (s engine.Selection, err error) {
+func parseSelection(args []string) (s gc.Selection, err error) {
 	if len(args) == 0 {
 		return s, errors.New("name at least one address, subnet or verdict to release")
 	}
 	for _, arg := range args {
-		switch subnet, verdict := holdings.ParseFilter(arg).Subnet, engine.Verdict(arg); {
+		switch subnet, verdict := holdings.ParseFilter(arg).Subnet, gc.Verdict(arg); {
 		case subnet.IsSingleIP():
 			if !slices.Contains(s.Addrs, subnet.Addr()) {
 				s.Addrs = append(s.Addrs, subnet.Addr())
 			}
 		case subnet.IsValid():
 			s.Subnets = append(s.Subnets, subnet)
-		case slices.Contains([]engine.Verdict{engine.Leaked, engine.Foreign, engine.Unverified, engine.Held}, verdict):
+		case slices.Contains([]gc.Verdict{gc.Leaked, gc.Foreign, gc.Unverified, gc.Held}, verdict):
 			s.Verdicts = append(s.Verdicts, verdict)
 		default:
 			return s, fmt.Errorf("%q is not an address, a subnet, or one of leaked, foreign, unverified and held; "+

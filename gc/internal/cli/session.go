@@ -10,14 +10,14 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/teardown"
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/table"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // session is one command's look at the node.
@@ -28,7 +28,7 @@ type session struct {
 	style          report.Style
 	clock          store.Clock
 	node           *node.Node
-	report         *engine.Report
+	report         *gc.Report
 	// runtimeAbsent is whether the host turned out to have no CRI runtime.
 	runtimeAbsent bool
 	// err is all that has gone wrong so far.
@@ -39,7 +39,7 @@ type session struct {
 func (o *options) begin(cmd *cobra.Command) (*session, error) {
 	s := &session{
 		options: o, ctx: cmd.Context(), stdout: cmd.OutOrStdout(), stderr: cmd.ErrOrStderr(),
-		clock: store.SystemClock(), report: new(engine.Report),
+		clock: store.SystemClock(), report: new(gc.Report),
 	}
 	s.style.Style = table.StyleOf(s.stdout)
 	return s, o.check(cmd.Flags())
@@ -60,7 +60,7 @@ func (s *session) discover(askRuntime bool) {
 }
 
 // work is what a command asks of the collector.
-type work func(*engine.Collector, context.Context) *engine.Report
+type work func(*gc.Collector, context.Context) *gc.Report
 
 // examine finds the node's networks, runs do on them and hands the outcome to show.
 func (o *options) examine(cmd *cobra.Command, do work, show func(*session) error) error {
@@ -80,13 +80,13 @@ func (s *session) collect(do work, progress *progress) {
 	if s.err != nil && len(s.node.Networks) == 0 {
 		return // a wrong path or name is the whole story
 	}
-	collector := &engine.Collector{
+	collector := &gc.Collector{
 		Targets: s.node.Targets(), Cache: s.node.Cache, Kernel: kernel.New(), Clock: s.clock,
 		Grace: s.grace, OrphanGrace: s.orphanGrace, LockTimeout: s.timeout, LookTimeout: s.timeout,
 		DryRun: s.dryRun, Progress: progress.changed,
 		Sleep: func(ctx context.Context, d time.Duration) error {
 			progress.set("waiting for any CNI call in flight, to look again")
-			return engine.Sleep(ctx, d)
+			return gc.Sleep(ctx, d)
 		},
 	}
 	s.runtimeAbsent = !s.noRuntime && s.node.Runtime.Name == "" && s.runtime.Absent(s.ctx) &&

@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 func statusCommand(o *options) *cobra.Command {
@@ -21,7 +21,7 @@ refused, and says what to do next. It changes nothing.`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return o.examine(cmd, (*engine.Collector).Survey, func(s *session) error {
+			return o.examine(cmd, (*gc.Collector).Survey, func(s *session) error {
 				status := report.Status{Usage: s.node.Measure(s.report), LeaksKnown: s.report.Complete(),
 					Reader: s.reader, Now: s.clock()}
 				status.HasDefaults = !s.node.Defaults.IsEmpty()

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Place is how far a log has been read. The zero value is before its start.

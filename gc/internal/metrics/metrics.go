@@ -10,8 +10,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 )
 
@@ -21,7 +21,7 @@ const Prefix = "ipam_gc_"
 // Run is one run's outcome. It is plain data, so that a run can hand it to the agent.
 type Run struct {
 	Networks  []Network
-	Actions   map[engine.Action]int
+	Actions   map[gc.Action]int
 	Succeeded bool
 	// BrokenDefaults is whether the plugin ignores the node's defaults file.
 	BrokenDefaults bool
@@ -33,7 +33,7 @@ type Run struct {
 type Network struct {
 	DataDir, Name string
 	Sets          []Set
-	Verdicts      map[engine.Verdict]int
+	Verdicts      map[gc.Verdict]int
 	Orphans       int
 	Counters      map[eventlog.Counter]uint64
 }
@@ -66,9 +66,9 @@ type Totals struct{ Releases, Restores, Teardowns, LastSuccess float64 }
 
 // Add counts a run.
 func (t *Totals) Add(run Run) {
-	t.Releases += float64(run.Actions[engine.Released])
-	t.Restores += float64(run.Actions[engine.Restored])
-	t.Teardowns += float64(run.Actions[engine.TornDown])
+	t.Releases += float64(run.Actions[gc.Released])
+	t.Restores += float64(run.Actions[gc.Restored])
+	t.Teardowns += float64(run.Actions[gc.TornDown])
 	if run.Succeeded {
 		t.LastSuccess = float64(run.Ended.Unix())
 	}
@@ -144,11 +144,11 @@ func (r Registry) describeNetworks(networks []Network) {
 			addresses.WithLabelValues(n.DataDir, n.Name, set, "free").Set(s.Free)
 			setAside.WithLabelValues(n.DataDir, n.Name, set).Set(s.SetAside)
 		}
-		for _, v := range []engine.Verdict{engine.Live, engine.Held, engine.Young, engine.Leaked, engine.Foreign,
-			engine.Unverified} {
+		for _, v := range []gc.Verdict{gc.Live, gc.Held, gc.Young, gc.Leaked, gc.Foreign,
+			gc.Unverified} {
 			verdicts.WithLabelValues(n.DataDir, n.Name, string(v)).Set(float64(n.Verdicts[v]))
 		}
-		conflicts.WithLabelValues(n.DataDir, n.Name).Set(float64(n.Verdicts[engine.Conflict]))
+		conflicts.WithLabelValues(n.DataDir, n.Name).Set(float64(n.Verdicts[gc.Conflict]))
 		orphans.WithLabelValues(n.DataDir, n.Name).Set(float64(n.Orphans))
 		reclaims.WithLabelValues(n.DataDir, n.Name).Add(float64(n.Counters[eventlog.Reclaims]))
 		lostDELs.WithLabelValues(n.DataDir, n.Name).Add(float64(n.Counters[eventlog.LostDELs]))

@@ -9,11 +9,11 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Config is a user of host-local's files in a CNI config file.
@@ -130,7 +130,7 @@ const kubeletPods = "/var/lib/kubelet/pods"
 // missing CRI socket is then a runtime that is down, and not a host without one.
 func (n *Node) ShowsKubernetes(ctx context.Context) bool {
 	if pods, _ := os.ReadDir(kubeletPods); len(pods) > 0 ||
-		slices.ContainsFunc(n.Cache, func(e engine.CacheEntry) bool { return e.Pod.Namespace != "" }) {
+		slices.ContainsFunc(n.Cache, func(e gc.CacheEntry) bool { return e.Pod.Namespace != "" }) {
 		return true
 	}
 	return slices.ContainsFunc(n.Networks, func(network Network) bool {

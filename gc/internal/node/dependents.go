@@ -5,18 +5,18 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Dependents says what would fail if the binary named ipam-local were removed. flannel,
 // Multus and CRI-O send a DEL with the config that they saved at the ADD, so a pod can
 // need the binary long after the config files have stopped naming it.
-func (n *Node) Dependents(report *engine.Report) (reasons []string) {
+func (n *Node) Dependents(report *gc.Report) (reasons []string) {
 	savedDirs := []string{platform.FlannelSavedDir}
 	for _, c := range n.Configs {
 		if c.Ours {
@@ -30,7 +30,7 @@ func (n *Node) Dependents(report *engine.Report) (reasons []string) {
 	pods := map[store.ContainerID]string{}
 	for _, network := range report.Networks {
 		for _, f := range network.Findings {
-			if f.Verdict != engine.Leaked {
+			if f.Verdict != gc.Leaked {
 				pods[f.Owner.ID] = cmp.Or(pods[f.Owner.ID], ident.FullName(f.Pod), string(f.Owner.ID))
 			}
 		}

@@ -12,16 +12,16 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
-	"github.com/ipamlocal/ipam-local/gc/internal/cri"
+	"github.com/ipamlocal/ipam-local/gc/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Search says where to look. A field that is set overrides what the runtime, the
@@ -42,7 +42,7 @@ type Node struct {
 	Configs  []Config
 	// ConfFiles are all the config files that were read, and ConfDirs where they were sought.
 	ConfFiles, ConfDirs []string
-	Cache               []engine.CacheEntry
+	Cache               []gc.CacheEntry
 	// Plugins is where they are sought, as far as is known.
 	Plugins swap.Places
 	// Defaults are empty if the file has any of DefaultsErrors.
@@ -55,7 +55,7 @@ type Node struct {
 
 // Network is a target, with its ranges if they could be found.
 type Network struct {
-	engine.Target
+	gc.Target
 	Ranges
 	// InConfig is whether a config file on the node names it.
 	InConfig bool
@@ -64,8 +64,8 @@ type Network struct {
 }
 
 // Targets returns the networks as a collector takes them.
-func (n *Node) Targets() []engine.Target {
-	targets := make([]engine.Target, len(n.Networks))
+func (n *Node) Targets() []gc.Target {
+	targets := make([]gc.Target, len(n.Networks))
 	for i, network := range n.Networks {
 		targets[i] = network.Target
 	}
@@ -94,7 +94,7 @@ type discovery struct {
 	configs map[place][]Config
 	// cached has one entry for each network. One whose data directory is a guess is
 	// under the directory "".
-	cached map[place]*engine.CacheEntry
+	cached map[place]*gc.CacheEntry
 	// unmade has, for each data directory, the networks that belong in it for certain.
 	unmade map[string][]store.Network
 	// enabled is whether ipam-local is in host-local's place.
@@ -113,7 +113,7 @@ func Discover(search Search) (*Node, error) {
 	errs := []error{err}
 
 	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{},
-		cached: map[place]*engine.CacheEntry{}, unmade: map[string][]store.Network{}}
+		cached: map[place]*gc.CacheEntry{}, unmade: map[string][]store.Network{}}
 	d.enabled, d.defaults = node.Plugins.Enabled(), node.Defaults
 	dataDirs := d.index(node)
 	var known []store.Network
@@ -217,7 +217,7 @@ func (d discovery) describe(s *store.Store) Network {
 	if ranges.Source == "" {
 		options.HistorySize = d.defaults.For(at.network).HistorySize
 	}
-	target := engine.Target{
+	target := gc.Target{
 		Store: s.With(options), Named: slices.Contains(d.Networks, at.network),
 		Configured: slices.ContainsFunc(configs, func(c Config) bool { return c.Active }),
 		Cooldown:   max(ranges.Cooldown, last.Cooldown, netconf.DefaultCooldown),

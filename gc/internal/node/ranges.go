@@ -11,13 +11,13 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Ranges is a network's settings and where they were found. Without a Source,
@@ -81,7 +81,7 @@ func (d discovery) lastAdds(s *store.Store, configs []Config) Ranges {
 
 // findRanges prefers what the last ADD used. host-local leaves no such note, so while
 // it serves a network, the ranges come from the config. entry may be nil.
-func (d discovery) findRanges(s *store.Store, last Ranges, configs []Config, entry *engine.CacheEntry) Ranges {
+func (d discovery) findRanges(s *store.Store, last Ranges, configs []Config, entry *gc.CacheEntry) Ranges {
 	if last.Source != "" && !s.LastAddUnrecorded() {
 		return last
 	}

@@ -7,10 +7,10 @@ import (
 	"sort"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // The defaults of --grace and --orphan-grace.
@@ -28,7 +28,7 @@ type Usage struct {
 	// OnRequest is those that only an ADD that asks for them is given.
 	OnRequest Count
 	// Verdicts counts the findings that the run left standing.
-	Verdicts map[engine.Verdict]int
+	Verdicts map[gc.Verdict]int
 	// Orphans counts reservations. Removable of them can be torn down by the flag.
 	Orphans, Removable int
 	// NewLeaks and NewOrphans count the leaked and the removable that the default graces would keep.
@@ -36,7 +36,7 @@ type Usage struct {
 	// Withheld is the free addresses that are cooling, and then those that are set aside.
 	Withheld []Withheld
 	// Unreserved is the addresses of the range sets that are in use with no file.
-	Unreserved []engine.Unreserved
+	Unreserved []gc.Unreserved
 	Counters   map[eventlog.Counter]uint64
 }
 
@@ -78,7 +78,7 @@ type Withheld struct {
 
 // Measure counts each network, but for one that no config names and that holds nothing.
 // The report must be of this node's targets.
-func (n *Node) Measure(report *engine.Report) []Usage {
+func (n *Node) Measure(report *gc.Report) []Usage {
 	var all []Usage
 	for i, r := range report.Networks {
 		u := measure(n.Networks[i], r)
@@ -91,18 +91,18 @@ func (n *Node) Measure(report *engine.Report) []Usage {
 
 // Recount counts the files, the stamps and the addresses that are known to be in use with no file. It judges none.
 func Recount(s *store.Store, ranges Ranges, unreserved []netip.Addr) Usage {
-	var report engine.NetworkReport
+	var report gc.NetworkReport
 	addrs, _ := s.Addresses() // what cannot be listed counts as free, and check says so
 	for _, a := range addrs {
 		report.Findings = append(report.Findings,
-			engine.Finding{Reservation: store.Reservation{Addr: a}, Verdict: engine.Held})
+			gc.Finding{Reservation: store.Reservation{Addr: a}, Verdict: gc.Held})
 	}
 	for _, a := range unreserved {
 		if _, hasFile := slices.BinarySearchFunc(addrs, a, netip.Addr.Compare); !hasFile {
-			report.Unreserved = append(report.Unreserved, engine.Unreserved{Addr: a})
+			report.Unreserved = append(report.Unreserved, gc.Unreserved{Addr: a})
 		}
 	}
-	return measure(Network{Target: engine.Target{Store: s}, Ranges: ranges}, report)
+	return measure(Network{Target: gc.Target{Store: s}, Ranges: ranges}, report)
 }
 
 // setFinder finds the range set that hands an address out, without trying each in turn.
@@ -134,8 +134,8 @@ func (f setFinder) find(a netip.Addr) *SetUsage {
 	return f[i].set
 }
 
-func measure(network Network, report engine.NetworkReport) Usage {
-	u := Usage{Network: network, Verdicts: map[engine.Verdict]int{}, Counters: network.Store.Counters()}
+func measure(network Network, report gc.NetworkReport) Usage {
+	u := Usage{Network: network, Verdicts: map[gc.Verdict]int{}, Counters: network.Store.Counters()}
 	for _, set := range network.Sets {
 		u.Sets = append(u.Sets, SetUsage{Set: set, Capacity: capacity(set)})
 	}
@@ -145,11 +145,11 @@ func measure(network Network, report engine.NetworkReport) Usage {
 	var taken []netip.Addr
 	restored := map[netip.Addr]bool{}
 	for _, f := range report.Findings {
-		if f.Action == engine.Released || f.Action == engine.TornDown {
+		if f.Action == gc.Released || f.Action == gc.TornDown {
 			continue
 		}
-		if f.Action == engine.Restored {
-			f.Verdict, restored[f.Addr] = engine.Live, true
+		if f.Action == gc.Restored {
+			f.Verdict, restored[f.Addr] = gc.Live, true
 		}
 		u.Verdicts[f.Verdict]++
 		if f.Orphan {
@@ -160,7 +160,7 @@ func measure(network Network, report engine.NetworkReport) Usage {
 		}
 		if f.Removable && f.Age < DefaultOrphanGrace {
 			u.NewOrphans++
-		} else if f.Verdict == engine.Leaked && f.Age < DefaultGrace {
+		} else if f.Verdict == gc.Leaked && f.Age < DefaultGrace {
 			u.NewLeaks++
 		}
 		if !f.Reserved() {
@@ -174,7 +174,7 @@ func measure(network Network, report engine.NetworkReport) Usage {
 			count = &u.OnRequest
 		}
 		count.Used++
-		if f.Verdict == engine.Leaked {
+		if f.Verdict == gc.Leaked {
 			count.Leaked++
 		}
 	}

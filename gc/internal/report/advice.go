@@ -7,15 +7,15 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/advice"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/table"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Advice returns what an admin should do next about a network.
@@ -30,18 +30,18 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 	if u.NewLeaks > 0 {
 		collect = reader.Command("--grace 0s")
 	}
-	add(u.Verdicts[engine.Leaked], "leaked; to free them, run: "+collect)
-	add(u.Verdicts[engine.Missing], "missing; to restore them, run: "+reader.Command())
-	add(u.Verdicts[engine.Conflict],
+	add(u.Verdicts[gc.Leaked], "leaked; to free them, run: "+collect)
+	add(u.Verdicts[gc.Missing], "missing; to restore them, run: "+reader.Command())
+	add(u.Verdicts[gc.Conflict],
 		"in conflict; delete both pods, which this names: "+reader.Command("list conflict"))
 	add(u.Removable-u.NewOrphans, "held by orphans; to remove them, run: "+reader.Command("--teardown-orphans"))
 	add(u.NewOrphans, "held by orphans, or by pods that are still starting; if none is starting, run: "+
 		reader.Command("--teardown-orphans --orphan-grace 0s"))
 	add(u.Orphans-u.Removable, "held by orphans that need your help; to see how, run: "+reader.Command("list held"))
-	add(u.Verdicts[engine.Young],
+	add(u.Verdicts[gc.Young],
 		"too young to judge; to free those that have leaked, run: "+reader.Command("--grace 0s"))
-	add(u.Verdicts[engine.Foreign], "foreign; to see their owners, run: "+reader.Command("list foreign"))
-	add(u.Verdicts[engine.Unverified], "unverified; to see what is missing, run: "+reader.Command("list unverified"))
+	add(u.Verdicts[gc.Foreign], "foreign; to see their owners, run: "+reader.Command("list foreign"))
+	add(u.Verdicts[gc.Unverified], "unverified; to see what is missing, run: "+reader.Command("list unverified"))
 	for _, s := range u.Sets {
 		if s.Free.Sign() > 0 || s.Capacity.Sign() == 0 {
 			continue

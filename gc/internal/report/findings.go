@@ -7,24 +7,24 @@ import (
 	"iter"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/ident"
-	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/table"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Findings is the part of a report that a command shows.
 type Findings struct {
-	*engine.Report
+	*gc.Report
 	// Wanted is nil to show all.
-	Wanted func(*engine.Finding) bool
+	Wanted func(*gc.Finding) bool
 	// Withheld is set only by list.
 	Withheld []Withheld
 }
 
 // All yields each wanted finding with its network.
-func (fs Findings) All() iter.Seq2[*store.Store, *engine.Finding] {
-	return func(yield func(*store.Store, *engine.Finding) bool) {
+func (fs Findings) All() iter.Seq2[*store.Store, *gc.Finding] {
+	return func(yield func(*store.Store, *gc.Finding) bool) {
 		for _, n := range fs.Networks {
 			for i := range n.Findings {
 				if f := &n.Findings[i]; (fs.Wanted == nil || fs.Wanted(f)) && !yield(n.Store, f) {
@@ -36,8 +36,8 @@ func (fs Findings) All() iter.Seq2[*store.Store, *engine.Finding] {
 }
 
 // Tally counts the wanted findings.
-func (fs Findings) Tally() (map[engine.Verdict]int, map[engine.Action]int) {
-	verdicts, actions := map[engine.Verdict]int{}, map[engine.Action]int{}
+func (fs Findings) Tally() (map[gc.Verdict]int, map[gc.Action]int) {
+	verdicts, actions := map[gc.Verdict]int{}, map[gc.Action]int{}
 	for _, f := range fs.All() {
 		verdicts[f.Verdict]++
 		if f.Action != "" {
@@ -109,8 +109,8 @@ func Summary(fs Findings, dryRun bool) string {
 		line += ": " + counts
 	}
 	var done []string
-	for _, a := range []engine.Action{engine.Released, engine.Restored, engine.TornDown, engine.WouldRelease,
-		engine.WouldRestore, engine.WouldTearDown, engine.Changed, engine.Refused, engine.Failed} {
+	for _, a := range []gc.Action{gc.Released, gc.Restored, gc.TornDown, gc.WouldRelease,
+		gc.WouldRestore, gc.WouldTearDown, gc.Changed, gc.Refused, gc.Failed} {
 		if actions[a] > 0 {
 			done = append(done, fmt.Sprint(strings.ReplaceAll(string(a), "-", " "), " ", actions[a]))
 		}
@@ -127,10 +127,10 @@ func Summary(fs Findings, dryRun bool) string {
 	return line
 }
 
-func verdictCounts(verdicts map[engine.Verdict]int) string {
+func verdictCounts(verdicts map[gc.Verdict]int) string {
 	var parts []string
-	for _, v := range []engine.Verdict{engine.Live, engine.Held, engine.Young, engine.Leaked, engine.Foreign,
-		engine.Unverified, engine.Missing, engine.Conflict} {
+	for _, v := range []gc.Verdict{gc.Live, gc.Held, gc.Young, gc.Leaked, gc.Foreign,
+		gc.Unverified, gc.Missing, gc.Conflict} {
 		if verdicts[v] > 0 {
 			parts = append(parts, fmt.Sprint(verdicts[v], " ", v))
 		}

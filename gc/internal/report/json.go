@@ -6,13 +6,13 @@ import (
 	"io"
 	"net/netip"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // The types here are the documented output. Fields may be added, never changed.
@@ -26,10 +26,10 @@ type Finding struct {
 	IfName     store.IfName      `json:"ifName"`
 	Pod        *Pod              `json:"pod"`
 	AgeSeconds int64             `json:"ageSeconds"`
-	Verdict    engine.Verdict    `json:"verdict"`
+	Verdict    gc.Verdict        `json:"verdict"`
 	Reason     string            `json:"reason"`
 	Orphan     bool              `json:"orphan"`
-	Action     engine.Action     `json:"action"`
+	Action     gc.Action         `json:"action"`
 }
 
 // Pod names a finding's pod.
@@ -66,9 +66,9 @@ type Outcome struct {
 // Document is the output of a run, of list and of release.
 type Document struct {
 	Outcome
-	DryRun   bool                   `json:"dryRun"`
-	Verdicts map[engine.Verdict]int `json:"verdicts"`
-	Actions  map[engine.Action]int  `json:"actions"`
+	DryRun   bool               `json:"dryRun"`
+	Verdicts map[gc.Verdict]int `json:"verdicts"`
+	Actions  map[gc.Action]int  `json:"actions"`
 	// Withheld is only in the output of list.
 	Withheld []Withheld `json:"withheld,omitempty"`
 	// Findings is written by [WriteJSON] one at a time.
@@ -122,7 +122,7 @@ type NetworkStatus struct {
 	Outside         Count                       `json:"outside"`
 	OnRequest       Count                       `json:"onRequest,omitzero"`
 	Settings        []netconf.Setting           `json:"settings,omitempty"`
-	Verdicts        map[engine.Verdict]int      `json:"verdicts"`
+	Verdicts        map[gc.Verdict]int          `json:"verdicts"`
 	Orphans         int                         `json:"orphans"`
 	StickySeconds   float64                     `json:"stickySeconds"`
 	Reclaims        uint64                      `json:"reclaims"`

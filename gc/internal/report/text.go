@@ -8,15 +8,15 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
-func verdictColour(v engine.Verdict) table.Colour {
+func verdictColour(v gc.Verdict) table.Colour {
 	switch v {
-	case engine.Live:
+	case gc.Live:
 		return table.Green
-	case engine.Leaked, engine.Conflict, engine.Missing:
+	case gc.Leaked, gc.Conflict, gc.Missing:
 		return table.Red
 	default:
 		return table.Yellow

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/store"
 	"github.com/ipamlocal/ipam-local/internal/table"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Withheld is an address that is cooling or set aside. The fields are documented output.

@@ -15,8 +15,8 @@ import (
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/version"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
-	"github.com/ipamlocal/ipam-local/internal/engine"
 )
 
 // Replayer replays DELs from libcni's cache.
@@ -43,7 +43,7 @@ func (*pluginRunner) FindInPath(plugin string, paths []string) (string, error) {
 // Sandbox deletes every attachment and then, if all went well, unpins the netns,
 // unless that is empty.
 // A signal does not cut it short: half a DEL helps nobody.
-func (r Replayer) Sandbox(ctx context.Context, attachments []*engine.CacheEntry, netns string) error {
+func (r Replayer) Sandbox(ctx context.Context, attachments []*gc.CacheEntry, netns string) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), r.Timeout)
 	defer cancel()
 	runner := &pluginRunner{RawExec: invoke.RawExec{Stderr: r.Stderr}}

@@ -12,9 +12,9 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Add gives the attachment one address from every range set, or none, and writes the result to out.
@@ -67,12 +67,12 @@ type add struct {
 	pod    store.Pod
 	netns  store.NetNS
 	store  *store.Store
-	healer engine.Healer
+	healer gc.Healer
 	// saved is the network's settings as the call found them. It is nil if the network has no state.
 	saved []byte
 
 	// examined is nil until a close look has been made, and again once that is out of date.
-	examined *engine.Examination
+	examined *gc.Examination
 	// sweptAt is the uptime at which the range's dead reservations were freed, or 0 once that is out of date.
 	sweptAt time.Duration
 	// waitingSince is the uptime of the first wait for a cooling address, and coolsAt that of the last one's end.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // choice is the addresses that one try has picked.

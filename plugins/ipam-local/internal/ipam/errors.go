@@ -8,14 +8,14 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/ipamlocal/ipam-local/internal/advice"
-	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/advice"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // errPluginNotAvailable is the spec's code for a STATUS that fails.
@@ -97,7 +97,7 @@ func (r *refusal) because(lookErr error) *refusal {
 		return r
 	}
 	r.details += "; could not look for dead sandboxes: " + oneLine(lookErr)
-	if errors.Is(lookErr, engine.ErrIncomplete) && !errors.Is(lookErr, kernel.ErrCannotAsk) {
+	if errors.Is(lookErr, gc.ErrIncomplete) && !errors.Is(lookErr, kernel.ErrCannotAsk) {
 		r.cause = noAnswer
 	}
 	return r

@@ -14,11 +14,11 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/link"
-	"github.com/ipamlocal/ipam-local/internal/store"
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/store"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 // hostile is a model that predicts no address. It does what a node might do to mislead
@@ -120,10 +120,10 @@ func (h *hostile) store(parent string) *store.Store {
 	return s.With(store.Options{Sticky: 1000 * time.Hour})
 }
 
-func (h *hostile) collect(runtime engine.Runtime) *engine.Report {
-	c := engine.Collector{Kernel: h.world, Runtime: runtime, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute}
+func (h *hostile) collect(runtime gc.Runtime) *gc.Report {
+	c := gc.Collector{Kernel: h.world, Runtime: runtime, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute}
 	for _, parent := range []string{"red", "blue"} {
-		c.Targets = append(c.Targets, engine.Target{Store: h.store(parent), Named: true, Links: []link.Link{{Kind: link.Parent, Name: parent}}})
+		c.Targets = append(c.Targets, gc.Target{Store: h.store(parent), Named: true, Links: []link.Link{{Kind: link.Parent, Name: parent}}})
 	}
 	return c.Collect(context.Background())
 }
@@ -213,7 +213,7 @@ func (h *hostile) actions() map[string]func(*rapid.T) {
 		"collect": func(t *rapid.T) {
 			h.elsewhere = rapid.Bool().Draw(t, "elsewhere")
 			h.withFault(func() {
-				report := h.collect(rapid.SampledFrom([]engine.Runtime{h.world, nil}).Draw(t, "runtime"))
+				report := h.collect(rapid.SampledFrom([]gc.Runtime{h.world, nil}).Draw(t, "runtime"))
 				Equal(h.tb(), "complete from the wrong place", h.elsewhere && report.Complete(), false)
 			})
 			h.elsewhere = false

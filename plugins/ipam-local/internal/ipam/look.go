@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 )
 
 // For the kernel's answer to go wrong, another sandbox must take an address and then lose its file

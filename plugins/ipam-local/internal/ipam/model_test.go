@@ -18,9 +18,9 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/store"
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/store"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 const cooldown = 30 * time.Second
@@ -231,8 +231,8 @@ func (m *machine) store() *store.Store {
 }
 
 func (m *machine) collect(*rapid.T) {
-	c := engine.Collector{
-		Targets: []engine.Target{{Store: m.store(), Named: true, Cooldown: cooldown}},
+	c := gc.Collector{
+		Targets: []gc.Target{{Store: m.store(), Named: true, Cooldown: cooldown}},
 		Kernel:  m.world, Runtime: m.world, Clock: m.clock, Sleep: m.sleep, LockTimeout: time.Minute,
 	}
 	report := c.Collect(context.Background())
@@ -242,7 +242,7 @@ func (m *machine) collect(*rapid.T) {
 		Equal(m.tb(), fmt.Sprint("the record of ", a, " did not restore it"), f.cookie, 0)
 	}
 	for _, f := range report.Networks[0].Findings {
-		Equal(m.tb(), "conflict: "+f.Reason, f.Verdict == engine.Conflict, false)
+		Equal(m.tb(), "conflict: "+f.Reason, f.Verdict == gc.Conflict, false)
 	}
 	m.free(slices.DeleteFunc(m.where(func(file) bool { return true }), func(a netip.Addr) bool {
 		f := m.files[a]

@@ -14,18 +14,18 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // Kernel is the engine's view, and what ADD needs to make a record and to ask who has an address.
 type Kernel interface {
-	engine.Kernel
+	gc.Kernel
 	Identify(netnsPath string, ifName store.IfName) store.NetNS
 	Holders(context.Context, kernel.Question) (kernel.Holders, error)
 }
@@ -36,7 +36,7 @@ type Plugin struct {
 	Sleep  func(time.Duration)
 	Kernel Kernel
 	// ReadCache reads libcni's cache, which says where the netns of a file with no record is.
-	ReadCache func() ([]engine.CacheEntry, error)
+	ReadCache func() ([]gc.CacheEntry, error)
 	// Defaults are the node's. They are empty if the file is broken, which must fail no pod.
 	Defaults netconf.Defaults
 }
@@ -66,13 +66,13 @@ func (p Plugin) open(where netconf.Location) (*store.Store, error) {
 }
 
 // healer is the engine on one network. settings is nil for a call whose config may have no ranges.
-func (p Plugin) healer(s *store.Store, lockTimeout time.Duration, settings *netconf.Settings) engine.Healer {
-	target := engine.Target{Store: s}
+func (p Plugin) healer(s *store.Store, lockTimeout time.Duration, settings *netconf.Settings) gc.Healer {
+	target := gc.Target{Store: s}
 	if settings != nil {
 		target.Pool, target.Links = iprange.Sets(settings.Sets), []link.Link{settings.Link}
 	}
-	return engine.Healer{ReadCache: p.ReadCache, Collector: engine.Collector{
-		Targets: []engine.Target{target}, Kernel: p.Kernel, Clock: p.Clock, LockTimeout: lockTimeout,
+	return gc.Healer{ReadCache: p.ReadCache, Collector: gc.Collector{
+		Targets: []gc.Target{target}, Kernel: p.Kernel, Clock: p.Clock, LockTimeout: lockTimeout,
 		Sleep: func(_ context.Context, d time.Duration) error { p.Sleep(d); return nil },
 	}}
 }
@@ -89,7 +89,7 @@ func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 		errs := []error{err}
 		for _, r := range owned {
 			if !belongsElsewhere(r, owned) {
-				_, err := tx.Release(store.Ending{By: eventlog.ByDel, Pod: pod}, r)
+				_, err := tx.ReleaseAs(store.Ending{By: eventlog.ByDel, Pod: pod}, r)
 				errs = append(errs, err)
 			}
 		}

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 const (
@@ -89,7 +89,7 @@ func (a *add) wait(refused *refusal) bool {
 
 // sweep frees the provably dead reservations of other attachments. Concurrent ADDs
 // take turns, and each skips its look if another's began after the uptime since.
-func (a *add) sweep(ctx context.Context, h engine.Healer, since, wait time.Duration) error {
+func (a *add) sweep(ctx context.Context, h gc.Healer, since, wait time.Duration) error {
 	return a.store.Exclusively(ctx, store.Reclaiming, wait, func() error {
 		if a.store.StartedAfter(store.Reclaiming, since) {
 			return nil

@@ -15,12 +15,12 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/ipamlocal/ipam-local/internal/engine"
-	"github.com/ipamlocal/ipam-local/internal/kernel"
+	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/link"
-	"github.com/ipamlocal/ipam-local/internal/store"
-	. "github.com/ipamlocal/ipam-local/internal/testbed"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
+	"github.com/ipamlocal/ipam-local/store"
+	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
 func TestMain(m *testing.M) { Main(m.Run) }
@@ -210,10 +210,10 @@ func (w *world) CheckPlace([]int) error {
 func (*world) Unplug(kernel.Namespace, netip.Addr) error { return errors.ErrUnsupported }
 func (*world) PIDs() []int                               { return []int{1} }
 
-func (w *world) Sandboxes(context.Context) (all []engine.Sandbox, _ error) {
+func (w *world) Sandboxes(context.Context) (all []gc.Sandbox, _ error) {
 	for pod, s := range w.running {
 		if !s.forgotten {
-			all = append(all, engine.Sandbox{ID: store.ContainerID(ID(pod)), Ready: true, Addrs: s.addrs})
+			all = append(all, gc.Sandbox{ID: store.ContainerID(ID(pod)), Ready: true, Addrs: s.addrs})
 		}
 	}
 	return all, nil
@@ -228,7 +228,7 @@ func (w *world) call(t T, n Network, verb Verb, pod string) Reply {
 func (w *world) callAs(t T, n Network, verb Verb, pod, cniArgs string) Reply {
 	t.Helper()
 	plugin := ipam.Plugin{
-		Clock: w.clock, Kernel: w, ReadCache: func() ([]engine.CacheEntry, error) { return nil, nil },
+		Clock: w.clock, Kernel: w, ReadCache: func() ([]gc.CacheEntry, error) { return nil, nil },
 		Sleep: func(d time.Duration) { _ = w.sleep(context.Background(), d) },
 	}
 	args := &skel.CmdArgs{ContainerID: ID(pod), IfName: "eth0", Args: cniArgs, StdinData: []byte(n.Config())}

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/internal/store"
+	"github.com/ipamlocal/ipam-local/store"
 )
 
 // write makes the new reservations first: until they all stand, a failure is
@@ -31,7 +31,7 @@ func (a *add) write(tx *store.Tx, c choice) (err error) {
 	end := store.Ending{By: eventlog.ByReclaim, Pod: a.pod, Why: "its container started again, and got another address"}
 	for _, r := range c.dead {
 		if !slices.ContainsFunc(given, func(g store.Reservation) bool { return g.Addr == r.Addr }) {
-			_, _ = tx.Release(end, r) // if this fails, the attachment's DEL frees the address
+			_, _ = tx.ReleaseAs(end, r) // if this fails, the attachment's DEL frees the address
 		}
 	}
 	if len(c.dead) > 0 {
@@ -62,7 +62,7 @@ func (a *add) undo(ctx context.Context, c choice, why string) error {
 	return a.store.Update(ctx, a.conf.LockTimeout, func(tx *store.Tx) (errs error) {
 		for _, g := range c.grants {
 			if g.origin != inherited {
-				_, err := tx.Release(store.Ending{By: eventlog.ByAdd, Pod: a.pod, Why: why}, g.Reservation)
+				_, err := tx.ReleaseAs(store.Ending{By: eventlog.ByAdd, Pod: a.pod, Why: why}, g.Reservation)
 				errs = errors.Join(errs, err)
 			}
 		}

@@ -1,0 +1,198 @@
+package gc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"path"
+	"slices"
+	"time"
+
+	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/internal/link"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+// observations is what one survey has learnt so far, arranged for lookup.
+type observations struct {
+	sight
+	kernel Kernel
+	report *Report
+	// now is from before anything was asked, so no age is overstated.
+	now store.Instant
+
+	// sandboxes is nil unless the runtime has answered.
+	sandboxes map[store.ContainerID]*Sandbox
+	// reporters has the READY pod-network sandboxes that report each address.
+	reporters map[netip.Addr][]*Sandbox
+	cache     map[store.ContainerID][]*CacheEntry
+	// newestWithNSID has the newest record of this boot for each netns ID.
+	newestWithNSID map[recordedID]*store.Record
+
+	// newNetNS is the path of the sandbox that an ADD is for, if this survey is that ADD's.
+	newNetNS string
+	// query is what the next look asks for.
+	query kernel.Query
+	lookup
+	// neighbours has the other networks in the targets' data directories, once they were needed.
+	neighbours *Report
+}
+
+// lookup is the last look's view.
+type lookup struct {
+	view    kernel.View
+	byInode map[uint64][]*kernel.Namespace
+	byNSID  map[int32]*kernel.Namespace
+	// byPinName has the namespaces that are pinned under each file name.
+	byPinName map[string]*kernel.Namespace
+	ending    []*kernel.Namespace
+	holders   map[netip.Addr][]holder
+	// hostLinks has the link of each of the host's interfaces, by name.
+	hostLinks map[string]link.Link
+	// reservations is built by reservationsOf.
+	reservations map[netip.Addr][]attachment
+}
+
+// recordedID is a netns ID with the netns in which it is valid.
+type recordedID struct {
+	host kernel.NamespaceID
+	nsid int32
+}
+
+func idOf(ns store.NetNS) recordedID {
+	return recordedID{kernel.NamespaceID{Inode: ns.SeenFrom.Net, Cookie: ns.HostCookie}, ns.NSID}
+}
+
+func (c *Collector) newObservations(report *Report) *observations {
+	o := &observations{
+		kernel: c.Kernel, report: report, now: c.now(),
+		cache: make(map[store.ContainerID][]*CacheEntry, len(c.Cache)), newestWithNSID: map[recordedID]*store.Record{},
+	}
+	for i, entry := range c.Cache {
+		o.cache[entry.Owner.ID] = append(o.cache[entry.Owner.ID], &c.Cache[i])
+	}
+	nsids := map[int32]bool{}
+	for _, n := range report.Networks {
+		for _, record := range n.records {
+			if !record.NetNS.HasNSID || record.Boot != o.now.Boot {
+				continue
+			}
+			nsids[record.NetNS.NSID] = true
+			if newest := o.newestWithNSID[idOf(record.NetNS)]; newest == nil || newest.Uptime < record.Uptime {
+				o.newestWithNSID[idOf(record.NetNS)] = record
+			}
+		}
+	}
+	o.query.NSIDs = slices.Sorted(maps.Keys(nsids))
+	return o
+}
+
+func (o *observations) askRuntime(ctx context.Context, runtime Runtime) {
+	list, err := runtime.Sandboxes(ctx)
+	if err != nil {
+		o.runtimeErr = err
+		return
+	}
+	o.sandboxes, o.reporters = make(map[store.ContainerID]*Sandbox, len(list)), map[netip.Addr][]*Sandbox{}
+	for i := range list {
+		s := &list[i]
+		if twin := o.sandboxes[s.ID]; twin != nil && (twin.Ready || (twin.Running && !s.Ready)) {
+			continue // two sockets lead to one runtime, so keep the answer that shows more life
+		}
+		o.sandboxes[s.ID] = s
+		if s.Ready && !s.HostNetwork {
+			for _, a := range s.Addrs {
+				o.reporters[a] = append(o.reporters[a], s)
+			}
+		}
+	}
+}
+
+// ErrIncomplete marks the error of a look at the kernel.
+var ErrIncomplete = errors.New("the namespace scan is incomplete")
+
+// look asks the kernel. If that fails, an earlier look still stands for what it settled.
+func (o *observations) look(ctx context.Context, depth kernel.Depth) {
+	o.query.Depth = depth
+	view, err := o.kernel.Look(ctx, o.query)
+	if err != nil {
+		o.lookErr = fmt.Errorf("%w: %w", ErrIncomplete, err)
+	} else {
+		o.depth = depth
+	}
+	if err == nil || o.depth == 0 {
+		o.lookup = newLookup(view)
+	}
+	for i := range o.report.Networks {
+		o.placeOnHost(&o.report.Networks[i])
+	}
+}
+
+// needPath asks that the next look include the netns at path.
+func (o *observations) needPath(path string) {
+	if !slices.Contains(o.query.Paths, path) {
+		o.query.Paths = append(o.query.Paths, path)
+	}
+}
+
+func newLookup(view kernel.View) lookup {
+	l := lookup{
+		view: view, byInode: map[uint64][]*kernel.Namespace{}, byNSID: map[int32]*kernel.Namespace{},
+		byPinName: map[string]*kernel.Namespace{}, holders: map[netip.Addr][]holder{},
+		hostLinks: map[string]link.Link{},
+	}
+	for i := range view.Namespaces {
+		ns := &view.Namespaces[i]
+		if ns.ID.Inode != 0 {
+			l.byInode[ns.ID.Inode] = append(l.byInode[ns.ID.Inode], ns)
+		}
+		if ns.HasNSID {
+			l.byNSID[ns.NSID] = ns
+		}
+		if ns.Ending {
+			l.ending = append(l.ending, ns)
+		}
+		for _, pin := range ns.Pins {
+			l.byPinName[path.Base(pin)] = ns
+		}
+		if ns.Interfaces == nil {
+			ns.Interfaces = []kernel.Interface{{Addrs: ns.Addrs}}
+		}
+		for j, iface := range ns.Interfaces {
+			if ns.Host && iface.Name != "" {
+				l.hostLinks[iface.Name] = iface.Link
+			}
+			for _, a := range iface.Addrs {
+				l.holders[a] = append(l.holders[a], holder{ns: ns, Interface: &ns.Interfaces[j]})
+			}
+		}
+	}
+	return l
+}
+
+// has reports whether some netns that passes the test has addr.
+func (l lookup) has(addr netip.Addr, test func(*kernel.Namespace) bool) bool {
+	return slices.ContainsFunc(l.holders[addr], func(h holder) bool { return test(h.ns) })
+}
+
+// bootTime is the earlier of what the clock implies and a timestamp made at boot.
+// So if the clock has been stepped, fewer files seem older than this boot.
+func (o *observations) bootTime() time.Time {
+	implied := o.now.Wall.Add(-o.now.Uptime)
+	if o.view.BootStamp.IsZero() || implied.Before(o.view.BootStamp) {
+		return implied
+	}
+	return o.view.BootStamp
+}
+
+// cached returns libcni's entry for a reservation's owner, or nil.
+func (o *observations) cached(network store.Network, owner store.Owner) *CacheEntry {
+	for _, entry := range o.cache[owner.ID] {
+		if entry.Network == network && owner.Covers(entry.Owner) {
+			return entry
+		}
+	}
+	return nil
+}
