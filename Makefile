@@ -81,6 +81,7 @@ lint: ## Run gofmt, go vet and golangci-lint on every module
 
 bench: ## Measure against a plugin that stores nothing, and host-local
 	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./kubectl-ipam)
+	scripts/last-release.sh
 	go run ./scripts/bench $(BENCH)
 
 bench-controller: controller ## Measure the controller against kube-controller-manager, and the monitor (needs root)

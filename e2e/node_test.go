@@ -117,9 +117,10 @@ type pod struct {
 	config           *cri.PodSandboxConfig
 }
 
-func (n *node) tryPod(ctx context.Context, name string, network cri.NamespaceMode) (*pod, error) {
+func (n *node) tryPod(ctx context.Context, name string, network cri.NamespaceMode, ports ...*cri.PortMapping) (*pod, error) {
 	p := &pod{config: &cri.PodSandboxConfig{
-		Metadata: &cri.PodSandboxMetadata{Namespace: "default", Name: name, Uid: "uid-" + name},
+		Metadata:     &cri.PodSandboxMetadata{Namespace: "default", Name: name, Uid: "uid-" + name},
+		PortMappings: ports,
 		Linux: &cri.LinuxPodSandboxConfig{CgroupParent: "/pods", SecurityContext: &cri.LinuxSandboxSecurityContext{
 			NamespaceOptions: &cri.NamespaceOption{Network: network, Pid: cri.NamespaceMode_CONTAINER},
 		}},

@@ -102,9 +102,14 @@ events_logger = "file"
 
 const podmanRun = "podman run --network podnet --rootfs "
 
-func (h podmanHost) start(name string) *pod {
+func (h podmanHost) start(name string, flags ...string) *pod {
 	h.t.Helper()
-	h.sh(strings.Replace(podmanRun, "run", "run -d --name "+name, 1) + "$NODE/image:O /bin/sleep 9999")
+	h.sh(strings.Replace(podmanRun, "run", "run -d --name "+name+" "+strings.Join(flags, " "), 1) + "$NODE/image:O /bin/sleep 9999")
+	return h.inspect(name)
+}
+
+func (h podmanHost) inspect(name string) *pod {
+	h.t.Helper()
 	f := strings.Fields(h.sh("podman inspect " + name + " --format '{{.Id}} {{.State.Pid}} {{.NetworkSettings.SandboxKey}} {{.NetworkSettings.Networks.podnet.IPAddress}}'"))
 	return &pod{id: f[0], pause: f[1], netns: f[2], addrs: f[3:]}
 }

@@ -33,7 +33,7 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mount -t devtmpfs devtmpfs /dev
 mkdir /dev/shm
 for path in /run /dev/shm /opt /usr/local/bin /var/lib /var/log; do mount -t tmpfs tmpfs \$path; done
-modprobe -d '$kernel' -a virtio_blk crc32c_generic ext4 overlay bridge veth macvlan ipvlan 8021q dummy
+modprobe -d '$kernel' -a virtio_blk crc32c_generic ext4 overlay bridge veth macvlan ipvlan 8021q dummy tun
 mkdir /run/tmp /run/etc /run/etc-work /var/lib/cni
 mount -t overlay overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc-work /etc
 rm -rf /etc/cni /etc/crictl.yaml

@@ -48,6 +48,7 @@ func runPhase(t *testing.T, phase string) {
 	t.Log("Linux ", n.sh("uname -r"))
 	if phase == "main-job" {
 		t.Run("VLANs", testVLANs)
+		t.Run("interfaces of a pod's own", testOwnInterfaces)
 		// The machine goes down with a full range: three files are ours, and two host-local's.
 		for i, p := range n.mainJob()[:2] {
 			Must(t, n.remove(p))
@@ -101,7 +102,9 @@ func TestIDListOnDebiansKernel(t *testing.T) {
 // testVLANs runs in the virtual machine, since many a kernel for tests has no VLANs.
 func testVLANs(t *testing.T) {
 	const parents = `mkdir -p /run/netns && ip link add lan0 type dummy && ip link set lan0 up &&
-		for id in 10 20; do ip link add link lan0 name lan0.$id up type vlan id $id; done`
+		for id in 10 20; do ip link add link lan0 name lan0.$id up type vlan id $id; done &&
+		ip link add trunk0 type bridge vlan_filtering 1 && ip link add port0 master trunk0 type dummy &&
+		bridge vlan add dev port0 vid 2-4094`
 	Equal(t, "making the parents", Run(t, exec.Command("sh", "-c", parents)).Status, 0)
 	for main, top := range map[Binary]string{
 		Bridge: `"type":"bridge","bridge":"vlans0","vlan":%d`, Macvlan: `"type":"macvlan","master":"lan0.%d"`,
@@ -116,4 +119,26 @@ func testVLANs(t *testing.T) {
 		Equal(t, "on another VLAN", ask(20).Addrs, "10.77.0.5")
 		Contains(t, ask(10).Msg, "is not available")
 	}
+
+	n := NewNetwork(t, `"subnet":"10.78.0.0/30","cooldown":0`).WithTop(`"type":"bridge","bridge":"trunk0","vlan":30`).Using(Bridge)
+	for _, pod := range []string{"healed by ADD", "collected"} {
+		ns := NewNetNS(t)
+		n.Add(t, pod, ns)
+		ns.Destroy()
+	}
+	Equal(t, "beside a trunk", RunReport(t, n.Collector("--no-runtime", "--grace=0s")).Of("10.78.0.2"), "leaked/released")
+}
+
+// testOwnInterfaces has the kinds of interface that many a kernel for tests lacks.
+func testOwnInterfaces(t *testing.T) {
+	n, pod := NewNetwork(t, `"subnet":"10.79.0.0/29","rangeEnd":"10.79.0.4"`).WithTop(`"type":"bridge","bridge":"own0"`).Using(Bridge), NewNetNS(t)
+	inPod := func(script string) {
+		Equal(t, script, Run(t, exec.Command("nsenter", "--net="+pod.Path, "sh", "-ec", script)).String(), "exit 0\n")
+	}
+	n.Add(t, "greedy", pod)
+	inPod("ip tuntap add tun0 mode tun; ip addr add 10.79.0.3/32 dev tun0; ip link add d0 type dummy; ip addr add 10.79.0.4/32 dev d0")
+	Equal(t, "the tun's address", n.Add(t, "a", NewNetNS(t)), "10.79.0.3")
+	// As KubeVirt does, it now bridges its veth to a tap.
+	inPod("ip link add k6t type bridge; ip tuntap add tap0 mode tap; ip link set tap0 master k6t; ip link set eth0 master k6t")
+	Contains(t, n.Call(Add, "b", NewNetNS(t)).Run(t).Details, "1 in use with no file (10.79.0.4")
 }

@@ -3,7 +3,6 @@ package gc
 import (
 	"context"
 	"maps"
-	"net/netip"
 	"slices"
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
@@ -22,16 +21,10 @@ func (c *Collector) updateSideState(ctx context.Context, report *Report) {
 	}
 }
 
-// forget drops the records that have neither a reservation nor a sandbox.
+// forget drops the stale records. One that a port mapping may lead to stays, so that ADD gives its address last.
 func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport) {
-	var stale []*store.Record
-	for _, record := range n.records {
-		isBound := func(a netip.Addr) bool { return !slices.Contains(n.unbound[a], record) }
-		if !slices.ContainsFunc(record.Addresses(), isBound) && report.seen.isForgettable(record) {
-			stale = append(stale, record)
-		}
-	}
-	report.errs.add(inBatches(ctx, n.Store, c.LockTimeout, len(stale), func(tx *store.Tx, i int) {
+	stale := slices.DeleteFunc(slices.Clone(n.stale), report.seen.isMappedRecord)
+	report.errs.Add(inBatches(ctx, n.Store, c.LockTimeout, len(stale), func(tx *store.Tx, i int) {
 		// A new ADD may have written it since.
 		if now := tx.RecordOf(stale[i].Owner); now != nil && now.Uptime == stale[i].Uptime {
 			tx.Forget(now.Owner)
@@ -39,20 +32,11 @@ func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport
 	}, nil))
 }
 
-// isForgettable reports whether a record need no longer keep its addresses from other pods.
-func (o *observations) isForgettable(record *store.Record) bool {
-	f := facts{sight: o.sight, subject: anUnreservedAddress, named: o.namedBy(record)}
-	f.listing = o.listingOf(record.Owner.ID)
-	return judge(&f, byProof).verdict == ""
-}
-
 // adopt writes a record for each file that has none and whose address is in exactly one live sandbox.
 func (c *Collector) adopt(ctx context.Context, report *Report, n *NetworkReport) {
-	adoptions := c.describeNetNS(n, func(f *Finding) bool {
-		return f.Record == nil && f.Action == "" && (f.Verdict == Live || f.Verdict == Held) && report.seen.mayAdopt(f)
-	})
+	adoptions := c.describeNetNS(n, func(f *Finding) bool { return f.adoptable && f.Action == "" })
 	todo := slices.Collect(maps.Keys(adoptions))
-	report.errs.add(inBatches(ctx, n.Store, c.LockTimeout, len(todo), func(tx *store.Tx, i int) {
+	report.errs.Add(inBatches(ctx, n.Store, c.LockTimeout, len(todo), func(tx *store.Tx, i int) {
 		tx.Adopt(todo[i].Reservation, adoptions[todo[i]], todo[i].Pod)
 	}, nil))
 }
@@ -74,6 +58,9 @@ func (c *Collector) describeNetNS(n *NetworkReport, chosen func(*Finding) bool) 
 // mayAdopt reports whether f.ownNetNS is surely the netns that f was made for. A record of
 // the wrong netns would let ADD free the address when that netns ends.
 func (o *observations) mayAdopt(f *Finding) bool {
+	if f.Record != nil || f.ownNetNS == nil || (f.Verdict != Live && f.Verdict != Held) {
+		return false
+	}
 	if f.ownNetNS.Host || !o.has(f.Addr, func(ns *kernel.Namespace) bool { return ns == f.ownNetNS }) {
 		return false
 	}

@@ -14,7 +14,7 @@ import (
 // interface too. Only a record restores a file in that time.
 const recentRelease = time.Minute
 
-// claimSource is what says that a sandbox was given an address, from the most to the least trusted.
+// claimSource is what says that a sandbox was given an address.
 type claimSource uint8
 
 const (
@@ -23,6 +23,11 @@ const (
 	runtimesReport
 	cachedPID // a cache entry that leads to its netns through a PID
 )
+
+// byTrust has the most trusted source first.
+var byTrust = [...]claimSource{ownRecord, cacheEntry, runtimesReport, cachedPID}
+
+func (s claimSource) rank() int { return slices.Index(byTrust[:], s) }
 
 // claim is an address that a sandbox was given, and that is not reserved for it.
 type claim struct {
@@ -56,7 +61,7 @@ func (p *pass) judgeSandboxes() {
 			if inConflict[file.Addr] || (usual && (len(holders) == 0 || !holders[0].ns.Host)) {
 				continue
 			}
-			f := p.factsAbout(n, theUsers, file.Reservation)
+			f := p.factsAbout(n, subjectConflict, file.Reservation)
 			f.rival = &n.Findings[j]
 			for _, other := range p.reservationsOf(file.Addr) {
 				if other.network != n {
@@ -92,23 +97,24 @@ func (p *pass) addFinding(network int, c claim, r ruling) {
 
 func (p *pass) judgeClaims(network int, claims []claim) {
 	slices.SortStableFunc(claims, func(a, b claim) int {
-		return cmp.Or(a.addr.Compare(b.addr), cmp.Compare(a.source, b.source), cmp.Compare(a.owner.ID, b.owner.ID))
+		return cmp.Or(a.addr.Compare(b.addr), a.source.rank()-b.source.rank(), cmp.Compare(a.owner.ID, b.owner.ID))
 	})
 	n := &p.report.Networks[network]
 	for _, c := range claims {
-		f := p.factsAbout(n, aClaim, store.Reservation{Addr: c.addr, Owner: c.owner})
+		f := p.factsAbout(n, subjectClaim, store.Reservation{Addr: c.addr, Owner: c.owner})
 		c.pod = cmp.Or(f.pod, c.pod)
 		f.pod, f.source, f.netns, f.rival = c.pod, c.source, c.netns, n.find(c.addr)
 		f.holders, _ = p.usersOnLink(n, c.addr, c.owner.ID, c.netns.found)
 		if found := p.fromSandboxes[network]; len(found) > 0 && found[len(found)-1].Addr == c.addr {
-			if f.rival = &found[len(found)-1]; f.rival.Verdict == Conflict || f.rival.Owner.ID == c.owner.ID {
+			f.rival = &found[len(found)-1]
+			if f.rival.Verdict == Conflict || f.rival.Owner.ID == c.owner.ID {
 				continue
 			}
 		}
 		r := p.rule(&f)
 		// ptp and macvlan free the address before they remove the interface.
 		deleted := r.verdict == Missing && c.source != ownRecord &&
-			n.Store.ReleasedWithin(recentRelease, c.addr, c.owner.ID)
+			p.justReleased.get(fileOf{n.Store, c.addr, c.owner.ID})
 		if r.verdict != "" && !deleted {
 			p.addFinding(network, c, r)
 		}
@@ -123,18 +129,19 @@ func (p *pass) claimsByNetwork() [][]claim {
 		f := p.report.Networks[network].find(addr)
 		return owner.IfName != "" && (f == nil || f.Owner.ID != owner.ID)
 	}
-	for i, n := range p.report.Networks {
+	for i := range p.report.Networks {
+		n := &p.report.Networks[i]
 		named[n.name] = append(named[n.name], i)
 		for addr, records := range n.unbound {
 			for _, record := range records {
 				if isUnreserved(i, record.Owner, addr) {
 					claims[i] = append(claims[i],
-						claim{addr, record.Owner, record.Pod, ownRecord, p.recordedNetNS(record)})
+						claim{addr, record.Owner, record.Pod, ownRecord, p.recordedNetNS(n, record)})
 				}
 			}
 		}
 	}
-	for _, entry := range p.Cache {
+	for _, entry := range p.cacheEntries {
 		source := cacheEntry
 		if isProcessPath(entry.NetNS) && !p.sandboxes[entry.Owner.ID].live() {
 			source = cachedPID
@@ -195,7 +202,7 @@ func (p *pass) reportedClaims() [][]claim {
 				continue
 			}
 			// A pod that started after the files were read has its file by now.
-			if _, onLink := p.usersOnLink(n, addr, "", nil); len(onLink) > 0 && !n.Store.Has(addr) {
+			if _, onLink := p.usersOnLink(n, addr, "", nil); len(onLink) > 0 && !p.madeSince.get(fileOf{network: n.Store, addr: addr}) {
 				c := claim{addr: addr, owner: store.Owner{ID: s.ID, IfName: "eth0"}, pod: s.Pod, source: runtimesReport}
 				claims[i], explained[addr] = append(claims[i], c), true
 			}

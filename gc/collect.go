@@ -12,6 +12,9 @@ import (
 
 func isLeaked(f *Finding) bool { return f.Verdict == Leaked }
 
+// isFreeable reports whether removing f's file is all that it takes to end a leak.
+func isFreeable(f *Finding) bool { return isLeaked(f) && !f.mapped }
+
 // Collect restores what is missing, frees what has leaked and tears down orphans.
 // It also writes a record for each of host-local's files whose sandbox it finds.
 func (c *Collector) Collect(ctx context.Context) *Report {
@@ -22,14 +25,16 @@ func (c *Collector) Collect(ctx context.Context) *Report {
 	for i := range report.Networks {
 		c.restore(ctx, report, &report.Networks[i], eventlog.ByCollector)
 	}
-	if report.Doubt != nil {
+	if report.QueryErr != nil {
 		return report
 	}
+	c.replayMapped(ctx, report, eventlog.ByCollector, isLeaked)
 	for i := range report.Networks {
-		c.release(ctx, report, &report.Networks[i], eventlog.ByCollector, isLeaked)
+		c.release(ctx, report, &report.Networks[i], eventlog.ByCollector, isFreeable)
 	}
 	c.tearDownOrphans(ctx, report)
 	if !c.DryRun && report.seen.place != wrongPlace {
+		c.replayStale(ctx, report)
 		c.updateSideState(ctx, report)
 	}
 	return report
@@ -56,7 +61,7 @@ func (c *Collector) act(ctx context.Context, report *Report, n *NetworkReport, s
 	}
 	fail := func(err error) {
 		if err != nil {
-			report.errs.add(fmt.Errorf("network %s: %w", n.name, err))
+			report.errs.Add(fmt.Errorf("network %s: %w", n.name, err))
 		}
 	}
 	fail(inBatches(ctx, n.Store, c.LockTimeout, len(todo), func(tx *store.Tx, i int) {
@@ -83,7 +88,7 @@ func (c *Collector) release(
 	counted := map[store.Owner]bool{}
 	c.act(ctx, report, n, step{chosen, WouldRelease, func(tx *store.Tx, f *Finding) (Action, error) {
 		if prune {
-			tx.PruneCooling(n.Cooldown)
+			tx.PruneCooling(tx.Cooling(n.Cooldown))
 			prune = false
 		}
 		end := store.Ending{By: by, Why: f.Reason, Pod: f.Pod, SkipCooldown: f.era != thisBoot}

@@ -2,8 +2,10 @@ package gc
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
@@ -24,16 +26,19 @@ const (
 )
 
 // inPlugin reports whether the runtime started this process, which therefore sees what the runtime sees.
-func (a authority) inPlugin() bool { return a <= byGCVerb }
+func (a authority) inPlugin() bool { return a == byProof || a == byGCVerb }
+
+// mayOverrule reports whether it may free an address that is not leaked.
+func (a authority) mayOverrule() bool { return a == byAdmin || a == byTeardown }
 
 // subject is what a ruling is about.
 type subject uint8
 
 const (
-	aReservation subject = iota
-	anUnreservedAddress
-	aClaim // a record, a cache entry or the runtime says that a sandbox has an address that is not reserved for it
-	theUsers
+	subjectReservation subject = iota
+	subjectUnreserved
+	subjectClaim // a record, a cache entry or the runtime says that a sandbox has an address that is not reserved for it
+	subjectConflict
 )
 
 // ownerKind is what the text in a reservation's file looks like.
@@ -66,13 +71,15 @@ const (
 	ready
 )
 
+func (l listing) isLive() bool { return l == ready || l == runsAContainer }
+
 // ownership is whose a network is known to be.
 type ownership uint8
 
 const (
-	anyones ownership = iota
-	theRuntimes
-	namedByAdmin
+	networkUnclaimed ownership = iota
+	networkOfRuntime
+	networkNamedByAdmin
 )
 
 // sight is how well the survey could see. It is the same for all its rulings.
@@ -96,6 +103,9 @@ type facts struct {
 	pod       store.Pod
 	ownerKind ownerKind
 	era       era
+	maker     maker
+	// olderThanKernel is whether the file's mtime lies before this boot.
+	olderThanKernel bool
 	// age is the reservation's. Below grace nothing frees it, and below settle only proof does.
 	age, grace, settle time.Duration
 	ownership          ownership
@@ -108,8 +118,10 @@ type facts struct {
 	holders []holder
 	// reporters are the READY sandboxes that report the address, and may be on that link.
 	reporters []*Sandbox
-	// named is the netns of the liveliest sandbox whose record names the address, and is not the file's.
-	named netnsFacts
+	// hiddenLink is whether an interface has the address that only a deeper look can put on a link.
+	hiddenLink bool
+	// named has the netns of each sandbox whose record names the address, and is not the file's.
+	named []netnsFacts
 
 	// source is a claim's. rival has the file or an earlier claim, if anything does.
 	source claimSource
@@ -121,41 +133,59 @@ type facts struct {
 // factsAbout collects what bears on an address of n, whether or not it has a file.
 func (o *observations) factsAbout(n *NetworkReport, subject subject, r store.Reservation) facts {
 	f := facts{sight: o.sight, subject: subject, Reservation: r, links: n.onHost, listing: o.listingOf(r.Owner.ID)}
-	f.named.state = netnsDummy
-	for _, record := range n.unbound[r.Addr] {
-		netns := o.namedBy(record)
-		if netns.state > f.named.state || (netns.state == f.named.state && netns.age < f.named.age) {
-			f.named = netns
-		}
+	for _, record := range slices.Concat(n.unbound[r.Addr], o.ofNeighbours[r.Addr]) {
+		f.named = append(f.named, o.namedBy(n, record))
 	}
 	f.pod = o.podOf(n, r)
-	if subject != anUnreservedAddress && subject != aClaim {
-		o.addFileFacts(&f)
+	if subject == subjectReservation || subject == subjectConflict {
+		o.addFileFacts(n, &f)
 	}
 	f.holders, f.reporters = o.usersOnLink(n, r.Addr, r.Owner.ID, f.netns.found)
+	f.hiddenLink = slices.ContainsFunc(f.holders, holder.hidesItsLink) ||
+		slices.ContainsFunc(o.holders[r.Addr], holder.hidesItsLink)
 	return f
 }
 
-func (o *observations) addFileFacts(f *facts) {
+func (o *observations) addFileFacts(n *NetworkReport, f *facts) {
+	f.age, f.netns, f.maker = f.Age(o.now), o.netnsOf(n, f.Reservation), o.makerOf(n, f.Record)
+	f.olderThanKernel = f.Modified().Before(o.bootTime())
+	whole := recordOfCutShort(n, f.Reservation)
+	if whole != nil {
+		f.netns = o.recordedNetNS(n, whole)
+	}
 	switch id := f.Owner.ID; {
 	case id == "" && f.Junk == nil:
 		f.ownerKind = noOwner
-	case ident.IsCRI(id):
+	case ident.IsCRI(id), ident.IsCutShort(f.Owner), whole != nil:
 		f.ownerKind = criOwner
 	case ident.FromRuntime(id) || len(o.cache[id]) > 0:
 		f.ownerKind = runtimeOwner
 	default:
 		f.ownerKind = placeholder
 	}
-	f.age, f.netns = f.Age(o.now), o.netnsOf(f.Reservation)
 	switch {
+	case f.maker != thisMachine:
 	case f.ownerKind == noOwner:
 		f.era = neverUsed
-	case f.Record == nil && f.ownerKind != placeholder && f.Modified().Before(o.bootTime()):
+	case f.Record == nil && f.ownerKind != placeholder && f.olderThanKernel:
 		f.era = earlierBoot
-	case f.EarlierBoot(o.now) && !f.netns.exists():
+	case f.netns.state == netnsGoneByBoot, f.EarlierBoot(o.now) && !f.netns.exists():
 		f.era = earlierBoot
 	}
+}
+
+// recordOfCutShort returns the record of r's address whose ID starts with r's, if a power cut has left no more of that.
+func recordOfCutShort(n *NetworkReport, r store.Reservation) *store.Record {
+	const fewestBytes = 4 // so that an admin's word is not taken for such a start
+	if r.Owner.IfName != "" || len(r.Owner.ID) < fewestBytes {
+		return nil
+	}
+	for _, record := range n.unbound[r.Addr] {
+		if record.Owner.ID != r.Owner.ID && strings.HasPrefix(string(record.Owner.ID), string(r.Owner.ID)) {
+			return record
+		}
+	}
+	return nil
 }
 
 func (o *observations) listingOf(id store.ContainerID) listing {
@@ -175,9 +205,11 @@ func (o *observations) listingOf(id store.ContainerID) listing {
 func (o *observations) podOf(n *NetworkReport, r store.Reservation) store.Pod {
 	if s := o.sandboxes[r.Owner.ID]; s != nil && s.Pod.Name != "" {
 		return s.Pod
-	} else if r.Record != nil && r.Record.Pod.Name != "" {
+	}
+	if r.Record != nil && r.Record.Pod.Name != "" {
 		return r.Record.Pod
-	} else if entries := o.cache[r.Owner.ID]; len(entries) > 0 {
+	}
+	if entries := o.cache[r.Owner.ID]; len(entries) > 0 {
 		return cmp.Or(o.cached(n.name, r.Owner), entries[0]).Pod
 	}
 	return store.Pod{}
@@ -201,6 +233,7 @@ func (o *observations) unreservedAddresses(n *NetworkReport) (addrs []netip.Addr
 	for addr := range n.unbound {
 		addrs = append(addrs, addr)
 	}
+	addrs = slices.AppendSeq(addrs, maps.Keys(o.ofNeighbours))
 	for addr := range o.holders {
 		if n.Pool != nil && n.Pool.Contains(addr) {
 			addrs = append(addrs, addr)

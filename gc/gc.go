@@ -23,6 +23,7 @@ import (
 type Kernel interface {
 	Look(context.Context, kernel.Query) (kernel.View, error)
 	Locate(store.NetNS) kernel.Sighting
+	Machine() store.Machine
 	CheckPlace(runtimePIDs []int) error
 	Describe(kernel.Namespace) (store.NetNS, bool)
 	Unplug(ns kernel.Namespace, addr netip.Addr) error
@@ -74,4 +75,6 @@ type CacheEntry struct {
 	// DataDir is set if the cached config shows for certain where host-local or
 	// ipam-local keeps the network's files.
 	DataDir string
+	// HasPortMappings is whether the node has a rule that points to the address until the sandbox's DEL.
+	HasPortMappings bool
 }

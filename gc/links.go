@@ -7,7 +7,6 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/link"
-	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -22,11 +21,11 @@ type holder struct {
 // relationTo answers "may this interface be on this network's link?", for ADD, the collector
 // and release alike. The answer is Apart only if something shows that.
 func (o *observations) relationTo(n *NetworkReport, addr netip.Addr, h holder) link.Relation {
-	relation := closest(n.onHost, h.Link)
+	relation := link.Closest(n.onHost, h.Link)
 	if h.ns.Host {
 		// The host answers for each of its addresses on every link that it routes for, and an
 		// address on an idle interface is there for just that.
-		if h.Idle || relation == link.Unsure || closest(n.onHost, link.Link{Kind: link.Routed}) == link.Same {
+		if h.Idle || relation == link.Unsure || link.Closest(n.onHost, link.Link{Kind: link.Routed}) == link.Same {
 			return link.Same
 		}
 		return relation
@@ -35,26 +34,19 @@ func (o *observations) relationTo(n *NetworkReport, addr netip.Addr, h holder) l
 		return relation
 	}
 	for _, other := range o.reservationsOf(addr) {
-		if other.network.Store.Dir() == n.Store.Dir() || o.netnsOf(other.Reservation).found != h.ns {
+		if other.network.Store.Dir() == n.Store.Dir() || o.netnsOf(other.network, other.Reservation).found != h.ns {
 			continue
 		}
 		// The other network may be this one under an earlier name, unless their configs differ.
 		ours := n.onHost[0]
 		mayBeOurs := func(theirs link.Link) bool {
-			return !ours.Known() || !theirs.Known() || closest(n.onHost, theirs) == link.Same
+			return !ours.Known() || !theirs.Known() || link.Closest(n.onHost, theirs) == link.Same
 		}
 		if ours.Kind == link.Unknown || !slices.ContainsFunc(other.network.onHost, mayBeOurs) {
 			return link.Apart
 		}
 	}
 	return link.Unsure
-}
-
-func closest(links []link.Link, other link.Link) (relation link.Relation) {
-	for _, l := range links {
-		relation = max(relation, link.Compare(l, other))
-	}
-	return relation
 }
 
 // usersOnLink returns the interfaces that have addr, and the READY sandboxes that report it, less
@@ -64,7 +56,8 @@ func (o *observations) usersOnLink(
 ) (holders []holder, reporters []*Sandbox) {
 	podsElsewhere, othersHere := 0, 0
 	for _, h := range o.holders[addr] {
-		if h.relation = link.Same; h.ns != own {
+		h.relation = link.Same
+		if h.ns != own {
 			h.relation = o.relationTo(n, addr, h)
 		}
 		if h.relation != link.Apart {
@@ -101,17 +94,39 @@ func (f *facts) sandboxesWithAddress() (sandboxes []*kernel.Namespace, onOneLink
 	return sandboxes, onOneLink
 }
 
+// provenHolder returns an interface that is proof of the address's use, or nil.
+func (f *facts) provenHolder() *holder {
+	for i, h := range f.holders {
+		// A netns that only a socket keeps can never be opened. It has an ID here because it is, or was, a sandbox.
+		cannotBeOpened := h.ns.Path == "" && h.ns.Err == nil && f.lookErr == nil
+		if h.ns.Host || h.Given || cannotBeOpened {
+			return &f.holders[i]
+		}
+	}
+	return nil
+}
+
+// hidesItsLink reports whether only a look from inside h's netns can tell if h is on the network's link.
+// That goes for lo too, since the sandbox may bridge the host's interface inward.
+func (h holder) hidesItsLink() bool {
+	unknown := h.relation == link.Unsure && h.Link.Kind == link.Unknown
+	return !h.ns.Host && h.ns.Path == "" && (unknown || h.Link.Kind == link.Nowhere)
+}
+
 // onAParent reports whether the network's sandboxes leave no trace among the host's interfaces.
 func (f *facts) onAParent() bool {
 	return slices.ContainsFunc(f.links, func(l link.Link) bool { return l.Kind == link.Parent })
 }
 
+func (o *observations) placeNetworks() {
+	for _, n := range o.allNetworks() {
+		o.placeOnHost(n)
+	}
+}
+
 // placeOnHost sets n.onHost. It gives each link the name that the host's interfaces lead to,
 // as the kernel does for a sandbox's, so that the two can be compared.
 func (o *observations) placeOnHost(n *NetworkReport) {
-	if n.Links == nil && n.Store != nil && len(o.holders) > 0 {
-		n.Links = netconf.SavedLinks(n.Store.Settings())
-	}
 	n.onHost = make([]link.Link, max(len(n.Links), 1))
 	for i, configured := range n.Links {
 		actual, exists := o.hostLinks[configured.Name]
@@ -132,6 +147,7 @@ func (o *observations) placeOnHost(n *NetworkReport) {
 	if kind := n.onHost[0].Kind; o.newNetNS != "" && (kind == link.Unknown || kind == link.Other) {
 		n.onHost = append(n.onHost, o.bridgesOf(o.newNetNS)...)
 	}
+	n.onHost = link.Reach(n.onHost, o.view.Joins)
 }
 
 func (o *observations) bridgesOf(path string) (bridges []link.Link) {
@@ -145,20 +161,14 @@ func (o *observations) bridgesOf(path string) (bridges []link.Link) {
 	return bridges
 }
 
-// reservationsOf returns addr's in every network that shares a data directory with a target. It
-// reads the networks that are not targets when it is first called.
+// reservationsOf returns addr's in every network that shares a data directory with a target.
 func (o *observations) reservationsOf(addr netip.Addr) []attachment {
-	if o.neighbours == nil {
-		o.neighbours = o.readNeighbours()
-	}
+	o.wantNeighbours = true
 	if o.reservations == nil {
 		o.reservations = map[netip.Addr][]attachment{}
-		for _, report := range []*Report{o.report, o.neighbours} {
-			for n, f := range report.Findings() {
-				if n.onHost == nil {
-					o.placeOnHost(n)
-				}
-				if f.Reserved() && len(o.holders[f.Addr])+len(o.reporters[f.Addr]) > 0 {
+		for _, n := range o.allNetworks() {
+			for i := range n.Findings {
+				if f := &n.Findings[i]; f.Reserved() && len(o.holders[f.Addr])+len(o.reporters[f.Addr]) > 0 {
 					o.reservations[f.Addr] = append(o.reservations[f.Addr], attachment{f, n})
 				}
 			}

@@ -11,21 +11,20 @@ import (
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// netnsState is what has become of the netns that an address was given to. The
-// states run from the surest end to the surest life.
-type netnsState int8
+// netnsState is what has become of the netns that an address was given to.
+type netnsState uint8
 
 const (
-	netnsDummy       netnsState = iota - 4 // the ADD's CNI_NETNS was no netns at all
-	netnsGoneByID                          // its ID is gone, which holds wherever our mounts and PIDs are
-	netnsGoneByBoot                        // the machine has booted since
-	netnsGoneByPath                        // its path has gone, but a process or a descriptor may keep it
-	netnsUnknown                           // nothing leads to it
-	netnsPathMissing                       // the cache names a path, and no netns is there
-	netnsElsewhere                         // the ADD ran in another netns than this process does
-	netnsUndecided                         // its ID answers, and only a deeper look can tell for which netns
-	netnsEmpty                             // it is there, with no interface and no process
-	netnsUnopened                          // it is there, and only from inside could it be seen to be empty
+	netnsUnknown     netnsState = iota // nothing leads to it
+	netnsDummy                         // the ADD's CNI_NETNS was no netns at all
+	netnsGoneByID                      // its ID is gone, which holds wherever our mounts and PIDs are
+	netnsGoneByBoot                    // the machine has booted since
+	netnsGoneByPath                    // its path has gone, but a process or a descriptor may keep it
+	netnsPathMissing                   // the cache names a path, and no netns is there
+	netnsElsewhere                     // the ADD ran in another netns than this process does
+	netnsUndecided                     // its ID answers, and only a deeper look can tell for which netns
+	netnsEmpty                         // it is there, with no interface and no process
+	netnsUnopened                      // it is there, and only from inside could it be seen to be empty
 	netnsAlive
 )
 
@@ -41,9 +40,15 @@ type netnsFacts struct {
 	age time.Duration
 }
 
-func (n netnsFacts) isGone() bool    { return n.state > netnsDummy && n.state < netnsUnknown }
-func (n netnsFacts) mayExist() bool  { return n.state >= netnsUnknown }
-func (n netnsFacts) exists() bool    { return n.state >= netnsEmpty }
+func (n netnsFacts) isGone() bool {
+	return n.state == netnsGoneByID || n.state == netnsGoneByBoot || n.state == netnsGoneByPath
+}
+
+// mayHaveAPod reports whether the netns is there, and has not been seen to be empty.
+func (n netnsFacts) mayHaveAPod() bool { return n.state == netnsAlive || n.state == netnsUnopened }
+
+func (n netnsFacts) exists() bool    { return n.mayHaveAPod() || n.state == netnsEmpty }
+func (n netnsFacts) mayExist() bool  { return !n.isGone() && n.state != netnsDummy }
 func (n netnsFacts) isUnknown() bool { return !n.isGone() && !n.exists() }
 
 func (n netnsFacts) describe() string {
@@ -78,11 +83,11 @@ func existing(path string, ns *kernel.Namespace) netnsFacts {
 func isProcessPath(netns string) bool { return strings.HasPrefix(netns, "/proc/") }
 
 // netnsOf follows a reservation's record, and failing that libcni's cache.
-func (o *observations) netnsOf(r store.Reservation) netnsFacts {
+func (o *observations) netnsOf(n *NetworkReport, r store.Reservation) netnsFacts {
 	if r.Record == nil {
 		return o.cachedNetNS(r.Owner.ID, r.Modified().Before(o.bootTime()))
 	}
-	recorded := o.recordedNetNS(r.Record)
+	recorded := o.recordedNetNS(n, r.Record)
 	if recorded.isUnknown() && recorded.state != netnsUndecided {
 		if cached := o.cachedNetNS(r.Owner.ID, false); cached.exists() {
 			return cached
@@ -101,9 +106,11 @@ func (o *observations) cachedNetNS(id store.ContainerID, olderThanBoot bool) net
 			continue
 		}
 		netns := o.followEntry(entry)
-		if followed++; netns.exists() {
+		if netns.exists() {
 			return netns
-		} else if netns.state == netnsPathMissing {
+		}
+		followed++
+		if netns.state == netnsPathMissing {
 			missing++
 		}
 	}
@@ -115,10 +122,11 @@ func (o *observations) cachedNetNS(id store.ContainerID, olderThanBoot bool) net
 }
 
 func (o *observations) followEntry(entry *CacheEntry) netnsFacts {
-	seen := o.kernel.Locate(store.NetNS{Path: entry.NetNS})
+	seen := o.atCachedPath.get(entry.NetNS)
 	var found *kernel.Namespace
 	if seen.Presence == kernel.Alive {
-		if found = o.find(seen.ID, entry.NetNS); found == nil {
+		found = o.find(seen.ID, entry.NetNS)
+		if found == nil {
 			o.needPath(entry.NetNS)
 		}
 	} else if !isProcessPath(entry.NetNS) {
@@ -143,57 +151,106 @@ func (o *observations) pidReused(entry *CacheEntry, found *kernel.Namespace) boo
 }
 
 // namedBy is recordedNetNS for a record that is not bound to a file.
-func (o *observations) namedBy(record *store.Record) netnsFacts {
-	netns := o.recordedNetNS(record)
+func (o *observations) namedBy(n *NetworkReport, record *store.Record) netnsFacts {
+	netns := o.recordedNetNS(n, record)
 	netns.owner, netns.age = describe(record.Owner.ID, record.Pod), o.now.Uptime-record.Uptime
 	return netns
 }
 
+// wasMadeHere reports whether a record's ADD ran in this process's netns, if it ran in this boot.
+func (o *observations) wasMadeHere(record *store.Record) bool {
+	return o.view.Here.Inode != 0 && mayBeOne(o.view.Here, idOf(record.NetNS).host)
+}
+
 // recordedNetNS follows a record to its netns.
-func (o *observations) recordedNetNS(record *store.Record) netnsFacts {
-	was, here := record.NetNS, o.view.Here
-	madeHere := here.Inode != 0 && mayBeOne(here, idOf(was).host)
+func (o *observations) recordedNetNS(n *NetworkReport, record *store.Record) netnsFacts {
+	was := record.NetNS
 	switch {
+	case o.makerOf(n, record) != thisMachine:
+		return netnsFacts{why: "its sandbox may be on another machine"}
 	case !was.Identified():
 		return netnsFacts{state: netnsDummy, why: "its CNI_NETNS could not be identified as a netns at ADD"}
 	case record.Boot == "" || o.now.Boot == "":
-		return netnsFacts{why: "the boot ID could not be read"}
+		return o.aliveOr(record, netnsFacts{why: "the boot ID could not be read"})
 	case record.Boot != o.now.Boot:
 		// No netns outlives a boot, so if this one is there, the two boot IDs are of one kernel.
 		// A pod sees the machine's, while a node that is itself a container has its own.
-		if was.Cookie != 0 && !isProcessPath(was.Path) && o.kernel.Locate(was).Presence == kernel.Alive {
+		if o.isPinnedStill(record) {
 			return existing(was.Path, nil)
 		}
 		return netnsFacts{state: netnsGoneByBoot}
-	case was.HasNSID && madeHere && o.depth >= kernel.HostLinks:
+	case was.HasNSID && o.wasMadeHere(record) && o.depth >= kernel.HostLinks:
 		return o.netnsByID(record)
 	}
+	return o.aliveOr(record, o.netnsByPath(record))
+}
+
+// isPinnedStill reports whether a record's path leads to a netns with its inode and its cookie.
+func (o *observations) isPinnedStill(record *store.Record) bool {
+	was := record.NetNS
+	return was.Cookie != 0 && !isProcessPath(was.Path) && o.atRecordedPath.get(record).Presence == kernel.Alive
+}
+
+// aliveOr returns otherwise, unless the netns shows itself alive. A look that failed in part proves
+// no death, but what it did see still keeps an address from a second pod.
+func (o *observations) aliveOr(record *store.Record, otherwise netnsFacts) netnsFacts {
+	was, ns := record.NetNS, o.byNSID[record.NetNS.NSID]
+	switch {
+	case !otherwise.isUnknown():
+	case was.HasNSID && was.HostCookie == o.view.Here.Cookie && ns != nil && isSurely(ns, was):
+		return existing(was.Path, ns)
+	case o.isPinnedStill(record):
+		return existing(was.Path, nil)
+	}
+	return otherwise
+}
+
+// isSurely reports whether ns, which has the recorded ID, cannot have got it after the recorded netns ended.
+func isSurely(ns *kernel.Namespace, was store.NetNS) bool {
+	return was.NSID >= kernel.MinUniqueNSID || hasHostLink(ns, was.HostLink)
+}
+
+func hasHostLink(ns *kernel.Namespace, index int32) bool {
+	return slices.ContainsFunc(ns.HostLinks, func(l kernel.HostLink) bool { return l.Index == index })
+}
+
+// netnsByPath is for a record of this boot whose netns ID, if it has one, cannot be asked for from here.
+func (o *observations) netnsByPath(record *store.Record) netnsFacts {
+	was := record.NetNS
 	// A process or a descriptor keeps a netns alive after its path has gone.
 	if found := o.find(kernel.NamespaceID{Inode: was.Inode, Cookie: was.Cookie}, was.Path); found != nil {
 		return existing(was.Path, found)
 	}
 	seen := kernel.Sighting{Why: "its netns cannot be found by its ID from here"}
 	if was.Inode != 0 {
-		seen = o.kernel.Locate(was)
+		seen = o.atRecordedPath.get(record)
 	}
+	madeElsewhere := o.view.Here.Inode != 0 && !o.wasMadeHere(record)
 	switch {
 	case seen.Presence == kernel.Alive:
 		o.needPath(was.Path)
 		return existing(was.Path, nil)
-	case here.Inode != 0 && !madeHere && !o.hostHasEnded(was):
+	case madeElsewhere && !o.hostHasEnded(record):
 		return netnsFacts{state: netnsElsewhere, why: "its ADD ran in another network namespace"}
-	case seen.Presence == kernel.Gone || (here.Inode != 0 && !madeHere):
+	case madeElsewhere, seen.Presence == kernel.Gone:
 		return netnsFacts{state: netnsGoneByPath}
 	}
 	return netnsFacts{why: seen.Why}
 }
 
 // hostHasEnded reports whether the netns in which an ADD ran is no more, as after a restart of a rootless
-// engine. Its bridges and veths have gone with it. Only a walk of the ADD's own processes would have found it.
-func (o *observations) hostHasEnded(was store.NetNS) bool {
-	isIt := func(ns *kernel.Namespace) bool { return mayBeOne(ns.ID, idOf(was).host) }
-	sawAll := o.place == onTheNode && o.depth == kernel.Everything && o.view.PIDNamespace == was.SeenFrom.PID
-	return sawAll && !slices.ContainsFunc(o.byInode[was.SeenFrom.Net], isIt)
+// engine or of a node that is a container. Its bridges and veths have gone with it.
+func (o *observations) hostHasEnded(record *store.Record) bool {
+	was, host := record.NetNS, idOf(record.NetNS).host
+	if withInode := o.byInode[host.Inode]; len(withInode) > 0 {
+		// The kernel gives an inode to a new netns only once it has destroyed the old one.
+		return !mayBeOne(withInode[0].ID, host)
+	}
+	// Only a walk that covers the ADD's own processes would have found it.
+	nodeRestarted := was.Machine == o.machine && was.SeenFrom.PID != kernel.InitialPIDNamespace &&
+		record.Uptime < o.view.InitStarted
+	coversThem := !o.view.InContainer || o.view.PIDNamespace == was.SeenFrom.PID || nodeRestarted
+	return coversThem && o.place == onTheNode && o.depth == kernel.Everything
 }
 
 // mayBeOne goes by the inode alone where a cookie is missing. The kernel reuses inodes.
@@ -205,12 +262,9 @@ func mayBeOne(a, b kernel.NamespaceID) bool {
 // when it destroys the netns, but it reuses the IDs that it chose itself.
 func (o *observations) netnsByID(record *store.Record) netnsFacts {
 	was, ns := record.NetNS, o.byNSID[record.NetNS.NSID]
-	hasOwnVeth := func(ns *kernel.Namespace) bool {
-		return slices.ContainsFunc(ns.HostLinks, func(l kernel.HostLink) bool { return l.Index == was.HostLink })
-	}
 	// A netns answers ARP for as long as its veth is there. Under ptp, the record cannot say which that is.
 	for _, ending := range o.ending {
-		if hasOwnVeth(ending) || (was.HostLink == 0 && ns == nil) {
+		if hasHostLink(ending, was.HostLink) || (was.HostLink == 0 && ns == nil) {
 			return existing(was.Path, ending)
 		}
 	}
@@ -219,10 +273,10 @@ func (o *observations) netnsByID(record *store.Record) netnsFacts {
 	}
 	identified, cookies := was.Inode != 0 && ns.ID.Inode != 0, was.Cookie != 0 && ns.ID.Cookie != 0
 	switch {
-	case was.NSID >= kernel.MinUniqueNSID, hasOwnVeth(ns):
+	case isSurely(ns, was):
 	case identified && !mayBeOne(ns.ID, kernel.NamespaceID{Inode: was.Inode, Cookie: was.Cookie}):
 		return netnsFacts{state: netnsGoneByID}
-	case identified && (cookies || o.kernel.Locate(was).Presence == kernel.Alive):
+	case identified && (cookies || o.atRecordedPath.get(record).Presence == kernel.Alive):
 	case o.idWasGivenAgain(record):
 		return netnsFacts{state: netnsGoneByID}
 	case !identified && was.Inode != 0 && o.depth < kernel.Tasks:

@@ -1,10 +1,9 @@
 package gc
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"path"
 	"slices"
@@ -18,8 +17,9 @@ import (
 // observations is what one survey has learnt so far, arranged for lookup.
 type observations struct {
 	sight
-	kernel Kernel
-	report *Report
+	questions
+	machine store.Machine
+	report  *Report
 	// now is from before anything was asked, so no age is overstated.
 	now store.Instant
 
@@ -33,6 +33,10 @@ type observations struct {
 
 	// newNetNS is the path of the sandbox that an ADD is for, if this survey is that ADD's.
 	newNetNS string
+	// ofNeighbours has the records of other networks on that ADD's link, for each address.
+	ofNeighbours map[netip.Addr][]*store.Record
+	// running has the IDs with port mappings that the runtime or the cache shows a sandbox for.
+	running map[store.ContainerID]bool
 	// query is what the next look asks for.
 	query kernel.Query
 	lookup
@@ -65,28 +69,59 @@ func idOf(ns store.NetNS) recordedID {
 	return recordedID{kernel.NamespaceID{Inode: ns.SeenFrom.Net, Cookie: ns.HostCookie}, ns.NSID}
 }
 
-func (c *Collector) newObservations(report *Report) *observations {
+func (c *Collector) newObservations(report *Report, s scope) *observations {
 	o := &observations{
-		kernel: c.Kernel, report: report, now: c.now(),
+		report: report, now: c.now(), machine: c.Kernel.Machine(), newNetNS: s.newSandbox,
 		cache: make(map[store.ContainerID][]*CacheEntry, len(c.Cache)), newestWithNSID: map[recordedID]*store.Record{},
+		ofNeighbours: map[netip.Addr][]*store.Record{}, running: map[store.ContainerID]bool{},
+	}
+	o.wantNeighbours = !s.by.inPlugin() // reports say whether a data directory is shared
+	if s.newSandbox != "" {
+		o.needPath(s.newSandbox)
 	}
 	for i, entry := range c.Cache {
 		o.cache[entry.Owner.ID] = append(o.cache[entry.Owner.ID], &c.Cache[i])
 	}
-	nsids := map[int32]bool{}
-	for _, n := range report.Networks {
-		for _, record := range n.records {
-			if !record.NetNS.HasNSID || record.Boot != o.now.Boot {
-				continue
-			}
-			nsids[record.NetNS.NSID] = true
-			if newest := o.newestWithNSID[idOf(record.NetNS)]; newest == nil || newest.Uptime < record.Uptime {
-				o.newestWithNSID[idOf(record.NetNS)] = record
-			}
+	for _, record := range s.neighbourRecords {
+		for _, addr := range record.Addresses() {
+			o.ofNeighbours[addr] = append(o.ofNeighbours[addr], record)
 		}
 	}
-	o.query.NSIDs = slices.Sorted(maps.Keys(nsids))
+	o.noteNSIDs(s.neighbourRecords)
+	for _, n := range report.Networks {
+		o.noteNSIDs(n.records)
+	}
+	slices.Sort(o.query.NSIDs)
+	o.query.NSIDs = slices.Compact(o.query.NSIDs)
 	return o
+}
+
+// noteNSIDs has every look ask for the netns IDs that this boot's records name.
+func (o *observations) noteNSIDs(records []*store.Record) {
+	for _, record := range records {
+		if !record.NetNS.HasNSID || record.Boot != o.now.Boot {
+			continue
+		}
+		o.query.NSIDs = append(o.query.NSIDs, record.NetNS.NSID)
+		if newest := o.newestWithNSID[idOf(record.NetNS)]; newest == nil || newest.Uptime < record.Uptime {
+			o.newestWithNSID[idOf(record.NetNS)] = record
+		}
+	}
+}
+
+// answerQuestions gathers what the last pass lacked, and reports whether it lacked anything.
+func (o *observations) answerQuestions(k Kernel) bool {
+	asked := o.atRecordedPath.gather(func(r *store.Record) kernel.Sighting { return k.Locate(r.NetNS) })
+	asked += o.atCachedPath.gather(func(path string) kernel.Sighting { return k.Locate(store.NetNS{Path: path}) })
+	asked += o.madeSince.gather(func(f fileOf) bool { return f.network.Has(f.addr) })
+	asked += o.justReleased.gather(func(f fileOf) bool { return f.network.ReleasedWithin(recentRelease, f.addr, f.id) })
+	if o.wantNeighbours && o.neighbours == nil {
+		o.neighbours, o.reservations = o.readNeighbours(), nil
+		o.placeNetworks()
+		o.findSharing()
+		asked++
+	}
+	return asked > 0
 }
 
 func (o *observations) askRuntime(ctx context.Context, runtime Runtime) {
@@ -110,24 +145,29 @@ func (o *observations) askRuntime(ctx context.Context, runtime Runtime) {
 	}
 }
 
-// ErrIncomplete marks the error of a look at the kernel.
-var ErrIncomplete = errors.New("the namespace scan is incomplete")
-
 // look asks the kernel. If that fails, an earlier look still stands for what it settled.
-func (o *observations) look(ctx context.Context, depth kernel.Depth) {
+func (o *observations) look(ctx context.Context, k Kernel, depth kernel.Depth) {
 	o.query.Depth = depth
-	view, err := o.kernel.Look(ctx, o.query)
+	view, err := k.Look(ctx, o.query)
 	if err != nil {
-		o.lookErr = fmt.Errorf("%w: %w", ErrIncomplete, err)
+		o.lookErr = fmt.Errorf("the namespace scan is incomplete: %w", err)
 	} else {
 		o.depth = depth
 	}
 	if err == nil || o.depth == 0 {
 		o.lookup = newLookup(view)
 	}
-	for i := range o.report.Networks {
-		o.placeOnHost(&o.report.Networks[i])
+	o.placeNetworks()
+}
+
+// allNetworks returns the targets, and their neighbours if those have been read.
+func (o *observations) allNetworks() (all []*NetworkReport) {
+	for _, report := range []*Report{o.report, cmp.Or(o.neighbours, new(Report))} {
+		for i := range report.Networks {
+			all = append(all, &report.Networks[i])
+		}
 	}
+	return all
 }
 
 // needPath asks that the next look include the netns at path.

@@ -44,7 +44,7 @@ func (o *observations) cacheReaches(a attachment) bool {
 func (c *Collector) explainOrphans(report *Report) {
 	for _, attachments := range report.attachmentsInUse(isOrphan) {
 		stuck := slices.IndexFunc(attachments, func(a attachment) bool {
-			return a.ground != orphaned || !report.seen.cacheReaches(a)
+			return a.ground != orphaned || !a.delReaches
 		})
 		for _, a := range attachments {
 			if !isOrphan(a.Finding) {

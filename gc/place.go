@@ -1,6 +1,7 @@
 package gc
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -22,14 +23,16 @@ const (
 )
 
 // checkPlace sets the place of a collector. Seeing some pod's address shows nothing: the pod may be our own.
-func (o *observations) checkPlace(runtime Runtime) {
+func (o *observations) checkPlace(k Kernel, runtime Runtime) {
 	var runtimePIDs []int
 	if o.sandboxes != nil {
 		runtimePIDs = runtime.PIDs()
 	}
-	o.place, o.placeErr = onTheNode, o.kernel.CheckPlace(runtimePIDs)
+	o.place, o.placeErr = onTheNode, k.CheckPlace(runtimePIDs)
 	if o.placeErr == nil && len(runtimePIDs) == 0 && o.view.InContainer {
-		if o.placeErr = o.checkNotASandbox(); o.mayHaveUplink() && !o.addsRanHere() {
+		o.placeErr = o.checkNotASandbox()
+		// A container with an uplink, or with no network at all, may just have been given the node's files.
+		if (o.mayHaveUplink() || o.view.OnlyLoopback) && !o.addsRanHere() {
 			o.place = inSomeContainer
 		}
 	}
@@ -63,13 +66,19 @@ func (o *observations) mayHaveUplink() bool {
 // addsRanHere reports whether some reservation was made in this process's netns: its
 // record says so, or one of our interfaces leads to its sandbox.
 func (o *observations) addsRanHere() bool {
-	madeHere := func(r *store.Record) bool { return r.Boot == o.now.Boot && idOf(r.NetNS).host == o.view.Here }
+	madeHere := func(r *store.Record) bool {
+		return idOf(r.NetNS).host == o.view.Here && (r.Boot == o.now.Boot || o.view.Here.Cookie != 0)
+	}
 	// The veth of a container leads to the host, which may have a gateway's placeholder.
 	leadsToSandbox := func(f Finding) bool { return ident.FromRuntime(f.Owner.ID) && o.has(f.Addr, isBehindAVeth) }
 	return slices.ContainsFunc(o.report.Networks, func(n NetworkReport) bool {
 		return slices.ContainsFunc(n.records, madeHere) || slices.ContainsFunc(n.Findings, leadsToSandbox)
 	})
 }
+
+// errInSomeContainer is why nothing but proof frees an address there.
+var errInSomeContainer = errors.New(
+	"this process is in a container, and nothing shows that the sandboxes were started there; run it on the host")
 
 // isSandbox reports whether ns is one of the node's own, as far as can be told: it is joined
 // to one of the host's interfaces, or it is pinned where this process could open it.
@@ -92,9 +101,9 @@ func (o *observations) findUnlistable() *kernel.Namespace {
 			continue
 		}
 		known := slices.ContainsFunc(ns.Addrs, func(a netip.Addr) bool { return len(o.reporters[a]) > 0 })
-		for _, f := range o.report.Findings() {
+		for n, f := range o.report.Findings() {
 			known = known || o.has(f.Addr, func(other *kernel.Namespace) bool { return other == ns }) ||
-				(f.Record != nil && !ns.Ending && o.recordedNetNS(f.Record).found == ns)
+				(f.Record != nil && !ns.Ending && o.recordedNetNS(n, f.Record).found == ns)
 		}
 		if !known {
 			return ns

@@ -18,6 +18,8 @@ type Selection struct {
 	// reservation must match one of each.
 	Subnets  []netip.Prefix
 	Verdicts []Verdict
+	// Machine selects all that the machine with this host name has made, if that is not this one.
+	Machine string
 	// Force frees an address even if it is in use, or may be.
 	Force bool
 	// Teardown first removes the address from a sandbox that has no process.
@@ -29,7 +31,12 @@ func (s Selection) Matches(f *Finding) bool {
 	covers := func(p netip.Prefix) bool { return p.Contains(f.Addr) }
 	inSubnet := len(s.Subnets) == 0 || slices.ContainsFunc(s.Subnets, covers)
 	hasVerdict := len(s.Verdicts) == 0 || slices.Contains(s.Verdicts, f.Verdict)
-	byPattern := len(s.Subnets)+len(s.Verdicts) > 0 && inSubnet && hasVerdict
+	// Another machine's pods may be running, so only its name or their addresses select them.
+	wanted := s.Machine == "" && len(s.Subnets)+len(s.Verdicts) > 0
+	if f.maker == anotherMachine {
+		wanted = s.Machine == f.Record.NetNS.Machine.Hostname
+	}
+	byPattern := wanted && inSubnet && hasVerdict
 	return f.Reserved() && (byPattern || slices.Contains(s.Addrs, f.Addr))
 }
 
@@ -47,6 +54,9 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 	}
 	mayBeFreed := func(f *Finding) bool { return !s.Force && s.Matches(f) && (!inUse(f) || s.Teardown) }
 	report := c.settledSurvey(ctx, scope{by: by}, mayBeFreed)
+	if report.seen == nil {
+		return report
+	}
 	report.forced = s.Force
 
 	var unreserved []netip.Addr
@@ -69,7 +79,7 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 		switch refusal := s.refusal(report, attachment{f, n}, networksOf[f.Addr]); {
 		case refusal != nil:
 			f.Action = Refused
-			report.errs.add(refusal)
+			report.errs.Add(refusal)
 		case s.Teardown && isIdle(f):
 			c.tearDownByHand(ctx, report, f.Owner.ID)
 		case inUse(f):
@@ -78,13 +88,33 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 			f.Reason, f.Advice = "its release was asked for", Advice{}
 		}
 	}
+	c.replayMapped(ctx, report, eventlog.ByAdmin, isPending)
+	for _, f := range report.Findings() {
+		if isPending(f) && f.mapped && !s.Force {
+			f.Action = Refused
+			report.errs.Add(fmt.Errorf(`a host port points to %s, and its DEL cannot be replayed while its ID has other `+
+				`addresses or a sandbox; "release --force %[1]s" frees it and leaves the rule`, f.Addr))
+		}
+	}
 	for i := range report.Networks {
 		c.release(ctx, report, &report.Networks[i], eventlog.ByAdmin, isPending)
+		if s.Machine != "" && !c.DryRun {
+			c.forgetMachine(ctx, report, &report.Networks[i], s.Machine)
+		}
 	}
 	for _, addr := range unreserved {
-		report.errs.add(c.releaseRecords(ctx, report, addr))
+		report.errs.Add(c.releaseRecords(ctx, report, addr))
 	}
 	return report
+}
+
+// forgetMachine drops that machine's records that have no file, which would keep the data directory shared.
+func (c *Collector) forgetMachine(ctx context.Context, report *Report, n *NetworkReport, hostname string) {
+	theirs := slices.DeleteFunc(slices.Clone(n.records), func(r *store.Record) bool {
+		return r.NetNS.Machine.Hostname != hostname || !report.seen.isOfAnotherMachine(n, r)
+	})
+	forget := func(tx *store.Tx, i int) { tx.Forget(theirs[i].Owner) }
+	report.errs.Add(inBatches(ctx, n.Store, c.LockTimeout, len(theirs), forget, nil))
 }
 
 // releaseRecords is for an address with no file, which a record may still keep from every pod.
@@ -131,7 +161,7 @@ func (s Selection) refusal(report *Report, a attachment, networks int) error {
 	case inUse(a.Finding):
 		return fmt.Errorf("%s is in use by %s (%s: %s); %s, and two pods may then share it",
 			a.Addr, describe(a.Owner.ID, a.Pod), a.Verdict, a.Reason, force)
-	case report.Doubt != nil || a.ground == incomplete:
+	case report.QueryErr != nil || a.ground == incomplete:
 		return fmt.Errorf("%s may be in use, as the runtime or the kernel could not be asked; %s", a.Addr, force)
 	}
 	return nil

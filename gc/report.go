@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/internal/errlist"
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -17,27 +18,29 @@ import (
 // Report is the outcome of a run.
 type Report struct {
 	Networks []NetworkReport
-	// Doubt is set if the runtime or the kernel did not answer. Nothing is then freed.
-	Doubt error
-	// Unseen is set if this process could not have seen some sandboxes, because
+	// QueryErr is set if the runtime or the kernel did not answer. Nothing is then freed.
+	QueryErr error
+	// VisibilityErr is set if this process could not have seen some sandboxes, because
 	// of where it runs or because a deep look failed. The reservations that this
 	// bears on are unverified, and the others are judged as usual.
-	Unseen error
+	VisibilityErr error
+	// Trouble is what went wrong inside single namespaces. It keeps only the reservations that may be theirs.
+	Trouble error
 
 	seen   *observations
-	errs   errorList
+	errs   errlist.List
 	forced bool
 }
 
 // Complete reports whether the runtime and the kernel could be asked about every reservation.
-func (r *Report) Complete() bool { return r.Doubt == nil && r.Unseen == nil }
+func (r *Report) Complete() bool { return r.QueryErr == nil && r.VisibilityErr == nil }
 
-// Err gathers all that went wrong. That includes Doubt and Unseen, unless the admin has overruled them.
+// Err gathers all that went wrong. That includes QueryErr and VisibilityErr, unless the admin has overruled them.
 func (r *Report) Err() error {
 	if r.forced {
-		return r.errs.err()
+		return r.errs.Err()
 	}
-	return errors.Join(r.Doubt, r.Unseen, r.errs.err())
+	return errors.Join(r.QueryErr, r.VisibilityErr, r.errs.Err())
 }
 
 // Sandboxes yields those that the runtime listed.
@@ -66,9 +69,14 @@ type NetworkReport struct {
 	Findings []Finding
 	// Unreserved is the addresses that have no file, and that ADD would still not give.
 	Unreserved []Unreserved
+	// Sharing is that of the network's data directory.
+	Sharing Sharing
 
 	name    store.Network
 	records []*store.Record
+	// ended are the records that have lost a file and their sandbox. stale are those of them with no file left.
+	ended, stale []*store.Record
+	onNetworkFS  bool
 	// unbound has, for each address, the records that name it and are not bound to its file.
 	unbound map[netip.Addr][]*store.Record
 	// onHost is Links as the last look at the host showed them.
@@ -112,6 +120,10 @@ type Finding struct {
 
 	ground ground
 	era    era
+	maker  maker
+	// mapped is whether a rule of the node's may point to the address. adoptable is whether it needs
+	// a record of ownNetNS. delReaches is whether its DEL would take the address off its interface.
+	mapped, adoptable, delReaches bool
 	// ownNetNS is the netns of a sandbox that is alive, if a look met it.
 	ownNetNS *kernel.Namespace
 }
@@ -152,12 +164,16 @@ const (
 	NoAdvice AdviceKind = iota
 	ReleaseIfUnneeded
 	ReleaseIfGone
+	// ReleaseMachine is for another machine's reservation, which a cloned disk also has.
+	ReleaseMachine
 	NameNetwork
 	NameNetworkWithoutRuntime
 	TearDownOrphans
 	// TearDownByHand is for an orphan that libcni's cache does not lead to.
 	TearDownByHand
 	TearDownWithoutDEL
+	// ReleaseWithoutDEL is for a leak whose port mappings could not be removed.
+	ReleaseWithoutDEL
 	// DeleteOtherPod is for an orphan whose address another sandbox has too.
 	DeleteOtherPod
 )

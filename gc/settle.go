@@ -30,7 +30,7 @@ func (c *Collector) settledSurvey(ctx context.Context, s scope, wanted func(*Fin
 		return before
 	}
 	if err := c.sleep(ctx, s.waited); err != nil {
-		before.Doubt = errors.Join(before.Doubt, err)
+		before.QueryErr = errors.Join(before.QueryErr, err)
 		return before
 	}
 	s.earlier = before

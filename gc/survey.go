@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -25,6 +26,8 @@ type scope struct {
 	read func() (store.Snapshot, error)
 	// newSandbox is the netns of the ADD that asks, if one does.
 	newSandbox string
+	// neighbourRecords are of other networks on that ADD's link.
+	neighbourRecords []*store.Record
 	// earlier is set for the survey that follows a wait for CNI calls in flight.
 	earlier *Report
 	waited  time.Duration
@@ -45,31 +48,36 @@ func (c *Collector) Survey(ctx context.Context) *Report { return c.survey(ctx, s
 // file has at least begun by the time that they are asked about its sandbox.
 func (c *Collector) survey(ctx context.Context, s scope) *Report {
 	if c.Kernel == nil {
-		return &Report{Doubt: errors.New("gc.Collector has no Kernel; set it to kernel.New()")}
+		return &Report{QueryErr: errors.New("gc.Collector has no Kernel; set it to kernel.New()")}
 	}
 	report := c.readNetworks(ctx, s)
-	o := c.newObservations(report)
-	if report.seen, o.newNetNS = o, s.newSandbox; s.newSandbox != "" {
-		o.needPath(s.newSandbox)
-	}
+	o := c.newObservations(report, s)
+	report.seen = o
 	if c.Runtime != nil {
 		o.askRuntime(ctx, c.Runtime)
 	}
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(c.LookTimeout, defaultLookTimeout))
 	defer cancel()
-	if o.look(ctx, kernel.HostLinks); !s.by.inPlugin() && o.lookErr == nil {
-		o.checkPlace(c.Runtime)
+	o.look(ctx, c.Kernel, kernel.HostLinks)
+	if !s.by.inPlugin() && o.lookErr == nil {
+		o.checkPlace(c.Kernel, c.Runtime)
 	}
-	// The next look has the least depth that any ruling needs, so that a walk of /proc
-	// that fails does not hold back the addresses that needed less.
+	o.answerQuestions(c.Kernel)
 	for {
-		paths, p := len(o.query.Paths), &pass{Collector: c, scope: s, observations: o}
+		paths := len(o.query.Paths)
+		p := &pass{scope: s, observations: o, grace: c.Grace, cacheEntries: c.Cache}
 		p.judgeAll()
-		if o.lookErr != nil || (p.needs == 0 && len(o.query.Paths) == paths) {
+		switch {
+		case o.answerQuestions(c.Kernel):
+		case o.lookErr == nil && (p.needs > 0 || len(o.query.Paths) > paths):
+			// The next look has the least depth that any ruling needs, so that a walk of /proc
+			// that fails does not hold back the addresses that needed less.
+			o.look(ctx, c.Kernel, max(p.needs, o.depth))
+		default:
 			p.finish()
+			c.explainOrphans(report)
 			return report
 		}
-		o.look(ctx, max(p.needs, o.depth))
 	}
 }
 
@@ -87,7 +95,7 @@ func (c *Collector) readNetworks(ctx context.Context, s scope) *Report {
 			err = errors.Join(err, snap.Reservations[at].Junk)
 		}
 		if err != nil {
-			report.errs.add(fmt.Errorf("network %s: %w", target.Store.Network(), err))
+			report.errs.Add(fmt.Errorf("network %s: %w", target.Store.Network(), err))
 		}
 	}
 	return report
@@ -97,7 +105,10 @@ func newNetworkReport(target Target, snap store.Snapshot, err error) NetworkRepo
 	n := NetworkReport{
 		Target: target, Exists: snap.Exists, Findings: make([]Finding, len(snap.Reservations)),
 		name: target.Store.Network(), records: snap.Records, changed: snap.Changed, readErr: err,
-		unbound: map[netip.Addr][]*store.Record{},
+		unbound: map[netip.Addr][]*store.Record{}, onNetworkFS: snap.OnNetworkFS,
+	}
+	if n.Links == nil {
+		n.Links = netconf.SavedLinks(target.Store.Settings())
 	}
 	for i, r := range snap.Reservations {
 		n.Findings[i].Reservation = r
@@ -112,11 +123,12 @@ func newNetworkReport(target Target, snap store.Snapshot, err error) NetworkRepo
 	return n
 }
 
-// pass is one round of judging, on what has been observed so far.
+// pass is one round of judging, on what has been observed so far. It has no way to the kernel.
 type pass struct {
-	*Collector
 	scope
 	*observations
+	grace        time.Duration
+	cacheEntries []CacheEntry
 	// needs is the least depth that a ruling needs and no look has reached, or 0.
 	needs kernel.Depth
 	// gap is the first evidence that a ruling found missing.
@@ -137,24 +149,28 @@ func (p *pass) rule(f *facts) ruling {
 func (p *pass) judgeAll() {
 	p.unlistable = p.findUnlistable()
 	ofKubernetes := map[store.Network]bool{}
-	for _, entry := range p.Cache {
+	for _, entry := range p.cacheEntries {
 		ofKubernetes[entry.Network] = ofKubernetes[entry.Network] || entry.Pod.Namespace != ""
 	}
 	isListed := func(f Finding) bool { return p.sandboxes[f.Owner.ID] != nil }
 	for i := range p.report.Networks {
-		n, whose := &p.report.Networks[i], anyones
+		n, whose := &p.report.Networks[i], networkUnclaimed
 		if n.Named {
-			whose = namedByAdmin
+			whose = networkNamedByAdmin
 		} else if n.Configured || ofKubernetes[n.name] || slices.ContainsFunc(n.Findings, isListed) {
-			whose = theRuntimes
+			whose = networkOfRuntime
 		}
 		p.judgeReservations(i, whose)
 		if p.extent == wholeNetwork {
 			p.judgeUnreserved(n)
+			p.judgeRecords(n)
 		}
 	}
 	if p.extent == wholeNetwork {
 		p.judgeSandboxes()
+	}
+	for n, f := range p.report.Findings() {
+		p.noteMeans(n, f)
 	}
 }
 
@@ -165,8 +181,8 @@ func (p *pass) judgeReservations(network int, whose ownership) {
 		if p.only != nil && !p.only(found.Reservation) {
 			continue
 		}
-		f := p.factsAbout(n, aReservation, found.Reservation)
-		f.ownership, f.grace, f.settle = whose, p.Grace, p.timeToSettle(network, found.Reservation)
+		f := p.factsAbout(n, subjectReservation, found.Reservation)
+		f.ownership, f.grace, f.settle = whose, p.grace, p.timeToSettle(network, found.Reservation)
 		r := p.rule(&f)
 		if _, known := reasons[r.reason]; !known && len(reasons) < 64 {
 			reasons[r.reason] = r.reason
@@ -174,7 +190,40 @@ func (p *pass) judgeReservations(network int, whose ownership) {
 		n.Findings[i] = Finding{
 			Reservation: f.Reservation, Pod: f.pod, Age: f.age,
 			Verdict: r.verdict, Reason: cmp.Or(reasons[r.reason], r.reason),
-			Advice: Advice{Kind: r.advice}, ground: r.ground, era: f.era, ownNetNS: f.ownNetNS(),
+			Advice: Advice{Kind: r.advice}, ground: r.ground, era: f.era, maker: f.maker, ownNetNS: f.ownNetNS(),
+		}
+	}
+}
+
+// noteMeans works out what the collector may do about a finding, so that acting needs no further evidence.
+func (p *pass) noteMeans(n *NetworkReport, f *Finding) {
+	f.mapped = f.era == thisBoot && p.hasPortMappings(f.Owner.ID)
+	f.adoptable = p.by == byCollector && p.mayAdopt(f)
+	f.delReaches = (isOrphan(f) || isIdle(f)) && p.cacheReaches(attachment{f, n})
+	if f.mapped {
+		p.noteIfRunning(f.Owner.ID)
+	}
+}
+
+// judgeRecords finds those that have lost a file, and whose sandbox has ended.
+func (p *pass) judgeRecords(n *NetworkReport) {
+	n.ended, n.stale = nil, nil
+	for _, record := range n.records {
+		isUnbound := func(a netip.Addr) bool { return slices.Contains(n.unbound[a], record) }
+		addrs := record.Addresses()
+		bound := slices.DeleteFunc(slices.Clone(addrs), isUnbound)
+		if len(bound) > 0 && len(bound) == len(addrs) {
+			continue
+		}
+		f := facts{sight: p.sight, subject: subjectUnreserved, named: []netnsFacts{p.namedBy(n, record)}}
+		f.listing = p.listingOf(record.Owner.ID)
+		if judge(&f, byProof).verdict != "" {
+			continue
+		}
+		n.ended = append(n.ended, record)
+		if len(bound) == 0 {
+			n.stale = append(n.stale, record)
+			p.noteIfRunning(record.Owner.ID)
 		}
 	}
 }
@@ -182,8 +231,8 @@ func (p *pass) judgeReservations(network int, whose ownership) {
 func (p *pass) judgeUnreserved(n *NetworkReport) {
 	n.Unreserved = nil
 	for _, addr := range p.unreservedAddresses(n) {
-		f := p.factsAbout(n, anUnreservedAddress, store.Reservation{Addr: addr})
-		if r := p.rule(&f); r.verdict != "" {
+		f := p.factsAbout(n, subjectUnreserved, store.Reservation{Addr: addr})
+		if r := p.rule(&f); r.verdict == Held {
 			n.Unreserved = append(n.Unreserved, Unreserved{addr, r.reason})
 		}
 	}
@@ -192,11 +241,12 @@ func (p *pass) judgeUnreserved(n *NetworkReport) {
 // finish makes the last pass's rulings the report's.
 func (p *pass) finish() {
 	report := p.report
-	if report.Doubt = p.runtimeErr; p.depth == 0 {
-		report.Doubt = errors.Join(report.Doubt, p.lookErr)
+	report.QueryErr, report.Trouble = p.runtimeErr, p.view.Trouble()
+	if p.depth == 0 {
+		report.QueryErr = errors.Join(report.QueryErr, p.lookErr)
 	}
-	if report.Doubt == nil {
-		report.Unseen = cmp.Or(p.placeErr, p.gap)
+	if report.QueryErr == nil {
+		report.VisibilityErr = cmp.Or(p.placeErr, p.gap)
 	}
 	for i, findings := range p.fromSandboxes {
 		if n := &report.Networks[i]; len(findings) > 0 {
@@ -205,5 +255,4 @@ func (p *pass) finish() {
 			slices.SortStableFunc(n.Findings, func(a, b Finding) int { return a.Compare(b.Addr) })
 		}
 	}
-	p.explainOrphans(report)
 }

@@ -26,7 +26,7 @@ func (c *Collector) tearDownByHand(ctx context.Context, report *Report, id store
 	attachments := report.attachmentsInUse(func(f *Finding) bool { return f.Owner.ID == id })[0]
 	if i := slices.IndexFunc(attachments, func(a attachment) bool { return !isIdle(a.Finding) }); i >= 0 {
 		busy := attachments[i]
-		report.errs.add(fmt.Errorf("sandbox %s also has %s, which is in use (%s: %s)",
+		report.errs.Add(fmt.Errorf("sandbox %s also has %s, which is in use (%s: %s)",
 			id, busy.Addr, busy.Verdict, busy.Reason))
 		for _, a := range attachments {
 			a.Action = Refused
@@ -53,14 +53,14 @@ func (c *Collector) tearDown(ctx context.Context, report *Report, attachments []
 	isOwn := func(r store.Reservation) bool { return r.Owner.ID == id }
 	inTurn := func() (err error) {
 		fresh := c.survey(ctx, scope{by: byTeardown, extent: reservationsOnly, only: isOwn})
-		if fresh.Doubt != nil {
-			return fresh.Doubt
+		if fresh.QueryErr != nil {
+			return fresh.QueryErr
 		}
 		current := slices.Concat(fresh.attachmentsInUse(func(f *Finding) bool { return isOwn(f.Reservation) })...)
 		unchanged := func(was, is attachment) bool { return is.Same(was.Reservation) && how.stillWanted(is.Finding) }
 		if !slices.EqualFunc(attachments, current, unchanged) {
 			action = Changed
-			return fresh.Unseen
+			return fresh.VisibilityErr
 		}
 		if note, err = how.remove(ctx, fresh.seen, current); err == nil {
 			action = TornDown
@@ -71,7 +71,7 @@ func (c *Collector) tearDown(ctx context.Context, report *Report, attachments []
 	if !c.DryRun {
 		action = Failed
 		if err := attachments[0].network.Store.Exclusively(ctx, store.TearingDown, c.LockTimeout, inTurn); err != nil {
-			report.errs.add(fmt.Errorf("tear down sandbox %s: %w", id, err))
+			report.errs.Add(fmt.Errorf("tear down sandbox %s: %w", id, err))
 		}
 	}
 	for _, a := range attachments {
@@ -125,7 +125,7 @@ func (c *Collector) unplugAndRelease(ctx context.Context, o *observations, attac
 		return err
 	}
 	// A DEL that cannot reach the netns would free the address and leave the link.
-	err, note := unplug(func(a attachment) bool { return !o.cacheReaches(a) }), ""
+	err, note := unplug(func(a attachment) bool { return !a.delReaches }), ""
 	if err != nil {
 		return "", err
 	}

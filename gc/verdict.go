@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
-	"github.com/ipamlocal/ipam-local/internal/link"
 )
 
 // Verdict is the judgement on an address. It is empty for one that is free.
@@ -60,18 +59,20 @@ type ruling struct {
 // table the first row that fits wins.
 func judge(f *facts, by authority) ruling {
 	switch f.subject {
-	case aClaim:
+	case subjectClaim:
 		return judgeClaim(f)
-	case theUsers:
+	case subjectConflict:
 		return judgeUsers(f)
-	default:
+	case subjectUnreserved:
+		return judgeUnreserved(f)
+	case subjectReservation:
 	}
 	if r := signOfUse(f, by); r.verdict != "" {
 		return r
 	}
 	// Nothing shows the address in use. That counts only if a look would have found its user.
 	r := ruleOnAbsence(f, by)
-	r.needs = depthForAbsence(f, by, r)
+	r.needs = max(depthForAbsence(f, by, r), depthForLinks(f))
 	switch gap := missingEvidence(f, by, r); {
 	case f.Junk != nil:
 		return r
@@ -80,7 +81,7 @@ func judge(f *facts, by authority) ruling {
 			needs: min(r.needs, kernel.Pins)}
 	case gap != nil:
 		return ruling{Unverified, "evidence is missing: " + gap.Error(), NoAdvice, incomplete, r.needs, gap}
-	case f.age < f.settle && r.ground != provablyDead && (r.verdict == Leaked || by >= byAdmin):
+	case f.age < f.settle && r.ground != provablyDead && (r.verdict == Leaked || by.mayOverrule()):
 		return ruling{verdict: Young, reason: "made just before or during this run"}
 	}
 	return r
@@ -96,20 +97,53 @@ func signOfUse(f *facts, by authority) ruling {
 		return ruling{verdict: Live, reason: "its sandbox is READY", needs: depthToAdopt(f)}
 	case f.listing == runsAContainer:
 		return ruling{verdict: Live, reason: "its sandbox has a running container"}
-	case len(f.reporters) > 0 && f.subject == aReservation:
+	case len(f.reporters) > 0:
 		r := ruling{verdict: Live, reason: "READY sandbox " + f.reporters[0].describe() + " reports the address"}
 		r.needs = depthForLinks(f)
 		return r
 	case len(f.holders) > 0:
 		return held(f, by, "the address is on an interface in "+f.holders[0].ns.Where)
-	case f.netns.state >= netnsUnopened:
+	case f.netns.mayHaveAPod():
 		return held(f, by, f.netns.describe())
-	case f.named.state == netnsEmpty && f.named.age >= longestADD: // no ADD is about to give it a link
-	case f.named.state >= netnsUnopened, f.subject == anUnreservedAddress && f.named.mayExist():
-		return ruling{verdict: Held, needs: f.named.depthToSettle(f.sight),
-			reason: "the record of sandbox " + f.named.owner + " names the address, and " + f.named.describe()}
+	}
+	if i := slices.IndexFunc(f.named, netnsFacts.mayHaveAPod); i >= 0 {
+		return heldByRecord(f, f.named[i])
+	}
+	if i := slices.IndexFunc(f.named, netnsFacts.mayBeStarting); i >= 0 {
+		return heldByRecord(f, f.named[i])
 	}
 	return ruling{}
+}
+
+// mayBeStarting reports whether an ADD may be about to give a link to the netns of a record.
+func (n netnsFacts) mayBeStarting() bool { return n.state == netnsEmpty && n.age < longestADD }
+
+func heldByRecord(f *facts, named netnsFacts) ruling {
+	return ruling{verdict: Held, needs: named.depthToSettle(f.sight),
+		reason: "the record of sandbox " + named.owner + " names the address, and " + named.describe()}
+}
+
+// judgeUnreserved rules on an address with no file. It is Held on proof that it is in use, and ADD then never
+// gives it. It is Unverified while something else has it or names it, and ADD then gives it last.
+func judgeUnreserved(f *facts) ruling {
+	if h := f.provenHolder(); h != nil {
+		return ruling{verdict: Held, reason: "the address is on an interface in " + h.ns.Where, needs: depthForLinks(f)}
+	}
+	r := ruling{needs: depthForLinks(f)}
+	if len(f.holders) > 0 || f.listing.isLive() || f.runtimeErr != nil || f.depth == 0 || f.place == wrongPlace {
+		r.verdict = Unverified
+	}
+	for _, named := range f.named {
+		if named.mayHaveAPod() || named.mayBeStarting() {
+			return heldByRecord(f, named)
+		}
+		needs := named.depthToSettle(f.sight)
+		if f.depth < needs || (named.mayExist() && named.state != netnsEmpty) {
+			r.verdict = Unverified
+		}
+		r.needs = max(r.needs, needs)
+	}
+	return r
 }
 
 // held also says whether the sandbox could be torn down, and whether a deeper look could free the address.
@@ -125,7 +159,7 @@ func held(f *facts, by authority, reason string) ruling {
 	}
 	isOwnSandbox := own != nil && !own.Host && !own.Ending && f.place != wrongPlace && f.runtimeErr == nil
 	forgotten := f.listing == unlisted && f.ownerKind == criOwner && f.pod.Namespace != "" && f.pod.Name != ""
-	if f.subject != aReservation || !isOwnSandbox || (!forgotten && by != byTeardown) {
+	if !isOwnSandbox || (!forgotten && by != byTeardown) {
 		return r
 	}
 	r.needs = kernel.Tasks
@@ -151,12 +185,15 @@ func ruleOnAbsence(f *facts, by authority) ruling {
 	}
 	asked, unrecorded := f.listing != notAsked, f.Record == nil && !f.netns.exists()
 	switch {
-	case f.subject == anUnreservedAddress:
-		return ruling{}
 	case errors.Is(f.Junk, fs.ErrPermission):
 		return unverified(NoAdvice, "the file cannot be read; run as root")
 	case f.Junk != nil:
 		return unverified(NoAdvice, f.Junk.Error()+"; if nothing uses the address, remove it by hand")
+	case f.maker == anotherMachine:
+		return ruling{verdict: Foreign, advice: ReleaseMachine,
+			reason: "it was made on another machine, " + f.Record.NetNS.Machine.Hostname}
+	case f.maker == eitherMachine && f.ownerKind != placeholder:
+		return unverified(ReleaseIfGone, "other machines may use the data directory, and no record says whose this is")
 
 	case unrecorded && f.ownerKind == noOwner:
 		return leaked(provablyDead, "the file is empty")
@@ -175,11 +212,11 @@ func ruleOnAbsence(f *facts, by authority) ruling {
 		return leaked(ordinary, "the runtime's GC call does not list it"+unheld)
 	case f.ownerKind == placeholder:
 		return ruling{verdict: Foreign, advice: ReleaseIfUnneeded, reason: "the owner is not a sandbox ID"}
-	case f.listing == notReady && f.ownership != anyones:
+	case f.listing == notReady && f.ownership != networkUnclaimed:
 		return leaked(ordinary, "its sandbox is NOTREADY"+unheld)
-	case asked && f.ownership != anyones && f.ownerKind == criOwner:
+	case asked && f.ownership != networkUnclaimed && f.ownerKind == criOwner:
 		return leaked(ordinary, "the runtime does not list its sandbox"+unheld)
-	case !asked && f.ownership == namedByAdmin && f.netns.state == netnsPathMissing:
+	case !asked && f.ownership == networkNamedByAdmin && f.netns.state == netnsPathMissing:
 		return leaked(ordinary, "the netns in its cache entry is missing"+unheld)
 
 	case asked && f.ownerKind == criOwner:
@@ -192,12 +229,10 @@ func ruleOnAbsence(f *facts, by authority) ruling {
 
 // depthForAbsence is how deep a look must have gone, and found nothing, before r stands.
 func depthForAbsence(f *facts, by authority, r ruling) kernel.Depth {
-	mayBeFreed := r.verdict == Leaked || by >= byAdmin
+	mayBeFreed := r.verdict == Leaked || by.mayOverrule()
 	switch {
-	case f.Junk != nil:
+	case f.Junk != nil, f.maker == anotherMachine && !mayBeFreed:
 		return 0
-	case f.subject == anUnreservedAddress:
-		return f.named.depthToSettle(f.sight)
 	case f.isMisplaced():
 		return 0
 	case f.netns.state == netnsUndecided, f.netns.state == netnsElsewhere && f.place == onTheNode:
@@ -217,10 +252,7 @@ func depthForAbsence(f *facts, by authority, r ruling) kernel.Depth {
 
 // depthForLinks opens the netns of a holder whose link shows only from inside, since that may be another link.
 func depthForLinks(f *facts) kernel.Depth {
-	isUnopened := func(h holder) bool {
-		return h.relation == link.Unsure && h.Link.Kind == link.Unknown && h.ns.Path == ""
-	}
-	if slices.ContainsFunc(f.holders, isUnopened) {
+	if f.hiddenLink {
 		return min(f.depth+1, kernel.Tasks)
 	}
 	return 0
@@ -255,19 +287,16 @@ func (f *facts) isMisplaced() bool {
 
 // missingEvidence says why absence proves nothing, or returns nil.
 func missingEvidence(f *facts, by authority, r ruling) error {
-	restsOnAbsence := r.ground != provablyDead && (r.verdict == Leaked || by >= byAdmin)
+	restsOnAbsence := r.ground != provablyDead && (r.verdict == Leaked || by.mayOverrule())
 	switch {
-	case f.subject == anUnreservedAddress && errors.Is(f.lookErr, kernel.ErrCannotAsk):
-		return nil // no look will ever say more, and host-local would give the address
 	case f.runtimeErr != nil:
 		return f.runtimeErr
 	case f.depth == 0:
 		return f.lookErr
 	case f.isMisplaced():
 		return f.placeErr
-	case f.place == inSomeContainer && f.netns.state == netnsPathMissing && r.ground != provablyDead:
-		return errors.New("this process is in a container, and nothing shows that the sandboxes were started there; " +
-			"run it on the host")
+	case f.place == inSomeContainer && !holdsInAnyContainer(f, r):
+		return errInSomeContainer
 	case f.depth < r.needs:
 		return cmp.Or(f.lookErr, errNotLookedYet)
 	case f.netns.state == netnsElsewhere && f.listing == notAsked && !by.inPlugin():
@@ -279,12 +308,20 @@ func missingEvidence(f *facts, by authority, r ruling) error {
 	return nil
 }
 
+// holdsInAnyContainer reports whether r is right even if the node's sandboxes are all out of sight.
+func holdsInAnyContainer(f *facts, r ruling) bool {
+	if f.era == earlierBoot {
+		return f.olderThanKernel // a node that is itself a container may have a boot ID of its own
+	}
+	return r.ground == provablyDead || r.verdict == Foreign
+}
+
 // errNotLookedYet keeps an address until the deeper look that it needs has been made.
 var errNotLookedYet = errors.New("the kernel has not been asked yet")
 
 // judgeClaim makes a claim Missing if its sandbox has the address, and a Conflict if another has the file too.
 func judgeClaim(f *facts) ruling {
-	listedLive := f.listing >= runsAContainer
+	listedLive := f.listing.isLive()
 	// A stale record or cache entry must not claim an address that another sandbox has now.
 	hasIt := f.source == runtimesReport || slices.ContainsFunc(f.holders, func(h holder) bool {
 		return !h.ns.Host && (h.ns == f.netns.found || (f.netns.isUnknown() && listedLive))

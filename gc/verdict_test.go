@@ -15,7 +15,7 @@ import (
 func leak() facts {
 	return facts{
 		sight: sight{depth: kernel.Everything, place: onTheNode}, Reservation: store.Reservation{Record: new(store.Record)},
-		age: time.Minute, grace: time.Minute, listing: unlisted, ownership: theRuntimes, named: netnsFacts{state: netnsDummy},
+		age: time.Minute, grace: time.Minute, listing: unlisted, ownership: networkOfRuntime,
 	}
 }
 
@@ -47,7 +47,7 @@ func TestVerdictTable(t *testing.T) {
 		{Held, "still exists", NoAdvice, func(f *facts) { f.netns = there(&kernel.Namespace{Partial: true}) }},
 		{Held, "still exists", NoAdvice, func(f *facts) { f.netns = there(&kernel.Namespace{HasNSID: true}) }},
 		{Held, "veth is still on the host", NoAdvice, func(f *facts) { f.netns = there(&kernel.Namespace{Ending: true, Partial: true}) }},
-		{Held, "names the address", NoAdvice, func(f *facts) { f.netns, f.named = gone, there(nil) }},
+		{Held, "names the address", NoAdvice, func(f *facts) { f.netns, f.named = gone, []netnsFacts{there(nil)} }},
 		{Young, "--grace", NoAdvice, func(f *facts) { f.age, f.netns = time.Minute-1, gone }},
 		{Young, "--grace", NoAdvice, func(f *facts) { f.age, f.Record, f.ownerKind, f.era = 0, nil, noOwner, neverUsed }},
 		{Young, "during this run", NoAdvice, func(f *facts) { f.age, f.grace, f.settle = 0, 0, settleTime }},
@@ -58,18 +58,27 @@ func TestVerdictTable(t *testing.T) {
 		{Leaked, "empty", NoAdvice, func(f *facts) { f.ownerKind, f.Record, f.listing = noOwner, nil, notAsked }},
 		{Leaked, "earlier boot", NoAdvice, func(f *facts) { f.Record, f.era, f.listing, f.age = nil, earlierBoot, notAsked, 0 }},
 		{Held, "has a process", NoAdvice, func(f *facts) { f.Record, f.era, f.netns = nil, earlierBoot, there(&kernel.Namespace{PID: 1}) }},
-		{Leaked, "cache entry is missing", NoAdvice, func(f *facts) { f.netns.state, f.ownership, f.listing = netnsPathMissing, namedByAdmin, notAsked }},
+		{Leaked, "cache entry is missing", NoAdvice, func(f *facts) {
+			f.netns.state, f.ownership, f.listing = netnsPathMissing, networkNamedByAdmin, notAsked
+		}},
 		{Unverified, "no proof", NameNetworkWithoutRuntime, func(f *facts) { f.netns.state, f.listing = netnsPathMissing, notAsked }},
 		{Unverified, "no runtime knows", ReleaseIfGone, func(f *facts) { f.ownerKind = runtimeOwner }},
 		{Foreign, "not a sandbox ID", ReleaseIfUnneeded, func(f *facts) { f.ownerKind = placeholder }},
-		{Unverified, "is the runtime's", NameNetwork, func(f *facts) { f.ownership = anyones }},
-		{Unverified, "no runtime knows", ReleaseIfGone, func(f *facts) { f.listing, f.ownership = notAsked, namedByAdmin }},
+		{Unverified, "is the runtime's", NameNetwork, func(f *facts) { f.ownership = networkUnclaimed }},
+		{Unverified, "no runtime knows", ReleaseIfGone, func(f *facts) { f.listing, f.ownership = notAsked, networkNamedByAdmin }},
 		{Unverified, "evidence is missing: down", NoAdvice, func(f *facts) { f.netns, f.runtimeErr = gone, errors.New("down") }},
 		{Unverified, "by hand", NoAdvice, func(f *facts) { f.Junk = errors.New("a FIFO") }},
 
-		{"", "", NoAdvice, func(f *facts) { f.subject, f.named = anUnreservedAddress, gone }},
-		{Held, "names the address", NoAdvice, func(f *facts) { f.subject, f.named = anUnreservedAddress, there(new(kernel.Namespace)) }},
-		{Held, "names the address", NoAdvice, func(f *facts) { f.subject, f.named.state = anUnreservedAddress, netnsElsewhere }},
+		{Foreign, "another machine", ReleaseMachine, func(f *facts) { f.maker = anotherMachine }},
+		{Unverified, "other machines may use", ReleaseIfGone, func(f *facts) { f.maker, f.Record, f.ownerKind = eitherMachine, nil, noOwner }},
+
+		{"", "", NoAdvice, func(f *facts) { f.subject, f.named = subjectUnreserved, []netnsFacts{gone} }},
+		{Held, "names the address", NoAdvice, func(f *facts) {
+			f.subject, f.named = subjectUnreserved, []netnsFacts{gone, there(new(kernel.Namespace))}
+		}},
+		{Unverified, "", NoAdvice, func(f *facts) { f.subject, f.named = subjectUnreserved, []netnsFacts{{state: netnsElsewhere}} }},
+		{Held, "on an interface", NoAdvice, func(f *facts) { f.subject, f.holders = subjectUnreserved, onInterface() }},
+		{Unverified, "", NoAdvice, func(f *facts) { f.subject, f.holders, f.lookErr = subjectUnreserved, onInterface(), errors.New("down") }},
 	} {
 		f := leak()
 		row.change(&f)
@@ -147,7 +156,7 @@ func TestNetNSIsNotGoneWhileItsVethIsOnTheHost(t *testing.T) {
 // host-local's DEL leaves our record, and the sandbox's ID and its netns ID may both come again.
 func TestRecordClaimsNothingUntilItsNetNSIsKnown(t *testing.T) {
 	f := leak()
-	f.subject, f.depth, f.listing, f.netns.state = aClaim, kernel.HostLinks, ready, netnsUndecided
+	f.subject, f.depth, f.listing, f.netns.state = subjectClaim, kernel.HostLinks, ready, netnsUndecided
 	f.holders = onInterface()
 	if got := judge(&f, byCollector); got.verdict != "" || got.needs <= f.depth {
 		t.Errorf("got %+v, want no verdict and a deeper look", got)

@@ -1,7 +1,6 @@
 package store
 
 import (
-	"strings"
 	"sync"
 	"time"
 
@@ -24,16 +23,7 @@ type Clock func() Instant
 
 // SystemClock returns the machine's clock.
 func SystemClock() Clock {
-	boot := sync.OnceValue(func() BootID {
-		fd, err := unix.Open("/proc/sys/kernel/random/boot_id", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-		if err != nil {
-			return ""
-		}
-		defer unix.Close(fd)
-		var buf [64]byte
-		n, _ := unix.Read(fd, buf[:])
-		return BootID(strings.TrimSpace(string(buf[:max(n, 0)])))
-	})
+	boot := sync.OnceValue(func() BootID { return BootID(readID("/proc/sys/kernel/random/boot_id")) })
 	return func() Instant {
 		var up unix.Timespec
 		_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &up) // fails only for a clock that Linux lacks

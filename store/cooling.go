@@ -83,6 +83,9 @@ type Stamp struct {
 type Cooling struct {
 	raw           []byte
 	now, cooldown time.Duration
+	// stored is how much of raw is from the file. expired counts the stamps before those, and is 0
+	// after a failed read, so that the file is not rewritten without the ones that were missed.
+	stored, expired int
 	// latest has the position of each address's last stamp. It is built only
 	// when needed, since for 10,000 stamps that takes as long as a whole ADD.
 	latest map[netip.Addr]int

@@ -51,27 +51,27 @@ func (f coolingFile) read(from, count int) (raw []byte, complete bool) {
 	return raw[:len(raw)/stampSize*stampSize], len(raw) == count*stampSize
 }
 
-// readCooling also returns how many stamps at the start of the file have expired.
-// That is 0 after a failed read, so that the caller does not rewrite the file.
-func (s *side) readCooling(now Instant, cooldown time.Duration) (c *Cooling, expired int) {
-	c = &Cooling{now: now.Uptime, cooldown: cooldown}
+// readCooling passes over the expired stamps at the start of the file.
+func (s *side) readCooling(now Instant, cooldown time.Duration) *Cooling {
+	c := &Cooling{now: now.Uptime, cooldown: cooldown}
 	f, err := s.openCooling(now.Boot, unix.O_RDONLY)
 	if err != nil {
-		return c, 0
+		return c
 	}
 	defer unix.Close(f.fd)
 	// Bisect by the page, and take a damaged stamp for a fresh one: both can
 	// only make us read more than we need.
 	const page = 4096 / stampSize
-	expired = page * sort.Search(f.count/page, func(p int) bool {
+	expired := page * sort.Search(f.count/page, func(p int) bool {
 		last, ok := f.read((p+1)*page-1, 1)
 		return !ok || !rawStamp(last).whole() || now.Uptime-rawStamp(last).uptime() < cooldown
 	})
-	var complete bool
-	if c.raw, complete = f.read(expired, f.count-expired); !complete {
-		return c, 0
+	raw, complete := f.read(expired, f.count-expired)
+	c.raw, c.stored = raw, len(raw)
+	if complete {
+		c.expired = expired
 	}
-	return c, expired
+	return c
 }
 
 func (s *side) replaceCooling(boot BootID, stamps []byte) {
@@ -95,13 +95,16 @@ func (s *side) appendStamps(boot BootID, stamps []byte) {
 	}
 }
 
-// PruneCooling returns the stamps that are newer than cooldown, those of this
-// transaction included. It drops older ones from the file once they are most of it.
-func (tx *Tx) PruneCooling(cooldown time.Duration) *Cooling {
-	c, expired := tx.side.readCooling(tx.now, cooldown)
-	if expired >= max(minExpired, c.count()) {
-		tx.side.replaceCooling(tx.now.Boot, c.raw)
-	}
+// Cooling returns the stamps that are newer than cooldown, those of this transaction included.
+func (tx *Tx) Cooling(cooldown time.Duration) *Cooling {
+	c := tx.side.readCooling(tx.now, cooldown)
 	c.raw = append(c.raw, tx.stamps...)
 	return c
+}
+
+// PruneCooling drops from the file the stamps that had expired when this transaction read c, once they are most of it.
+func (tx *Tx) PruneCooling(c *Cooling) {
+	if stored := c.raw[:c.stored]; c.expired >= max(minExpired, len(stored)/stampSize) {
+		tx.side.replaceCooling(tx.now.Boot, stored)
+	}
 }

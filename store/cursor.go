@@ -25,10 +25,7 @@ func (s *Store) LastAddUnrecorded() bool {
 		return false
 	}
 	defer d.close()
-	side := s.side()
-	defer side.close()
-	r, found, _ := readReservation(d, readCursor(d, 0))
-	r.bind(side.readRecord(recordOf(r.Owner)))
+	r, found := s.Get(readCursor(d, 0))
 	return found && (r.Record == nil || r.Record.Adopted)
 }
 

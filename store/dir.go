@@ -52,6 +52,12 @@ func (d *dir) close() {
 	}
 }
 
+// exists reports whether the directory has not been removed since it was opened.
+func (d *dir) exists() bool {
+	var st unix.Stat_t
+	return unix.Fstat(d.fd, &st) == nil && st.Nlink > 0
+}
+
 // wrap names the operation and the path in err, which may be nil.
 func (d *dir) wrap(op, name string, err error) error {
 	if err == nil {
@@ -96,7 +102,7 @@ func (d *dir) names() ([]string, error) {
 		return nil, d.wrap("list", "", err)
 	}
 	var names []string
-	buf := make([]byte, 32<<10)
+	buf := make([]byte, 2<<10) // every ADD lists the data directory, which has few entries
 	for {
 		var n int
 		err := restart(func() (err error) {
@@ -107,6 +113,9 @@ func (d *dir) names() ([]string, error) {
 			return names, d.wrap("list", "", err)
 		}
 		_, _, names = unix.ParseDirent(buf[:n], -1, names)
+		if n > len(buf)/2 && len(buf) < 32<<10 {
+			buf = make([]byte, 32<<10)
+		}
 	}
 }
 

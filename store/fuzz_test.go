@@ -75,7 +75,7 @@ func FuzzSideFiles(f *testing.F) {
 			tx.Cursor(0)
 			owned, err := tx.Owned(owner)
 			through, _ := tx.TakenThrough(addr)
-			if stamps := tx.PruneCooling(time.Hour).Stamps(); len(owned) != 1 || through != addr || len(stamps) > 1 {
+			if stamps := tx.Cooling(time.Hour).Stamps(); len(owned) != 1 || through != addr || len(stamps) > 1 {
 				t.Fatalf("owned %v, taken through %v, stamps %v", owned, through, stamps)
 			}
 			return err

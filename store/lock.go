@@ -134,7 +134,7 @@ func openLock(ctx context.Context, d *dir, name string, deadline time.Time) (fil
 	}
 	// This path leads to the inode that was vetted, whatever has its name by now.
 	l, err := newFileLock("/proc/self/fd/" + strconv.Itoa(entry))
-	if isAbsent(err) { // there is no /proc
+	if err != nil { // there may be no /proc
 		l, err = newFileLock(filepath.Join(d.path, name))
 	}
 	return l, name, d.wrap("open", name, err)

@@ -26,7 +26,7 @@ func (s *Store) LogObserved(ctx context.Context, present []Observed) {
 	_ = s.Exclusively(ctx, Collecting, observeWait, func() error {
 		now, side := s.clock(), s.side()
 		defer side.close()
-		defer s.NoteStart(Collecting, now)
+		defer s.RecordRun(Collecting, now)
 		if s.options.HistorySize == 0 || side.top(false) == nil {
 			return nil
 		}

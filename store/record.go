@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unique"
 )
 
 // NetNS is what ADD saw of a sandbox's network namespace.
@@ -21,6 +22,8 @@ type NetNS struct {
 	ProcessStart uint64
 	// SeenFrom is the namespaces that the plugin ran in.
 	SeenFrom Vantage
+	// Machine is the one that the plugin ran on.
+	Machine Machine
 
 	// NSID is the number by which the netns SeenFrom.Net knows this one, if
 	// HasNSID is set. The kernel drops it only when it destroys this netns.
@@ -82,15 +85,18 @@ type (
 // recordNumbers holds the values that a Record keeps in other types than uint64.
 type recordNumbers struct{ uptime, nsid, hasNSID, hostLink, adopted uint64 }
 
-// numbersInFormat1 is how many of the number fields format 1 has.
-const numbersInFormat1 = 9
+// recordFormats has each version of the file, with how many of the text and number fields it has.
+var recordFormats = [...]struct {
+	kind           textKind
+	texts, numbers int
+}{{recordKind, 9, 14}, {"ipam-local record 2", 7, 14}, {"ipam-local record 1", 7, 9}}
 
-func (r *Record) fields(n *recordNumbers) ([7]textField, [14]numberField) {
+func (r *Record) fields(n *recordNumbers) ([9]textField, [14]numberField) {
 	ns := &r.NetNS
 	texts := [...]textField{
 		{"id", (*string)(&r.Owner.ID)}, {"ifname", (*string)(&r.Owner.IfName)}, {"boot", (*string)(&r.Boot)},
 		{"pod-namespace", &r.Pod.Namespace}, {"pod-name", &r.Pod.Name}, {"pod-uid", (*string)(&r.Pod.UID)},
-		{"netns", &ns.Path},
+		{"netns", &ns.Path}, {"machine-id", &ns.Machine.ID}, {"hostname", &ns.Machine.Hostname},
 	}
 	return texts, [...]numberField{
 		{"uptime", &n.uptime}, {"netns-inode", &ns.Inode}, {"netns-cookie", &ns.Cookie},
@@ -127,12 +133,17 @@ func (r *Record) encode() []byte {
 	return b
 }
 
-// decodeRecord returns nil unless file is a whole record, of either format.
+// decodeRecord returns nil unless file is a whole record, of any format.
 func decodeRecord(file []byte) *Record {
-	body, format1 := recordKind.unseal(file), false
-	if body == nil {
-		body, format1 = recordKind1.unseal(file), true
+	for _, format := range recordFormats {
+		if body := format.kind.unseal(file); body != nil {
+			return decodeFields(body, format.texts, format.numbers)
+		}
 	}
+	return nil
+}
+
+func decodeFields(body []byte, textCount, numberCount int) *Record {
 	r, rest, whole := new(Record), string(body), true
 	next := func(key string) string {
 		var line string
@@ -143,15 +154,12 @@ func decodeRecord(file []byte) *Record {
 	}
 	var n recordNumbers
 	texts, numbers := r.fields(&n)
-	for _, f := range texts {
+	for _, f := range texts[:textCount] {
 		text, err := strconv.Unquote(next(f.key))
 		// Without the clone, each record would keep its whole file in memory.
 		*f.value, whole = strings.Clone(text), whole && err == nil
 	}
-	for i, f := range numbers {
-		if format1 && i == numbersInFormat1 {
-			break
-		}
+	for _, f := range numbers[:numberCount] {
 		number, err := strconv.ParseUint(next(f.key), 10, 64)
 		*f.value, whole = number, whole && err == nil
 	}
@@ -164,6 +172,8 @@ func decodeRecord(file []byte) *Record {
 	if !whole {
 		return nil
 	}
+	// Every record of a machine has the same texts here, so they share one copy.
+	r.Boot, r.NetNS.Machine = unique.Make(r.Boot).Value(), unique.Make(r.NetNS.Machine).Value()
 	r.Uptime, r.Adopted = time.Duration(n.uptime), n.adopted != 0
 	r.NetNS.NSID, r.NetNS.HasNSID, r.NetNS.HostLink = int32(n.nsid), n.hasNSID != 0, int32(n.hostLink)
 	return r

@@ -84,7 +84,7 @@ func (tx *Tx) writeRecord(old, record *Record) {
 	x.markDirty()
 	if d := tx.side.recordsDir(true); d != nil {
 		name, text := recordOf(record.Owner).fileName(), recordKind.seal(record.encode())
-		_ = makingRoom(tx.side.store.spareHistory, func() error { return d.recreate(name, text) })
+		_ = tx.side.store.makingRoom(tx.side.store.spareHistory, func() error { return d.recreate(name, text) })
 	}
 	if old != nil {
 		forEachEntry(old, x.drop)

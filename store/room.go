@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -16,20 +17,51 @@ import (
 
 func isFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
 
-// makingRoom runs try. While that fails for want of room, it removes the next of spare and tries again.
-func makingRoom(spare iter.Seq[string], try func() error) error {
+const (
+	// mostRemovals is how many blocks or inodes one step can need: two directories, a file, and a longer directory.
+	mostRemovals = 4
+	// noRoomName is an empty file that says when removing files last did not help.
+	noRoomName = ".no-room"
+	// noRoomTime keeps kubelet's retries from wearing the side state away, a file each.
+	noRoomTime = time.Hour
+)
+
+// makingRoom runs try. While that fails for want of room, it removes the next of spare and tries again. It
+// stops when removing does not help, as under a snapshot or when another writer takes all that is freed.
+func (s *Store) makingRoom(spare iter.Seq[string], try func() error) error {
 	err := try()
 	if !isFull(err) {
 		return err
 	}
+	noRoom := filepath.Join(s.dataDir, sideRoot, noRoomName)
+	if info, statErr := os.Lstat(noRoom); statErr == nil && time.Since(info.ModTime()).Abs() < noRoomTime {
+		return err
+	}
+	removals := 0
 	for path := range spare {
-		if os.Remove(path) != nil {
-			continue
-		} else if err = try(); !isFull(err) {
+		before := s.freeRoom()
+		var st unix.Stat_t
+		if unix.Lstat(path, &st) != nil || (st.Blocks == 0 && before.Ffree > mostRemovals) || os.Remove(path) != nil {
+			continue // an empty file would free only an inode, and those are not short
+		}
+		if err = try(); !isFull(err) {
+			break
+		}
+		removals++
+		after := s.freeRoom()
+		freedNoBlock := st.Blocks > 0 && after.Bavail == 0 && after.Bfree <= before.Bfree
+		if freedNoBlock || removals == mostRemovals {
+			_ = os.Remove(noRoom)
+			_ = unix.Mknod(noRoom, unix.S_IFREG|0o600, 0) // else the next call finds out again
 			break
 		}
 	}
 	return err
+}
+
+func (s *Store) freeRoom() (fs unix.Statfs_t) {
+	_ = unix.Statfs(s.dataDir, &fs) // nothing is then free
+	return fs
 }
 
 // sideDirs returns those of all the networks in the data directory. It follows no link.
@@ -70,8 +102,9 @@ func (s *Store) spareHistory(yield func(string) bool) { s.inEachSideDir(historyO
 
 // spareState yields what gives way to a reservation, the least missed first. A record
 // that names an address with no file stays, since it alone may keep that from a second pod.
+// So does another machine's, which alone keeps this one from freeing the address.
 func (s *Store) spareState(yield func(string) bool) {
-	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, indexName,
+	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, failedLookName, walkedName, indexName,
 		string(Reclaiming), string(Collecting), string(TearingDown),
 		countersName, stickyName, coolingName, settingsName)
 	if !s.inEachSideDir(files, yield) {
@@ -94,11 +127,12 @@ func (s *Store) boundRecords(yield func(string) bool) bool {
 		return true
 	}
 	names, _ := d.names()
+	here, onNetworkFS := ThisMachine(), d.onNetworkFS()
 	return !slices.ContainsFunc(names, func(name string) bool {
 		data, _, _ := d.read(name, maxRecord)
 		record := decodeRecord(data)
-		isNeeded := record != nil &&
-			slices.ContainsFunc(record.Addresses(), func(a netip.Addr) bool { return !s.Has(a) })
+		isNeeded := record != nil && (slices.ContainsFunc(record.Addresses(), func(a netip.Addr) bool { return !s.Has(a) }) ||
+			(record.NetNS.Machine.Known() && !record.NetNS.Machine.Is(here, onNetworkFS)))
 		return !isNeeded && !yield(filepath.Join(d.path, name))
 	})
 }

@@ -78,7 +78,7 @@ const golden = 0x9e3779b97f4a7c15
 type textKind string
 
 const (
-	recordKind   textKind = "ipam-local record 2"
+	recordKind   textKind = "ipam-local record 3"
 	settingsKind textKind = "ipam-local settings 3"
 	countersKind textKind = "ipam-local counters 1"
 	observedKind textKind = "ipam-local observed 1"
@@ -86,7 +86,6 @@ const (
 
 	// Earlier versions are still read. They lack some of today's lines.
 	settingsKind2 textKind = "ipam-local settings 2"
-	recordKind1   textKind = "ipam-local record 1"
 	settingsKind1 textKind = "ipam-local settings 1"
 )
 
@@ -135,15 +134,14 @@ func (s *side) replace(name string, data []byte) {
 func (s *Store) Settings() []byte {
 	side := s.side()
 	defer side.close()
-	return side.readText(settingsName, settingsKind, settingsKind2, settingsKind1)
+	return side.readSettings()
 }
 
-// CurrentSettings is [Store.Settings], but returns nil for those of an earlier format.
-// The releases that wrote those gave no netns IDs to host-local's sandboxes.
-func (s *Store) CurrentSettings() []byte {
-	side := s.side()
-	defer side.close()
-	return side.readText(settingsName, settingsKind)
+// Settings is [Store.Settings] under the lock.
+func (tx *Tx) Settings() []byte { return tx.side.readSettings() }
+
+func (s *side) readSettings() []byte {
+	return s.readText(settingsName, settingsKind, settingsKind2, settingsKind1)
 }
 
 // SaveSettings keeps the ranges and settings of an ADD, for reports.

@@ -75,17 +75,6 @@ func Networks(dataDir string) ([]Network, error) {
 	return slices.Compact(networks), nil
 }
 
-// Neighbours returns the other networks in s's data directory, as far as they can be listed.
-func (s *Store) Neighbours() (others []*Store) {
-	names, _ := Networks(s.dataDir)
-	for _, name := range names {
-		if name != s.network {
-			others = append(others, &Store{dataDir: s.dataDir, network: name, clock: s.clock})
-		}
-	}
-	return others
-}
-
 // Network returns the network's name.
 func (s *Store) Network() Network { return s.network }
 
@@ -103,7 +92,7 @@ func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change fu
 		d    *dir
 		held fileLock
 	)
-	err = makingRoom(s.spareState, func() (err error) {
+	err = s.makingRoom(s.spareState, func() (err error) {
 		d, held, err = lockNetwork(ctx, s.Dir(), lockTimeout)
 		return err
 	})
@@ -119,6 +108,7 @@ func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change fu
 			err = errors.Join(err, tx.rollBack())
 		}
 		tx.finish()
+		tx.neighbours.unlock()
 	}()
 	err = change(tx)
 	succeeded = err == nil
@@ -129,6 +119,8 @@ func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change fu
 type Snapshot struct {
 	// Exists is whether the network has a directory.
 	Exists bool
+	// OnNetworkFS is whether that is on a filesystem that several machines can mount.
+	OnNetworkFS bool
 	// Changed is when an entry was last made in the directory, or removed from it.
 	Changed time.Time
 	// Reservations are in address order.
@@ -154,7 +146,7 @@ func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) {
 		return snap, err
 	}
 	defer d.close()
-	snap.Exists = true
+	snap.Exists, snap.OnNetworkFS = true, d.onNetworkFS()
 	addrs, listErr := listAddresses(d)
 	st, _ := d.stat(".")
 	snap.Changed = time.Unix(st.Ctim.Unix())
@@ -191,8 +183,7 @@ func (s *Store) Has(addr netip.Addr) bool {
 func (s *Store) Cooling(cooldown time.Duration) *Cooling {
 	side := s.side()
 	defer side.close()
-	cooling, _ := side.readCooling(s.clock(), cooldown)
-	return cooling
+	return side.readCooling(s.clock(), cooldown)
 }
 
 // Newest returns, without the lock, a text that changes whenever the reservations do, and when the newest was made.

@@ -18,6 +18,8 @@ type Tx struct {
 	side *side
 	now  Instant
 
+	neighbours neighbours
+
 	loaded   *index
 	created  []Reservation
 	renewed  []Reservation
@@ -33,6 +35,9 @@ type Tx struct {
 
 // Now returns the time at which the lock was taken.
 func (tx *Tx) Now() Instant { return tx.now }
+
+// SetOptions replaces the store's for the rest of the transaction.
+func (tx *Tx) SetOptions(options Options) { tx.side.store = tx.side.store.With(options) }
 
 // loadIndex reads the index on first use, which is before any change of ours.
 func (tx *Tx) loadIndex() *index {
@@ -183,15 +188,11 @@ func (tx *Tx) Addresses() ([]netip.Addr, error) {
 // without listing the directory. Call [Tx.Owned] first.
 func (tx *Tx) CountAtMost(addr netip.Addr) int { return int(*tx.loadIndex().countOf(addr)) }
 
-// LastScan returns a number that changes whenever the index finds that another writer has
-// changed the directory. Call [Tx.Owned] first.
-func (tx *Tx) LastScan() uint64 { return tx.loadIndex().scanned }
-
 // Reserve gives addr to owner. It fails with fs.ErrExist if addr is taken.
 func (tx *Tx) Reserve(addr netip.Addr, owner Owner) (Reservation, error) {
 	r, x := Reservation{Addr: addr, Owner: owner}, tx.loadIndex()
 	x.markDirty()
-	err := makingRoom(tx.side.store.spareState, func() error {
+	err := tx.side.store.makingRoom(tx.side.store.spareState, func() error {
 		err := tx.publish(addr.String(), encodeOwner(owner))
 		if isFull(err) {
 			tx.letGo()

@@ -92,7 +92,7 @@ func (n Network) DowngradeRecords(t T) {
 	for _, path := range paths {
 		text, err := os.ReadFile(path)
 		Must(t, err)
-		newer := regexp.MustCompile(`(?m)^(ipam-local record|from-cookie|has-nsid|nsid|host-link|adopted) .*\n`)
+		newer := regexp.MustCompile(`(?m)^(ipam-local record|machine-id|hostname|from-cookie|has-nsid|nsid|host-link|adopted) .*\n`)
 		body := newer.ReplaceAll(text, nil)
 		sum := fnv.New64a()
 		sum.Write(body)

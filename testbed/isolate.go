@@ -170,6 +170,8 @@ func furnish() error {
 		reboot(),
 		unix.Mount(bootIDFile, "/proc/sys/kernel/random/boot_id", "", unix.MS_BIND, ""),
 		netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}),
+		// ipam-gc takes a container with no network for one that has only been given a node's files.
+		netlink.LinkAdd(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "node0", TxQLen: -1}}),
 	)
 }
 

@@ -241,13 +241,10 @@ func (n *NetNS) TryAssign(addrs ...string) error {
 	}
 	return n.TryDo(func() error {
 		eth0, err := netlink.LinkByName("eth0")
-		for _, text := range addrs {
-			if a := netip.MustParseAddr(text); err == nil {
-				err = netlink.AddrAdd(eth0,
-					&netlink.Addr{IPNet: &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(a.BitLen(), a.BitLen())}})
-			}
+		if err != nil {
+			return err
 		}
-		return err
+		return PutOn(eth0, addrs...)
 	})
 }
 
@@ -353,4 +350,20 @@ func (n *NetNS) Watch() (addrs func() []string, end func()) {
 		}
 		return texts
 	}, end
+}
+
+// PutOn gives an interface addresses. Call it in the interface's netns.
+func PutOn(device netlink.Link, addrs ...string) (err error) {
+	for _, text := range addrs {
+		a := netip.MustParseAddr(text)
+		single := &net.IPNet{IP: a.AsSlice(), Mask: net.CIDRMask(a.BitLen(), a.BitLen())}
+		err = errors.Join(err, netlink.AddrAdd(device, &netlink.Addr{IPNet: single}))
+	}
+	return err
+}
+
+// Make has the netns make an interface for itself, with the given addresses.
+func (n *NetNS) Make(device netlink.Link, addrs ...string) {
+	n.t.Helper()
+	n.Do(func() error { return errors.Join(netlink.LinkAdd(device), PutOn(device, addrs...)) })
 }

@@ -143,6 +143,8 @@ func (n Network) Cache(t T, dir, pod, netns string, addrs ...string) {
 type CacheEntry struct {
 	Network, ID, IfName, Namespace, Pod, NetNS, Config string
 	Addrs                                              []string
+	// HostPort, if set, is mapped to the pod's port 80.
+	HostPort int
 }
 
 // Write puts it into dir/results.
@@ -154,7 +156,11 @@ func (e CacheEntry) Write(t T, dir string) {
 		ips = append(ips, fmt.Sprintf(`{"address":"%s/24"}`, a))
 	}
 	e.IfName = cmp.Or(e.IfName, "eth0")
-	entry := fmt.Sprintf(`{"kind":"cniCacheV1","containerId":%q,"ifName":%q,"networkName":%q,"netns":%q,"config":%s,
+	mappings := ""
+	if e.HostPort != 0 {
+		mappings = fmt.Sprintf(`{"hostPort":%d,"containerPort":80,"protocol":"tcp"}`, e.HostPort)
+	}
+	entry := fmt.Sprintf(`{"kind":"cniCacheV1","capabilityArgs":{"portMappings":[`+mappings+`]},"containerId":%q,"ifName":%q,"networkName":%q,"netns":%q,"config":%s,
 		"cniArgs":[["IgnoreUnknown","1"],["K8S_POD_NAMESPACE",%q],["K8S_POD_NAME",%q]],"result":{"cniVersion":"1.0.0","ips":[%s]}}`,
 		e.ID, e.IfName, e.Network, e.NetNS, config, e.Namespace, e.Pod, strings.Join(ips, ","))
 	WriteFile(t, filepath.Join(dir, "results", e.Network+"-"+e.ID+"-"+e.IfName), entry)

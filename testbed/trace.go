@@ -34,14 +34,25 @@ type Fault struct {
 	Crash bool
 	// Hang leaves the call waiting until the process ends.
 	Hang bool
+	// Garble, if set, changes the bytes that a read of netlink or /proc returns.
+	Garble func([]byte) []byte
 }
 
-// fileCalls are the traced calls. Each takes a descriptor first, and most of them
-// then a path.
-var fileCalls = map[int32]struct {
+// tracedCalls are system calls by their numbers. Each takes a descriptor first, and some of them then a path.
+type tracedCalls map[int32]struct {
 	name    string
 	hasPath bool
-}{
+}
+
+// lookCalls are those with which a program asks netlink or reads /proc.
+var lookCalls = tracedCalls{
+	unix.SYS_SOCKET: {"socket", false}, unix.SYS_WRITE: {"write", false}, unix.SYS_RECVMMSG: {"recvmmsg", false},
+	unix.SYS_SETSOCKOPT: {"setsockopt", false}, unix.SYS_GETSOCKOPT: {"getsockopt", false},
+	unix.SYS_OPENAT: {"openat", true}, unix.SYS_READLINKAT: {"readlinkat", true}, unix.SYS_STATX: {"statx", true},
+	unix.SYS_NEWFSTATAT: {"fstatat", true}, unix.SYS_READ: {"read", false}, unix.SYS_GETDENTS64: {"getdents", false},
+}
+
+var fileCalls = tracedCalls{
 	unix.SYS_OPENAT: {"openat", true}, unix.SYS_MKDIRAT: {"mkdirat", true}, unix.SYS_UNLINKAT: {"unlinkat", true},
 	unix.SYS_LINKAT: {"linkat", true}, unix.SYS_RENAMEAT: {"renameat", true}, unix.SYS_RENAMEAT2: {"renameat", true},
 	unix.SYS_UTIMENSAT:  {"utimensat", true},
@@ -62,7 +73,7 @@ type (
 	}
 	answer struct {
 		id    uint64
-		_     int64
+		value int64
 		errno int32
 		flags uint32
 	}
@@ -73,6 +84,30 @@ type (
 // step is covered as soon as it is written. It takes Linux 5.5.
 func Trace(t T, cmd *exec.Cmd, dir string, decide func(Step) Fault) Outcome {
 	t.Helper()
+	return trace(t, cmd, fileCalls, decide, func(_, path string) (string, bool) {
+		return strings.TrimPrefix(path, dir), path == dir || strings.HasPrefix(path, dir+"/")
+	})
+}
+
+// NetlinkPath is the Path of a step on a netlink socket.
+const NetlinkPath = "netlink"
+
+// TraceLooks is Trace for each netlink call, and each call on a file in /proc.
+func TraceLooks(t T, cmd *exec.Cmd, decide func(Step) Fault) Outcome {
+	t.Helper()
+	return trace(t, cmd, lookCalls, decide, func(call, path string) (string, bool) {
+		if call == "socket" || strings.HasPrefix(path, "socket:") {
+			return NetlinkPath, true
+		}
+		return path, strings.HasPrefix(path, "/proc")
+	})
+}
+
+// trace stops at the calls that choose wants, and gives decide the path that choose returns.
+func trace(
+	t T, cmd *exec.Cmd, calls tracedCalls, decide func(Step) Fault, choose func(call, path string) (string, bool),
+) Outcome {
+	t.Helper()
 	var stdout, stderr bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	listeners, ended := make(chan int, 1), make(chan error, 1)
@@ -80,7 +115,7 @@ func Trace(t T, cmd *exec.Cmd, dir string, decide func(Step) Fault) Outcome {
 		// The child inherits this thread's filter. The thread is never
 		// unlocked, so it ends with the goroutine.
 		runtime.LockOSThread()
-		listener, err := filterThread()
+		listener, err := filterThread(calls)
 		listeners <- listener
 		if err == nil {
 			err = cmd.Run()
@@ -106,9 +141,9 @@ func Trace(t T, cmd *exec.Cmd, dir string, decide func(Step) Fault) Outcome {
 			continue
 		}
 		reply := answer{id: n.id, flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE}
-		if path := n.path(); path == dir || strings.HasPrefix(path, dir+"/") {
-			fault := decide(Step{N: steps, Call: fileCalls[n.call].name, Path: strings.TrimPrefix(path, dir),
-				Flags: int(n.args[2]), PID: int(n.pid)})
+		call := calls[n.call]
+		if path, wanted := choose(call.name, n.path(call.hasPath)); wanted {
+			fault := decide(Step{N: steps, Call: call.name, Path: path, Flags: int(n.args[2]), PID: int(n.pid)})
 			steps++
 			if fault.Crash {
 				Must(t, unix.Kill(int(n.pid), unix.SIGKILL))
@@ -120,6 +155,11 @@ func Trace(t T, cmd *exec.Cmd, dir string, decide func(Step) Fault) Outcome {
 			if fault.Errno != 0 {
 				reply = answer{id: n.id, errno: -int32(fault.Errno)}
 			}
+			if fault.Garble != nil {
+				if result, done := n.garble(fault.Garble); done {
+					reply = answer{id: n.id, value: result}
+				}
+			}
 		}
 		ioctl(listener, unix.SECCOMP_IOCTL_NOTIF_SEND, unsafe.Pointer(&reply)) // fails if a signal came first
 	}
@@ -130,9 +170,9 @@ func ioctl(fd int, request uintptr, arg unsafe.Pointer) unix.Errno {
 	return errno
 }
 
-func filterThread() (listener int, err error) {
+func filterThread(calls tracedCalls) (listener int, err error) {
 	program := []unix.SockFilter{{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}}
-	for call := range fileCalls {
+	for call := range calls {
 		program = append(program,
 			unix.SockFilter{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: uint32(call), Jf: 1},
 			unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_USER_NOTIF})
@@ -153,9 +193,9 @@ func filterThread() (listener int, err error) {
 }
 
 // path returns the file that the call is about.
-func (n *notice) path() string {
+func (n *notice) path(hasPath bool) string {
 	base, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", n.pid, int32(n.args[0])))
-	if !fileCalls[n.call].hasPath {
+	if !hasPath {
 		return base
 	}
 	buf := make([]byte, unix.PathMax)

@@ -75,6 +75,11 @@ func (r Reader) NewSandbox(id ident.ContainerID, pod ident.Pod) string {
 	return "kubectl delete pod -n " + ident.ShellWord(pod.Namespace) + " " + ident.ShellWord(pod.Name)
 }
 
+// ReleaseMachine is the advice on another machine's reservations. A disk that was cloned from it has them too.
+func (r Reader) ReleaseMachine(hostname string) string {
+	return "if that machine no longer uses this directory, run: " + r.Command("release --machine", ident.ShellWord(hostname))
+}
+
 // AddToReasons ends each finding's reason with its advice.
 func (r Reader) AddToReasons(report *gc.Report) {
 	for n, f := range report.Findings() {
@@ -91,6 +96,10 @@ func (r Reader) word(network store.Network, f *gc.Finding) string {
 		return "if it is not needed, run: " + r.Command("release", addr, "--network", name)
 	case gc.ReleaseIfGone:
 		return "if its container is gone, run: " + r.Command("release", addr, "--network", name)
+	case gc.ReleaseMachine:
+		return r.ReleaseMachine(f.Record.NetNS.Machine.Hostname)
+	case gc.ReleaseWithoutDEL:
+		return "to free it and leave the rule, run: " + r.Command("release --force", addr, "--network", name)
 	case gc.NameNetwork:
 		return "if it is, run: " + r.Command("--network", name)
 	case gc.NameNetworkWithoutRuntime:

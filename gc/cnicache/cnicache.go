@@ -65,7 +65,7 @@ func dataDirOf(f *cachefile.File) string {
 func entryOf(f *cachefile.File, path, dataDir string) gc.CacheEntry {
 	e := gc.CacheEntry{
 		File: path, Network: f.Network, Owner: store.Owner{ID: f.ContainerID, IfName: f.IfName},
-		NetNS: f.NetNS, DataDir: dataDir,
+		NetNS: f.NetNS, DataDir: dataDir, HasPortMappings: f.HasPortMappings(),
 	}
 	for _, arg := range f.Args {
 		netconf.SetPodArg(&e.Pod, arg[0], arg[1])

@@ -1,54 +1,37 @@
 package kernel
 
 import (
+	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// ErrCannotAsk marks an error that asking again will not mend: this kernel, or this
-// process's rights, do not allow the question.
-var ErrCannotAsk = errors.New("the kernel cannot be asked")
+// askingTime is how long a question that fails is asked again.
+const askingTime = time.Second
 
-// mostErrors is enough to show the cause, which is nearly always one.
-const mostErrors = 3
-
-// errorList gathers the errors of one look, and keeps those that may pass apart from those that will not.
-type errorList struct{ passing, lasting []error }
-
-func (l *errorList) add(err error) {
-	list := &l.passing
-	if isLasting(err) {
-		list = &l.lasting
-	}
-	if err != nil && len(*list) < mostErrors {
-		*list = append(*list, err)
-	}
-}
-
-// err is an [ErrCannotAsk] only if no error may pass.
-func (l *errorList) err() error {
-	if len(l.passing) > 0 {
-		return errors.Join(l.passing...)
-	}
-	return classify(errors.Join(l.lasting...))
-}
-
-func isLasting(err error) bool {
-	causes := []error{
-		ErrCannotAsk, fs.ErrPermission, errors.ErrUnsupported,
-		unix.ENOPROTOOPT, unix.EAFNOSUPPORT, unix.EPROTONOSUPPORT,
-	}
-	return slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) })
-}
-
-// classify adds [ErrCannotAsk] to an error that will not pass.
-func classify(err error) error {
-	if isLasting(err) && !errors.Is(err, ErrCannotAsk) {
-		return fmt.Errorf("%w: %w", ErrCannotAsk, err)
+// askAgain repeats a question while it fails, and returns its last error.
+func askAgain(ctx context.Context, ask func() error) error {
+	deadline := time.Now().Add(askingTime)
+	err := ask()
+	for _, pause := range [...]time.Duration{time.Millisecond, 10 * time.Millisecond, 50 * time.Millisecond} {
+		if err == nil || isLasting(err) || ctx.Err() != nil || time.Now().After(deadline) {
+			break
+		}
+		time.Sleep(pause)
+		err = ask()
 	}
 	return err
+}
+
+// isLasting reports whether this kernel, or this process's rights, do not allow the question.
+// Asking again would then only delay every pod.
+func isLasting(err error) bool {
+	causes := []error{
+		fs.ErrPermission, errors.ErrUnsupported, unix.ENOPROTOOPT, unix.EAFNOSUPPORT, unix.EPROTONOSUPPORT,
+	}
+	return slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) })
 }

@@ -18,7 +18,7 @@ var errNotNetNS = errors.New("not a network namespace")
 
 // errNoProc is no variable, since every call of the plugin would then pay to format it.
 func errNoProc() error {
-	return fmt.Errorf("%w: cannot read %s/ns/net; /proc must be that of this PID namespace", ErrCannotAsk, self)
+	return fmt.Errorf("cannot read %s/ns/net; /proc must be that of this PID namespace: %w", self, errors.ErrUnsupported)
 }
 
 // handle is an open netns. While it is open the netns cannot die, so close it soon.

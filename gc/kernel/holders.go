@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/internal/errlist"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/store"
@@ -33,11 +34,30 @@ type Question struct {
 }
 
 // Holders asks the host, and each netns that has an ID here, which of the ranges' addresses it has.
-// If some can never be asked, the error is [ErrCannotAsk], and the others' answers come with it.
-func (h *Host) Holders(ctx context.Context, q Question) (Holders, error) {
-	var errs errorList
-	ids, err := h.otherNSIDs(ctx, q)
-	errs.add(err)
+// With an error it returns the answers that it did get.
+func (h *Host) Holders(ctx context.Context, q Question) (holders Holders, err error) {
+	err = askAgain(ctx, func() error {
+		earlier := holders
+		holders, err = h.askAll(q)
+		holders.add(earlier)
+		return err
+	})
+	return holders, err
+}
+
+// add joins another answer to this one.
+func (all Holders) add(other Holders) {
+	for addr, more := range other {
+		for _, holder := range more {
+			if !slices.Contains(all[addr], holder) {
+				all[addr] = append(all[addr], holder)
+			}
+		}
+	}
+}
+
+func (h *Host) askAll(q Question) (Holders, error) {
+	ids, listErr := otherNSIDs(q)
 	ids = append(ids, noNSID)
 
 	// A socket runs one question at a time, so on a busy node a second one asks half of them.
@@ -54,24 +74,20 @@ func (h *Host) Holders(ctx context.Context, q Question) (Holders, error) {
 	}
 	holders, err := h.askEach(ids, q.Ranges)
 	done.Wait()
-	errs.add(err)
-	errs.add(otherErr)
-	for addr, more := range others {
-		holders[addr] = append(holders[addr], more...)
-	}
-	return holders, errs.err()
+	holders.add(others)
+	return holders, errors.Join(listErr, err, otherErr)
 }
 
 func (h *Host) askEach(ids []nsid, ranges iprange.Sets) (Holders, error) {
 	holders, family := make(Holders, len(ids)), familyOf(ranges)
 	conn, err := dialWith(addressReply)
 	if err != nil {
-		return holders, classify(err)
+		return holders, err
 	}
 	defer conn.close()
-	var errs errorList
+	var errs errlist.List
 	if err := h.allowTargets(conn); err != nil {
-		errs.add(err)
+		errs.Add(err)
 		ids = slices.DeleteFunc(ids, func(id nsid) bool { return id != noNSID })
 	}
 	for _, id := range ids {
@@ -79,11 +95,15 @@ func (h *Host) askEach(ids []nsid, ranges iprange.Sets) (Holders, error) {
 		for _, p := range found {
 			holders[p.addr] = append(holders[p.addr], Holder{int32(id), p.index})
 		}
-		if err != nil && !errors.Is(err, errDied) && (id == noNSID || !conn.isUplink(err)) {
-			errs.add(fmt.Errorf("list the addresses of the netns with ID %d: %w", id, err))
+		switch {
+		case err == nil, errors.Is(err, errDied), errors.Is(err, errInterrupted):
+		case id == noNSID:
+			errs.Add(fmt.Errorf("list the host's addresses: %w", err))
+		case !conn.isUplink(err):
+			errs.Add(fmt.Errorf("list the addresses of the netns with ID %d: %w", id, err))
 		}
 	}
-	return holders, errs.err()
+	return holders, errs.Err()
 }
 
 func familyOf(sets iprange.Sets) uint8 {
@@ -102,7 +122,7 @@ func familyOf(sets iprange.Sets) uint8 {
 func (c *rtnlConn) isUplink(err error) bool { return errors.Is(err, unix.EACCES) && c.administered() }
 
 // otherNSIDs returns the IDs of all namespaces but the host's and the new sandbox's.
-func (h *Host) otherNSIDs(ctx context.Context, q Question) ([]nsid, error) {
+func otherNSIDs(q Question) ([]nsid, error) {
 	conn, err := dial()
 	if err != nil {
 		return nil, err
@@ -115,7 +135,7 @@ func (h *Host) otherNSIDs(ctx context.Context, q Question) ([]nsid, error) {
 	}
 	if !whole {
 		var more []nsid
-		more, err = h.nsidsOnLink(ctx, conn, q.Link)
+		more, err = nsidsOnLink(conn, q.Link)
 		ids = append(ids, more...)
 	}
 	slices.Sort(ids) // Linux 6.1 repeats the last ID if one is added while it sends the list
@@ -124,28 +144,46 @@ func (h *Host) otherNSIDs(ctx context.Context, q Question) ([]nsid, error) {
 	}), err
 }
 
-// nsidsOnLink finds in another way the IDs that matter, where there are too many for one list.
-// The sandboxes on a bridge or a routed link are behind the host's veths. Any others take a walk.
-func (h *Host) nsidsOnLink(ctx context.Context, conn *rtnlConn, on link.Link) (ids []nsid, _ error) {
-	if on.Kind == link.Bridge || on.Kind == link.Routed {
-		peers, err := listInterfaces(conn, func(m message) nsid { return nsid(m.number(unix.IFLA_LINK_NETNSID)) })
-		if err != nil {
-			err = fmt.Errorf("list the host's interfaces: %w", err)
-		}
-		return slices.Collect(maps.Values(peers)), err
+// nsidsOnLink finds in another way the IDs that matter, where there are too many for one list. The sandboxes
+// on a bridge or a routed link are behind the host's veths. Any others are found where their runtime mounts them.
+func nsidsOnLink(conn *rtnlConn, on link.Link) ([]nsid, error) {
+	if on.Kind != link.Bridge && on.Kind != link.Routed {
+		return pinnedNSIDs(conn)
 	}
-	view, err := h.Look(ctx, Query{Depth: Tasks})
-	for _, ns := range view.Namespaces {
-		if ns.HasNSID {
-			ids = append(ids, nsid(ns.NSID))
-		}
+	peers, err := listInterfaces(conn, func(m message) nsid { return nsid(m.number(unix.IFLA_LINK_NETNSID)) })
+	if err != nil {
+		err = fmt.Errorf("list the host's interfaces: %w", err)
 	}
-	return ids, err
+	return slices.Collect(maps.Values(peers)), err
 }
 
-// CanAsk returns an [ErrCannotAsk] if [Host.Holders] can never be answered in this process, and otherwise nil.
+func pinnedNSIDs(conn *rtnlConn) (ids []nsid, _ error) {
+	pins, err := readPins(self)
+	if err != nil {
+		return nil, err
+	}
+	root, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("open /: %w", err)
+	}
+	defer unix.Close(root)
+	var errs errlist.List
+	for _, p := range pins {
+		opened, err := p.open(root, true)
+		if err != nil {
+			continue // its sandbox has just ended, or another mount covers it
+		}
+		id, err := conn.nsidOf(opened)
+		opened.close()
+		errs.Add(err)
+		ids = append(ids, id)
+	}
+	return ids, errs.Err()
+}
+
+// CanAsk returns an error if [Host.Holders] can never be answered in this process.
 func (h *Host) CanAsk() error {
-	if _, err := h.askEach([]nsid{noNSID}, nil); errors.Is(err, ErrCannotAsk) {
+	if _, err := h.askEach([]nsid{noNSID}, nil); isLasting(err) {
 		return err
 	}
 	return nil

@@ -1,7 +1,10 @@
 package kernel
 
 import (
+	"context"
+	"errors"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -16,7 +19,7 @@ func (h *Host) Identify(path string, ifName store.IfName) store.NetNS {
 	if abs, err := filepath.Abs(path); err == nil {
 		path = abs
 	}
-	ns := store.NetNS{Path: path}
+	ns := store.NetNS{Path: path, Machine: h.machine()}
 	opened, err := openNetNS(path)
 	if err != nil {
 		return ns
@@ -71,7 +74,7 @@ func (c *rtnlConn) hostEndOf(opened handle, id nsid, name string) int32 {
 // Describe returns what a record needs to find a netns again, as an ADD would note it.
 // It gives the netns an ID, and reports false if it still has none.
 func (h *Host) Describe(found Namespace) (store.NetNS, bool) {
-	ns := store.NetNS{SeenFrom: h.vantage(), NSID: found.NSID, HasNSID: found.HasNSID}
+	ns := store.NetNS{Machine: h.machine(), SeenFrom: h.vantage(), NSID: found.NSID, HasNSID: found.HasNSID}
 	if found.Path != "" {
 		if ns = h.Identify(found.Path, ""); (NamespaceID{Inode: ns.Inode, Cookie: ns.Cookie}) != found.ID {
 			return ns, false
@@ -84,6 +87,27 @@ func (h *Host) Describe(found Namespace) (store.NetNS, bool) {
 		ns.HostLink = found.HostLinks[0].Index
 	}
 	return ns, ns.HasNSID
+}
+
+// GiveIDs gives an ID to each sandbox that has none, which is how host-local leaves those on macvlan,
+// ipvlan or hardware. From then on [Host.Holders] asks them for their addresses. It walks /proc.
+// It reports whether another try could find more.
+func (h *Host) GiveIDs(ctx context.Context) (tryLater bool, err error) {
+	// The pin or task that led to a netns may have gone while another keeps the netns. The next look finds that one.
+	err = askAgain(ctx, func() error {
+		view, err := h.Look(ctx, Query{Depth: Tasks})
+		for _, ns := range view.Namespaces {
+			isSandbox := slices.ContainsFunc(ns.Interfaces, func(i Interface) bool { return i.Given })
+			if ns.HasNSID || !isSandbox {
+				continue
+			}
+			if _, given := h.Describe(ns); !given {
+				err = errors.Join(err, errors.New("could not give an ID to "+ns.Where))
+			}
+		}
+		return errors.Join(err, view.Trouble())
+	})
+	return err != nil && !isLasting(err), err
 }
 
 func parentOf(path string) (dev, inode uint64) {

@@ -8,10 +8,10 @@ import (
 )
 
 // interfaceTries is how often the interfaces are asked for, if they change while they are sent.
-const interfaceTries = 20
+const interfaceTries = 5
 
-// loopbackIndex is the same in every netns.
-const loopbackIndex = 1
+// LoopbackIndex is that of lo, in every netns.
+const LoopbackIndex = 1
 
 // idleTunnels appear in every netns once their module is loaded.
 var idleTunnels = [...]string{
@@ -39,6 +39,9 @@ type device struct {
 	vlan int
 }
 
+// unknownVLAN is that of a port whose bridge could not be asked.
+const unknownVLAN = -1
+
 func parseDevice(m message) device {
 	info := m.value(unix.IFLA_LINKINFO)
 	d := device{
@@ -47,7 +50,7 @@ func parseDevice(m message) device {
 		crosses: m.value(unix.IFLA_LINK_NETNSID) != nil, peer: nsid(m.number(unix.IFLA_LINK_NETNSID)),
 	}
 	isUp := native.Uint32(m.header[8:])&unix.IFF_UP != 0
-	d.real = d.index != loopbackIndex && (isUp || !slices.Contains(idleTunnels[:], d.name))
+	d.real = d.index != LoopbackIndex && (isUp || !slices.Contains(idleTunnels[:], d.name))
 	switch data := info.value(unix.IFLA_INFO_DATA); {
 	case d.driver == "vlan":
 		d.vlan = int(data.number(unix.IFLA_VLAN_ID))
@@ -67,7 +70,7 @@ func interfaceRequest(kind, flags uint16, index int32) request {
 }
 
 // The values of IFLA_EXT_MASK.
-const withVLANs, withoutStats = 1 << 1, 1 << 3
+const withVLANRanges, withoutStats = 1 << 2, 1 << 3
 
 // device describes one interface, by its name if the index is 0.
 func (c *rtnlConn) device(index int32, name string) (d device, err error) {
@@ -85,33 +88,42 @@ type devices map[int32]device
 // devices joins what several lists show, if one was interrupted.
 func (c *rtnlConn) devices() (devices, error) { return listInterfaces(c, parseDevice) }
 
-// listInterfaces returns what parse makes of each, by index.
-func listInterfaces[T device | nsid](c *rtnlConn, parse func(message) T) (all map[int32]T, err error) {
-	all = map[int32]T{}
+// listInterfaces returns what parse makes of each, by index. Interfaces that come and go are no
+// failure: one that stays is in the union of a few lists.
+func listInterfaces[T device | nsid](c *rtnlConn, parse func(message) T) (map[int32]T, error) {
+	all := map[int32]T{}
 	r := interfaceRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, 0)
 	r.attributes = r.withNumber(unix.IFLA_EXT_MASK, withoutStats)
 	for try := range interfaceTries {
 		before := len(all)
-		err = c.ask(r, func(m message) { all[m.index()] = parse(m) })
+		err := c.ask(r, func(m message) { all[m.index()] = parse(m) })
 		if !errors.Is(err, errInterrupted) {
+			return all, err
+		}
+		if try > 0 && len(all) == before {
 			break
-		} else if try > 0 && len(all) == before {
-			return all, nil
 		}
 	}
-	return all, err
+	return all, nil
 }
 
 // readPortVLANs notes the VLAN that each port's untagged frames are on, if its bridge filters by VLAN.
 func (c *rtnlConn) readPortVLANs(all devices) error {
 	const vlanInfo, isPVID = 2, 1 << 1 // IFLA_BRIDGE_VLAN_INFO and BRIDGE_VLAN_INFO_PVID
+	for index, port := range all {
+		if all[port.master].vlan != 0 {
+			port.vlan = unknownVLAN
+			all[index] = port
+		}
+	}
 	r := interfaceRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, 0)
-	r.header[0], r.attributes = unix.AF_BRIDGE, r.withNumber(unix.IFLA_EXT_MASK, withVLANs)
+	r.header[0], r.attributes = unix.AF_BRIDGE, r.withNumber(unix.IFLA_EXT_MASK, withVLANRanges)
 	return c.ask(r, func(m message) {
 		port, known := all[m.index()]
 		if !known || all[port.master].vlan == 0 {
 			return
 		}
+		port.vlan = 0
 		for info, rest := m.value(unix.IFLA_AF_SPEC).find(vlanInfo); len(info) == 4; info, rest = rest.find(vlanInfo) {
 			if native.Uint16(info)&isPVID != 0 {
 				port.vlan = int(native.Uint16(info[2:]))

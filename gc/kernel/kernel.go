@@ -22,6 +22,7 @@ const self = "/proc/thread-self"
 // so make a new one for each run.
 type Host struct {
 	vantage func() store.Vantage
+	machine func() store.Machine
 	// release is the kernel's version, as uname gives it.
 	release func() string
 
@@ -38,8 +39,12 @@ func New() *Host {
 	return &Host{
 		pinsIn: map[uint64]pinTable{}, stalled: map[string]bool{},
 		vantage: sync.OnceValue(readVantage), release: sync.OnceValue(readRelease),
+		machine: sync.OnceValue(store.ThisMachine),
 	}
 }
+
+// Machine returns this machine's ID and host name.
+func (h *Host) Machine() store.Machine { return h.machine() }
 
 func readVantage() store.Vantage {
 	own := func(kind string) uint64 { return linkedInode(self + "/ns/" + kind) }

@@ -171,6 +171,6 @@ func TestKernelThatAnswersForTheWrongNetNS(t *testing.T) {
 		host.release = func() string { return release }
 		_, lookErr := host.Look(t.Context(), Query{Depth: HostLinks})
 		_, askErr := host.Holders(t.Context(), Question{Ranges: tenSlashEight})
-		testbed.Equal(t, release, fmt.Sprint(errors.Is(lookErr, ErrCannotAsk), errors.Is(askErr, ErrCannotAsk)), fmt.Sprint(broken, broken))
+		testbed.Equal(t, release, fmt.Sprint(errors.Is(lookErr, errors.ErrUnsupported), errors.Is(askErr, errors.ErrUnsupported)), fmt.Sprint(broken, broken))
 	}
 }

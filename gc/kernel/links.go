@@ -12,7 +12,15 @@ const mostStacked = 8
 
 // stacks reports whether such an interface sends through a parent.
 func (d driver) stacks() bool {
-	return slices.Contains([]driver{"macvlan", "macvtap", "ipvlan", "ipvtap", "vlan"}, d)
+	return slices.Contains([]driver{"macvlan", "macvtap", "ipvlan", "ipvtap", "vlan", "macsec"}, d)
+}
+
+// hasPorts reports whether such an interface sends through the interfaces whose master it is.
+func (d driver) hasPorts() bool { return d == "bridge" || d == "bond" || d == "team" }
+
+// isHardware reports whether no netns can have made d for itself.
+func (d device) isHardware() bool {
+	return d.index != LoopbackIndex && (d.driver == "" || d.driver == "ipoib")
 }
 
 // onTopOf returns the link of d, whose parent is on below.
@@ -54,7 +62,7 @@ func (h hostLinks) withRoutes(l link.Link) link.Link {
 func (h hostLinks) follow(index int32, steps int) link.Link {
 	d, known := h.devices[index]
 	switch master := h.devices[d.master]; {
-	case !known || steps == 0:
+	case !known || steps == 0 || d.vlan == unknownVLAN:
 		return link.Link{}
 	case master.driver == "bridge":
 		return link.Link{Kind: link.Bridge, Name: master.name, VLAN: d.vlan}
@@ -78,6 +86,18 @@ func (h hostLinks) behind(veth device) link.Link {
 	return h.withRoutes(h.follow(veth.index, mostStacked))
 }
 
+// joins returns the links that a veth of the host's joins, as it does two bridges.
+func (h hostLinks) joins() (joins []link.Join) {
+	for _, d := range h.devices {
+		if d.driver == "veth" && !d.crosses && d.index < d.lower {
+			joins = append(joins, link.Join{
+				h.withRoutes(h.follow(d.index, mostStacked)), h.withRoutes(h.follow(d.lower, mostStacked)),
+			})
+		}
+	}
+	return joins
+}
+
 // interfaces describes the host's own.
 func (h hostLinks) interfaces(addrs []placed) []Interface {
 	all, hasPort := groupByInterface(addrs, h.devices), map[int32]bool{}
@@ -87,42 +107,9 @@ func (h hostLinks) interfaces(addrs []placed) []Interface {
 	for i := range all {
 		d := h.devices[all[i].Index]
 		all[i].Link = h.withRoutes(h.follow(all[i].Index, mostStacked))
-		all[i].Idle = d.index == loopbackIndex || d.driver == "dummy" || (d.driver == "bridge" && !hasPort[d.index])
+		all[i].Idle = d.index == LoopbackIndex || d.driver == "dummy" || (d.driver == "bridge" && !hasPort[d.index])
 	}
 	return all
-}
-
-// inSandbox returns the link of an interface in a netns whose interfaces are inside.
-// hostID is the ID that this netns has for the host's.
-func (h hostLinks) inSandbox(inside devices, hostID nsid, index int32, steps int) link.Link {
-	d, known := inside[index]
-	fromHost := d.crosses && d.peer == hostID && hostID != noNSID
-	switch {
-	case !known || steps == 0:
-		return link.Link{}
-	case index == loopbackIndex || d.driver == "dummy":
-		return link.Link{Kind: link.Nowhere}
-	case d.driver == "veth" && fromHost && h.devices[d.lower].driver == "veth":
-		return h.behind(h.devices[d.lower])
-	case d.driver.stacks() && fromHost:
-		return h.withRoutes(d.onTopOf(h.follow(d.lower, mostStacked)))
-	case d.driver.stacks() && !d.crosses:
-		return d.onTopOf(h.inSandbox(inside, hostID, d.lower, steps-1))
-	case d.driver != "bridge":
-		return link.Link{}
-	}
-	// A bridge in a pod, such as docker0, leads where its ports do. Those of its own containers lead nowhere.
-	leads := link.Link{Kind: link.Nowhere}
-	for _, port := range inside {
-		inward := port.driver == "tun" || (port.driver == "veth" && port.crosses && port.peer != hostID)
-		if port.master != index || inward {
-			continue
-		} else if leads.Kind != link.Nowhere {
-			return link.Link{}
-		}
-		leads = h.inSandbox(inside, hostID, port.index, steps-1)
-	}
-	return leads
 }
 
 // groupByInterface returns the interfaces that have one of addrs or are among named, in
@@ -138,7 +125,7 @@ func groupByInterface(addrs []placed, named devices) []Interface {
 	all := make([]Interface, 0, len(byIndex))
 	for index, list := range byIndex {
 		all = append(all, Interface{Index: index, Name: named[index].name, Addrs: list})
-		if index == loopbackIndex {
+		if index == LoopbackIndex {
 			all[len(all)-1].Link.Kind = link.Nowhere
 		}
 	}

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/internal/link"
+	"github.com/ipamlocal/ipam-local/internal/errlist"
 )
 
 // endingTime is how long a look waits for the kernel to remove the veths of namespaces
@@ -30,7 +30,7 @@ type look struct {
 	byNSID  map[nsid]*Namespace
 	// unopened are pins that are covered by another mount, or lie on a stalled one.
 	unopened []pin
-	errs     errorList
+	errs     errlist.List
 }
 
 type lookResult struct {
@@ -42,8 +42,12 @@ type lookResult struct {
 // those that it did find. It keeps none open, and returns when ctx ends.
 func (h *Host) Look(ctx context.Context, q Query) (View, error) {
 	result, finished := untilDone(ctx, func() lookResult {
-		view, err := h.look(ctx, q)
-		return lookResult{view, err}
+		var last lookResult
+		_ = askAgain(ctx, func() error { // last has the errors
+			last.view, last.err = h.look(ctx, q)
+			return errors.Join(last.err, last.view.Trouble())
+		})
+		return last
 	})
 	if !finished || ctx.Err() != nil {
 		return result.view, fmt.Errorf("it was not done in time: %w", ctx.Err())
@@ -54,19 +58,26 @@ func (h *Host) Look(ctx context.Context, q Query) (View, error) {
 func (h *Host) look(ctx context.Context, q Query) (view View, err error) {
 	l := &look{ctx: ctx, byInode: map[uint64]*Namespace{}, byNSID: map[nsid]*Namespace{}}
 	if l.conn, err = dial(); err != nil {
-		return view, classify(err)
+		return view, err
 	}
 	defer l.conn.close()
+	if err := h.allowTargets(l.conn); err != nil {
+		return view, err
+	}
 	here := h.vantage()
-	if here.Net == 0 {
-		return view, errNoProc()
-	} else if err := h.allowTargets(l.conn); err != nil {
-		return view, classify(err)
+	if here.Net == 0 { // the IDs can still show a sandbox to be alive
+		l.errs.Add(errNoProc())
 	}
 	view.Here = NamespaceID{Inode: here.Net, Cookie: cookieOf(l.conn.fd)}
-	view.PIDNamespace, view.InContainer, view.BootStamp = here.PID, here.PID != initialPIDNamespace, bootStamp()
+	view.PIDNamespace, view.InContainer, view.BootStamp = here.PID, here.PID != InitialPIDNamespace, bootStamp()
+	if view.InContainer {
+		view.InitStarted = initStarted()
+	}
 
-	l.addHost(here.Net)
+	l.addHost(view.Here)
+	view.Joins = l.links.joins()
+	view.OnlyLoopback = !slices.ContainsFunc(slices.Collect(maps.Values(l.links.devices)),
+		func(d device) bool { return d.real })
 	l.addPeers()
 	l.addIDs(q.NSIDs)
 	for _, path := range q.Paths {
@@ -82,13 +93,29 @@ func (h *Host) look(ctx context.Context, q Query) (view View, err error) {
 	for _, ns := range l.found {
 		view.Namespaces = append(view.Namespaces, *ns)
 	}
-	return view, l.errs.err()
+	return view, l.errs.Err()
 }
 
-// fail notes an error, unless it is only that something ended during the look.
+// failAll notes an error that could hide any netns.
+func (l *look) failAll(what string, err error) {
+	if err != nil {
+		l.errs.Add(fmt.Errorf("%s: %w", what, err))
+	}
+}
+
+// fail is failAll for a path or a process, which may have ended during the look.
 func (l *look) fail(what string, err error) {
-	if err != nil && !vanished(err) && !errors.Is(err, errNotNetNS) {
-		l.errs.add(fmt.Errorf("%s: %w", what, err))
+	if !vanished(err) && !errors.Is(err, errNotNetNS) {
+		l.failAll(what, err)
+	}
+}
+
+// failIn notes an error that hides only what is inside ns. A missing right hides the same in every netns.
+func (l *look) failIn(ns *Namespace, what string, err error) {
+	if isLasting(err) {
+		l.fail(what, err)
+	} else if err != nil {
+		ns.Err = fmt.Errorf("%s: %w", what, err)
 	}
 }
 
@@ -105,19 +132,21 @@ func readAddresses(conn *rtnlConn, target nsid, ns *Namespace) ([]placed, error)
 	return addrs, err
 }
 
-func (l *look) addHost(inode uint64) {
-	host := &Namespace{ID: NamespaceID{Inode: inode}, Where: "the host's netns", Host: true, Link: "lo"}
-	l.found, l.byInode[inode] = append(l.found, host), host
-	if id, _ := l.conn.nsidOfHost(); id != noNSID {
-		l.byNSID[id] = host
+func (l *look) addHost(id NamespaceID) {
+	host := &Namespace{ID: id, Where: "the host's netns", Host: true, Link: "lo"}
+	l.found, l.byInode[id.Inode] = append(l.found, host), host
+	if own, _ := l.conn.nsidOfHost(); own != noNSID {
+		l.byNSID[own] = host
 	}
 	addrs, err := readAddresses(l.conn, noNSID, host)
-	l.fail("list the host's addresses", err)
+	l.failAll("list the host's addresses", err)
 	all, err := l.conn.devices()
-	l.fail("list the host's interfaces", err)
+	l.failAll("list the host's interfaces", err)
 	filtersByVLAN := func(d device) bool { return d.driver == "bridge" && d.vlan != 0 }
 	if slices.ContainsFunc(slices.Collect(maps.Values(all)), filtersByVLAN) {
-		l.fail("list the VLANs of the host's bridges", l.conn.readPortVLANs(all))
+		if err := l.conn.readPortVLANs(all); !errors.Is(err, errInterrupted) {
+			l.failIn(host, "list the VLANs of the host's bridges", err)
+		}
 	}
 	l.links = newHostLinks(all, addrs)
 	host.Interfaces = l.links.interfaces(addrs)
@@ -143,7 +172,7 @@ func (l *look) addPeers() {
 		ns.HostLinks, ns.Link = append(ns.HostLinks, HostLink{d.index, d.master}), "to the host's "+d.name
 		isOtherEnd := func(i Interface) bool { return i.Index == d.lower }
 		if i := slices.IndexFunc(ns.Interfaces, isOtherEnd); i >= 0 && d.driver == "veth" {
-			ns.Interfaces[i].Link = l.links.behind(d)
+			ns.Interfaces[i].Link, ns.Interfaces[i].Given = l.links.behind(d), true
 		}
 	}
 }
@@ -162,7 +191,7 @@ func (l *look) outlasts(veth device, deadline time.Time) bool {
 // addIDs adds those that the kernel lists, and the recorded ones, which a long list may lack.
 func (l *look) addIDs(recorded []int32) {
 	ids, _, err := l.conn.listNSIDs()
-	l.fail("list the netns IDs", err)
+	l.failAll("list the netns IDs", err)
 	for _, id := range recorded {
 		ids = append(ids, nsid(id))
 	}
@@ -186,9 +215,9 @@ func (l *look) addByID(id nsid, where string) *Namespace {
 	case l.conn.isUplink(err):
 		ns.Nested, ns.Partial, ns.Link = true, false, "beyond this user namespace"
 	default:
-		l.fail("list the addresses of "+where, err)
+		l.failIn(ns, "list the addresses of "+where, err)
 	}
-	if i := slices.IndexFunc(addrs, func(p placed) bool { return p.index != loopbackIndex }); i >= 0 {
+	if i := slices.IndexFunc(addrs, func(p placed) bool { return p.index != LoopbackIndex }); i >= 0 {
 		ns.Link = "with " + addrs[i].addr.String()
 	}
 	l.found, l.byNSID[id] = append(l.found, ns), ns
@@ -218,42 +247,54 @@ func (l *look) addOpened(opened handle, path, where string) *Namespace {
 		ns = new(Namespace)
 		l.found = append(l.found, ns)
 	}
-	linkIsUnknown := func(i Interface) bool { return i.Link.Kind == link.Unknown }
-	isOnAVeth := func(i Interface) bool { return i.Link.Kind == link.Bridge || i.Link.Kind == link.Routed }
-	if !slices.ContainsFunc(ns.Interfaces, isOnAVeth) || slices.ContainsFunc(ns.Interfaces, linkIsUnknown) {
-		l.fail(where, l.enter(opened, ns))
-	}
 	_, ofProcess := processOf(path)
 	ns.ID, ns.Path, ns.Where = opened.id(), path, where
 	ns.Nested = ns.Nested || (ofProcess && len(ns.HostLinks) == 0 && !opened.ownedByOurUserNS())
+	if !isPlainSandbox(ns) {
+		l.failIn(ns, "look into "+where, l.enter(opened, ns))
+	}
 	l.byInode[opened.inode] = ns
 	return ns
 }
 
-// enter lists a netns's addresses and interfaces from inside it.
+// isPlainSandbox reports whether ns has its addresses on veths of the host's, so that its inside would show no more.
+func isPlainSandbox(ns *Namespace) bool {
+	onVeth := false
+	for _, i := range ns.Interfaces {
+		if !i.Given && slices.ContainsFunc(i.Addrs, func(a netip.Addr) bool { return !a.IsLoopback() }) {
+			return false
+		}
+		onVeth = onVeth || i.Given
+	}
+	return onVeth
+}
+
+// enter lists a netns's addresses and interfaces from inside it. If that fails, ns keeps what its ID showed.
 func (l *look) enter(opened handle, ns *Namespace) error {
+	ns.Partial = true
 	conn, err := dialIn(opened)
 	if err != nil {
-		ns.Partial = true
 		return err
 	}
 	defer conn.close()
-	ns.Addrs = nil
-	addrs, addrErr := readAddresses(conn, noNSID, ns)
+	var seen Namespace
+	addrs, addrErr := readAddresses(conn, noNSID, &seen)
 	inside, listErr := conn.devices()
-	hostID, idErr := conn.nsidOfHost()
-	if errors.Is(listErr, errInterrupted) {
-		ns.Partial, listErr = true, nil
+	hostID, idErr := conn.nsidOfHost() // after the list, which makes the ID
+	if err := errors.Join(addrErr, listErr, idErr); err != nil {
+		if !ns.HasNSID {
+			ns.Addrs, ns.Interfaces = seen.Addrs, seen.Interfaces
+		}
+		return err
 	}
-	ns.Interfaces = groupByInterface(addrs, inside)
-	for i := range ns.Interfaces {
-		d := inside[ns.Interfaces[i].Index]
-		ns.Interfaces[i].Link = l.links.inSandbox(inside, hostID, d.index, mostStacked)
-		if d.real && len(ns.HostLinks) == 0 {
-			ns.Link = d.name
+	ns.Addrs, ns.Partial, ns.Interfaces = seen.Addrs, seen.Partial, groupByInterface(addrs, inside)
+	sandboxLinks{host: l.links, inside: inside, hostID: hostID, nested: ns.Nested}.describe(ns.Interfaces)
+	for _, i := range ns.Interfaces {
+		if inside[i.Index].real && len(ns.HostLinks) == 0 {
+			ns.Link = i.Name
 		}
 	}
-	return errors.Join(addrErr, listErr, idErr)
+	return nil
 }
 
 // addPins adds what is mounted in a process's mount namespace. root leads to that

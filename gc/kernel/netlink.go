@@ -15,6 +15,10 @@ var native = binary.NativeEndian
 // errInterrupted means that a list changed while the kernel was sending it, so it may lack an entry.
 var errInterrupted = errors.New("the list kept changing")
 
+// errTruncated means that a datagram did not fit the buffer. One interface's message can pass any
+// fixed size: a user can give it hundreds of other names, and a bridge port thousands of VLANs.
+var errTruncated = errors.New("a netlink reply is too large")
+
 // rtnlConn is a routing netlink socket. It stays in the netns where it was made. An ADD
 // sends a request for every sandbox, so the replies are read in place. A netlink library would
 // also cost every call the start of Go's poller.
@@ -27,6 +31,9 @@ type rtnlConn struct {
 // The kernel makes each datagram of a list as large as the socket's largest read, within these bounds.
 // A large one takes it longer to make, even when it stays nearly empty.
 const largestReply = 32 << 10
+
+// largestMessage is far above what the kernel says of one interface.
+const largestMessage = 1 << 20
 
 var addressReply = min(os.Getpagesize(), 8<<10)
 
@@ -109,13 +116,25 @@ type request struct {
 	message
 }
 
-// ask sends a request and passes each reply to receive, if that is set.
+// ask sends a request and passes each reply to receive, if that is set. If a reply is too large, ask
+// starts again with a larger buffer, so receive may see a reply twice.
 func (c *rtnlConn) ask(r request, receive func(message)) error {
-	if err := c.send(r); err != nil {
-		return err
+	for {
+		if err := c.send(r); err != nil {
+			return err
+		}
+		err := c.readReplies(r, receive)
+		if !errors.Is(err, errTruncated) || c.readSize() >= largestMessage {
+			return err
+		}
+		c.setReadSize(4 * c.readSize())
 	}
-	return c.readReplies(r, receive)
 }
+
+// readSize is the largest datagram that fits the buffer.
+func (c *rtnlConn) readSize() int { return len(c.in) / 2 }
+
+func (c *rtnlConn) setReadSize(size int) { c.in = make([]byte, 2*size) }
 
 func (c *rtnlConn) send(r request) error {
 	c.sequence++
@@ -127,7 +146,8 @@ func (c *rtnlConn) send(r request) error {
 	return err
 }
 
-// read waits for one datagram, and takes the next too if it is there. The end of a list comes in one of its own.
+// read takes one datagram, and the next too if it is there. The end of a list comes in one of its own.
+// It never waits: the kernel makes a reply during the request, and each part of a list during the read before.
 func (c *rtnlConn) read() ([]byte, error) {
 	var (
 		halves  [2]unix.Iovec
@@ -135,35 +155,60 @@ func (c *rtnlConn) read() ([]byte, error) {
 			unix.Msghdr
 			size uint32
 		}
-		half = len(c.in) / 2
+		half = c.readSize()
 	)
 	for i := range headers {
 		halves[i].Base, headers[i].Iov, headers[i].Iovlen = &c.in[i*half], &halves[i], 1
 		halves[i].SetLen(half)
 	}
 	_, _, errno := unix.Syscall6(unix.SYS_RECVMMSG,
-		uintptr(c.fd), uintptr(unsafe.Pointer(&headers)), uintptr(len(headers)), unix.MSG_WAITFORONE, 0, 0)
+		uintptr(c.fd), uintptr(unsafe.Pointer(&headers)), uintptr(len(headers)), unix.MSG_DONTWAIT, 0, 0)
 	if errno != 0 {
 		return nil, errno
+	}
+	if (headers[0].Flags|headers[1].Flags)&unix.MSG_TRUNC != 0 {
+		return nil, errTruncated
 	}
 	return append(c.in[:headers[0].size], c.in[half:][:headers[1].size]...), nil
 }
 
+// readReplies leaves the socket ready for the next request, even if it fails.
 func (c *rtnlConn) readReplies(r request, receive func(message)) error {
-	for interrupted := error(nil); ; {
+	err := c.readToEnd(r, receive)
+	if err != nil {
+		c.discardReplies()
+	}
+	return err
+}
+
+// discardReplies ends a list that is half read, since the kernel sends no other meanwhile.
+func (c *rtnlConn) discardReplies() {
+	for {
+		if _, err := c.read(); err != nil && !errors.Is(err, errTruncated) {
+			return
+		}
+	}
+}
+
+func (c *rtnlConn) readToEnd(r request, receive func(message)) error {
+	var interrupted error
+	for {
 		data, err := c.read()
-		if errors.Is(err, unix.EINTR) {
-			continue
-		} else if err != nil {
+		if err != nil {
 			return err
+		}
+		// The kernel walks a list from its start for each datagram, so a long list needs large ones.
+		if len(data) > c.readSize() && c.readSize() < largestReply {
+			c.setReadSize(largestReply)
 		}
 		for len(data) >= unix.SizeofNlMsghdr {
 			size, kind, flags := int(native.Uint32(data)), native.Uint16(data[4:]), native.Uint16(data[6:])
 			if size < unix.SizeofNlMsghdr || size > len(data) {
-				return errors.New("a netlink reply is too large")
+				return errors.New("a netlink reply has a wrong length")
 			}
-			body, isOurs := data[unix.SizeofNlMsghdr:size], native.Uint32(data[8:]) == c.sequence
-			if data = data[min(padded(size), len(data)):]; !isOurs {
+			body, sequence := data[unix.SizeofNlMsghdr:size], native.Uint32(data[8:])
+			data = data[min(padded(size), len(data)):]
+			if sequence != c.sequence {
 				continue // left over from a request that failed
 			}
 			if flags&unix.NLM_F_DUMP_INTR != 0 {

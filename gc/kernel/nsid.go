@@ -22,11 +22,11 @@ func (h *Host) allowTargets(c *rtnlConn) error {
 		rest, isPrefix := strings.CutPrefix(h.release(), broken)
 		if isPrefix && strings.TrimLeft(rest, "0123456789") == rest {
 			return fmt.Errorf("%w: Linux %s answers for the host when it is asked about another netns, until 6.9.4",
-				ErrCannotAsk, broken)
+				errors.ErrUnsupported, broken)
 		}
 	}
 	if err := unix.SetsockoptInt(c.fd, unix.SOL_NETLINK, unix.NETLINK_GET_STRICT_CHK, 1); err != nil {
-		return fmt.Errorf("asking for a netns by its ID takes Linux 5.0: %w", err)
+		return fmt.Errorf("ask for a netns by its ID, which takes Linux 5.0: %w", err)
 	}
 	return nil
 }

@@ -11,7 +11,10 @@ import (
 )
 
 // These are the inodes that Linux gives the machine's own namespaces.
-const initialPIDNamespace, initialUserNamespace = 0xEFFFFFFC, 0xEFFFFFFD
+const (
+	InitialPIDNamespace  = 0xEFFFFFFC
+	initialUserNamespace = 0xEFFFFFFD
+)
 
 // CheckPlace says why this process would not see the sandboxes of the runtimes
 // that have these process IDs. With none, it checks what it can about the host.
@@ -32,7 +35,7 @@ func (h *Host) CheckPlace(runtimePIDs []int) error {
 	// Only the machine's own netns has this setting.
 	_, notInitialNetNS := os.Stat("/proc/sys/net/core/netdev_max_backlog")
 	switch {
-	case os.Getpid() == 1, notInitialNetNS == nil && h.vantage().PID != initialPIDNamespace:
+	case os.Getpid() == 1, notInitialNetNS == nil && h.vantage().PID != InitialPIDNamespace:
 		return errors.New("this process is in a container's PID namespace")
 	case !InNetNSOfInit():
 		return errors.New("this process is not in the network namespace of process 1")
@@ -57,6 +60,13 @@ func mostlyInOurNetNS(process string) bool {
 		}
 	}
 	return balance > 0
+}
+
+// initStarted returns the uptime at which process 1 started, or 0.
+func initStarted() time.Duration {
+	const tick = 10 * time.Millisecond // /proc counts in these on every architecture
+	ticks, _ := startTime(1)
+	return time.Duration(ticks) * tick
 }
 
 // bootStamp returns the earliest of some timestamps that were made as the machine

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/internal/errlist"
 	"github.com/ipamlocal/ipam-local/internal/link"
 )
 
@@ -42,6 +43,21 @@ type View struct {
 	InContainer bool
 	// BootStamp is a file's timestamp from the start of this boot, or zero.
 	BootStamp time.Time
+	// InitStarted is the uptime at which a container's process 1 started. It is 0 outside a container.
+	InitStarted time.Duration
+	// OnlyLoopback is whether this process's netns has no interface that could lead anywhere.
+	OnlyLoopback bool
+	// Joins are the links that the host's veths join.
+	Joins []link.Join
+}
+
+// Trouble returns what went wrong inside single namespaces, or nil.
+func (v View) Trouble() error {
+	var errs errlist.List
+	for _, ns := range v.Namespaces {
+		errs.Add(ns.Err)
+	}
+	return errs.Err()
 }
 
 // NamespaceID is as in [store.NetNS]. It is zero for a netns that no look has opened.
@@ -72,6 +88,8 @@ type Namespace struct {
 	// Partial is whether Addrs may lack some, because they kept changing, or because
 	// the netns could not be opened or is ending.
 	Partial bool
+	// Err is why the look could not learn all about it. That says nothing of other namespaces.
+	Err error
 	// Nested is whether another user namespace than ours owns it, and it is no sandbox
 	// of the node's: a pod has made it, or it is the machine around a rootless node.
 	Nested bool
@@ -88,6 +106,8 @@ type Interface struct {
 	Name  string
 	Link  link.Link
 	Addrs []netip.Addr
+	// Given is whether the look saw that the host gave it to a sandbox, or that it leads to such an interface.
+	Given bool
 	// Idle is whether it is one of the host's, and joins the host to nothing.
 	Idle bool
 }

@@ -13,7 +13,7 @@ import (
 // at every mount table and open file, which takes seconds on a busy node.
 func (l *look) walk(depth Depth, ownMounts uint64) {
 	pids, err := listNumbers("/proc")
-	l.errs.add(err)
+	l.errs.Add(err)
 	own, seenMounts := strconv.Itoa(os.Getpid()), map[uint64]bool{0: true, ownMounts: true}
 	for _, pid := range pids {
 		if pid == own || l.ctx.Err() != nil {

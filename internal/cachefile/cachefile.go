@@ -37,6 +37,12 @@ type result struct {
 	IP4, IP6   struct{ IP netip.Prefix }
 }
 
+// HasPortMappings reports whether the runtime asked for a host port, which leaves a rule that only a DEL removes.
+func (f *File) HasPortMappings() bool {
+	var mappings []json.RawMessage
+	return json.Unmarshal(f.CapabilityArgs["portMappings"], &mappings) == nil && len(mappings) > 0
+}
+
 // Read reads one entry. Where an old libcni left out the netns, it is taken from
 // the result.
 func Read(path string) (*File, error) {

@@ -158,13 +158,17 @@ const (
 	// LostDELs counts the attachments that outlived their sandbox, and were then freed.
 	LostDELs Counter = "lost-dels"
 
+	// FailedLooks counts the ADDs that went on without a whole answer from the kernel.
+	FailedLooks Counter = "failed-looks"
+
 	RefusedFull        Counter = "full"
 	RefusedCooling     Counter = "cooling"
 	RefusedRepeated    Counter = "repeated"
 	RefusedUnavailable Counter = "unavailable"
 	RefusedBadRequest  Counter = "bad-request"
 	RefusedLockTimeout Counter = "lock-timeout"
-	RefusedNoAnswer    Counter = "no-answer"
+	// RefusedNoAnswer is only in the totals that store format 3 kept.
+	RefusedNoAnswer Counter = "no-answer"
 )
 
 // Refusals lists the causes for which an ADD can be refused.

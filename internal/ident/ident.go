@@ -97,6 +97,18 @@ func IsNomad(id ContainerID) bool {
 // owner is probably a placeholder that an admin wrote.
 func FromRuntime(id ContainerID) bool { return IsCRI(id) || IsNerdctl(id) || IsNomad(id) }
 
+// IsCutShort reports whether a file holds only the start of a runtime's ID, as a power cut can leave it.
+// It takes more digits than a MAC address or a date has, which an admin might write.
+func IsCutShort(o Owner) bool {
+	const fewestDigits = 16
+	id := string(o.ID)
+	digits := id[strings.LastIndexByte(id, '-')+1:]                                       // after nerdctl's namespace
+	if len(id) < 36 && strings.IndexByte(id, '-') == 8 && len(id) > 13 && id[13] == '-' { // a UUID
+		digits = strings.ReplaceAll(id, "-", "")
+	}
+	return o.IfName == "" && len(digits) >= fewestDigits && len(digits) < 64 && isHex(digits) && !IsNomad(o.ID)
+}
+
 func isHex(s string) bool { return strings.Trim(s, "0123456789abcdefABCDEF") == "" }
 
 // ShellWord quotes a name or a path, if need be, for a command that a message suggests.

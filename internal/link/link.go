@@ -2,7 +2,10 @@
 // on its own link, so isolated networks may share a subnet.
 package link
 
-import "strconv"
+import (
+	"slices"
+	"strconv"
+)
 
 // Kind is how a link joins its interfaces.
 type Kind uint8
@@ -71,4 +74,43 @@ func (l Link) GatewayLink() string {
 		return l.Name + "." + strconv.Itoa(l.VLAN)
 	}
 	return l.Name
+}
+
+// Join is two links between which frames pass, as they do between two bridges that a veth joins.
+type Join [2]Link
+
+// Reach returns links, and all that joins lead to from them.
+func Reach(links []Link, joins []Join) []Link {
+	for i := 0; i < len(links); i++ {
+		for _, join := range joins {
+			for side, near := range join {
+				far := join[1-side]
+				if !near.Known() || near.Name != links[i].Name {
+					continue
+				}
+				if near.VLAN != links[i].VLAN { // such frames pass with their tag, if at all
+					far.VLAN = links[i].VLAN
+				}
+				if !slices.Contains(links, far) {
+					links = append(links, far)
+				}
+			}
+		}
+	}
+	return links
+}
+
+// Closest returns the relation of other to the nearest of links.
+func Closest(links []Link, other Link) Relation {
+	closest := Apart
+	for _, l := range links {
+		switch Compare(l, other) {
+		case Same:
+			return Same
+		case Unsure:
+			closest = Unsure
+		case Apart:
+		}
+	}
+	return closest
 }

@@ -1,6 +1,7 @@
 package netconf
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"net/netip"
@@ -33,19 +34,35 @@ func (r *request) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// RequestedInArgs checks CNI_ARGS as host-local does and returns its IP=, or
-// the zero Addr.
-func RequestedInArgs(cniArgs string) (netip.Addr, error) {
+// requests is the value of IP= in CNI_ARGS. Multus joins a pod's several addresses with commas.
+type requests []netip.Addr
+
+func (r *requests) UnmarshalText(text []byte) error {
+	*r = nil
+	for item := range bytes.SplitSeq(text, []byte(",")) {
+		var one request
+		if err := one.UnmarshalText(bytes.TrimSpace(item)); err != nil {
+			return err
+		}
+		if netip.Addr(one).IsValid() {
+			*r = append(*r, netip.Addr(one))
+		}
+	}
+	return nil
+}
+
+// RequestedInArgs checks CNI_ARGS as host-local does, and returns the addresses of its IP=.
+func RequestedInArgs(cniArgs string) ([]netip.Addr, error) {
 	// LoadArgs finds fields by the name of the argument.
 	var known struct {
 		types.CommonArgs
-		IP                                                                       request
+		IP                                                                       requests
 		K8S_POD_NAMESPACE, K8S_POD_NAME, K8S_POD_UID, K8S_POD_INFRA_CONTAINER_ID types.UnmarshallableString
 	}
 	if err := types.LoadArgs(cniArgs, &known); err != nil {
-		return netip.Addr{}, &ArgsError{err}
+		return nil, &ArgsError{err}
 	}
-	return netip.Addr(known.IP), nil
+	return known.IP, nil
 }
 
 // PodInArgs picks the pod out of CNI_ARGS and ignores all else.
@@ -56,18 +73,6 @@ func PodInArgs(cniArgs string) ident.Pod {
 		SetPodArg(&pod, key, value)
 	}
 	return pod
-}
-
-// NeverRetries reports whether a call comes from podman, nerdctl or Nomad. They give
-// up on a container whose ADD fails, where kubelet would try again.
-func NeverRetries(id ident.ContainerID, cniArgs string) bool {
-	pod := PodInArgs(cniArgs)
-	if pod.Namespace != "" {
-		return false
-	}
-	args := ";" + cniArgs
-	return pod.Name != "" || strings.Contains(args, ";NERDCTL_") || strings.Contains(args, ";NOMAD_") ||
-		ident.IsNerdctl(id) || ident.IsNomad(id)
 }
 
 // SetPodArg notes one CNI argument in pod, if it is about the pod.

@@ -3,6 +3,7 @@ package netconf
 import (
 	"bytes"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -67,7 +68,8 @@ func FuzzArgs(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, args string) {
 		a, _ := RequestedInArgs(args)
-		if pod := PodInArgs(args); a.Is4In6() || a.Zone() != "" || strings.Contains(pod.Name, ";") {
+		isOdd := func(a netip.Addr) bool { return !a.IsValid() || a.Is4In6() || a.Zone() != "" }
+		if pod := PodInArgs(args); slices.ContainsFunc(a, isOdd) || strings.Contains(pod.Name, ";") {
 			t.Fatalf("%q gives %v and %v", args, a, pod)
 		}
 	})

@@ -78,8 +78,6 @@ type Settings struct {
 	// Link is what the main plugin attaches pods to.
 	Link link.Link
 	Tuning
-	// Unasked is why the ADD that saved these could not ask the kernel, or "".
-	Unasked string
 }
 
 // document is a config with its location read and the rest untouched.

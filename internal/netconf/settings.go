@@ -76,9 +76,6 @@ func (s Settings) Encode() []byte {
 	for _, setting := range s.List() {
 		b = append(b, "setting "+setting.Key+" "+setting.Value+" "+string(setting.Origin)+"\n"...)
 	}
-	if s.Unasked != "" {
-		b = append(b, "unasked "+oneField(s.Unasked)+"\n"...)
-	}
 	if l := s.Link; l.Kind != link.Unknown {
 		b = append(b, "link "+linkKinds[l.Kind]+" "+oneField(l.Name)+" "+strconv.Itoa(l.VLAN)+"\n"...)
 	}
@@ -119,15 +116,33 @@ func (t *Tuning) decodeSetting(fields []string) error {
 	return tunables[i].read(t, rawJSON(strconv.Quote(fields[1])))
 }
 
+// lastTuning reads the last ADD's settings but for the ranges, which take longer.
+func lastTuning(saved []byte) (Tuning, bool) {
+	text, _, _ := bytes.Cut(saved, []byte("\nset\n"))
+	last, _ := DecodeSettings(append(slices.Clip(text), '\n'))
+	return last.Tuning, last.Policy != ""
+}
+
 // SavedKeeping is for a call other than ADD. Its config may be the one that was saved at the ADD of an
 // old pod, so it must not shrink what the last ADD has set.
 func SavedKeeping(own Keeping, saved []byte) Keeping {
-	tuning, _, _ := bytes.Cut(saved, []byte("\nset\n")) // the ranges take longer to read
-	last, _ := DecodeSettings(append(slices.Clip(tuning), '\n'))
-	if saved == nil || last.Policy == "" {
+	last, found := lastTuning(saved)
+	if !found {
 		return own
 	}
 	return Keeping{HistorySize: last.HistorySize, Sticky: max(last.Sticky, own.Sticky)}
+}
+
+// KeepingHistory returns t with the saved size of the history, if that is larger and nobody has set t's.
+// A typo in the defaults, or an ipam object without the key, then cuts no log short.
+func (t Tuning) KeepingHistory(saved []byte) Tuning {
+	if t.Origins[historyAt] != BuiltIn {
+		return t
+	}
+	if last, found := lastTuning(saved); found && last.HistorySize > t.HistorySize {
+		t.HistorySize, t.Origins[historyAt] = last.HistorySize, FromLastADD
+	}
+	return t
 }
 
 // DecodeSettings reads the last ADD's settings, and reports whether they are whole.
@@ -155,8 +170,7 @@ func DecodeSettings(data []byte) (Settings, bool) {
 			s.Link.VLAN, err = strconv.Atoi(f[3])
 		case len(f) == 2 && f[0] == "policy":
 			s.Policy = Policy(f[1])
-		case len(f) == 2 && f[0] == "unasked":
-			s.Unasked, err = strconv.Unquote(f[1])
+		case len(f) == 2 && f[0] == "unasked": // of store format 3
 		case len(f) == 3 && f[0] == "request-only" && isSpan:
 			requestOnly = append(requestOnly, span)
 		case len(f) == 1 && f[0] == "set":

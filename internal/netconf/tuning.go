@@ -10,12 +10,14 @@ import (
 // Origin is where the value of a setting came from.
 type Origin string
 
-// The origins, from the strongest to the weakest. It is empty for what an earlier release saved.
+// The origins, from the strongest to the weakest.
 const (
 	FromConfig   Origin = "config"
 	FromNetwork  Origin = "defaults-for-network"
 	FromDefaults Origin = "defaults"
 	BuiltIn      Origin = "built-in"
+	// FromLastADD is a value that an earlier ADD left, where nothing says who set it.
+	FromLastADD Origin = ""
 )
 
 // Tuning is the settings that the node's defaults file can give too.
@@ -38,8 +40,8 @@ type tunable struct {
 	text func(t Tuning) string
 }
 
-// policyAt is the place of cooldownPolicy among the tunables.
-const policyAt, tunableCount = 1, 6
+// The places of cooldownPolicy and history among the tunables, and their number.
+const policyAt, historyAt, tunableCount = 1, 3, 6
 
 var tunables = [tunableCount]tunable{
 	{"cooldown", func(t *Tuning, raw rawJSON) (err error) {
@@ -54,7 +56,7 @@ var tunables = [tunableCount]tunable{
 		t.Sticky, err = duration("sticky", raw, 0)
 		return err
 	}, func(t Tuning) string { return t.Sticky.String() }},
-	{"history", func(t *Tuning, raw rawJSON) (err error) {
+	historyAt: {"history", func(t *Tuning, raw rawJSON) (err error) {
 		t.HistorySize, err = historySize(raw)
 		return err
 	}, func(t Tuning) string { return strconv.FormatInt(t.HistorySize, 10) }},
@@ -110,7 +112,7 @@ func readTuning(ipam object, defaults Defaults, network ident.Network) (t Tuning
 func (t Tuning) Under(defaults Defaults, network ident.Network) Tuning {
 	for i, key := range tunables {
 		raw, origin := defaults.get(network, key.key)
-		if was := t.Origins[i]; was != FromConfig && was != "" && (was != BuiltIn || origin != BuiltIn) {
+		if was := t.Origins[i]; was != FromConfig && was != FromLastADD && (was != BuiltIn || origin != BuiltIn) {
 			t.Origins[i], _ = origin, key.read(&t, raw) // the defaults have been checked
 		}
 	}

@@ -72,6 +72,7 @@ var circumstances = map[string]func(*testing.T, *scene){
 	"the /proc of another PID namespace": inShell("--pid --fork", ":"),
 	"netlink denied":                     denying(unix.SYS_SOCKET, unix.EPERM),
 	"netlink absent":                     denying(unix.SYS_SOCKET, unix.EAFNOSUPPORT),
+	"netlink out of memory":              denying(unix.SYS_SOCKET, unix.ENOBUFS),
 	"setns denied":                       denying(unix.SYS_SETNS, unix.EPERM),
 	"a netns path that is missing":       func(_ *testing.T, s *scene) { s.netns = "/run/netns/missing" },
 	"a broken defaults file":             func(t *testing.T, _ *scene) { NodeDefaults(t, `{"cooldown": "1h",`) },
@@ -104,8 +105,7 @@ var circumstances = map[string]func(*testing.T, *scene){
 		s.Add(t, "gone", nil)
 		s.Del(t, "gone")
 	},
-	"The kernel cannot answer just now": denying(unix.SYS_SOCKET, unix.ENOBUFS),
-	"A record names an address that has no file": func(t *testing.T, s *scene) {
+	"A live sandbox has an address that has no file": func(t *testing.T, s *scene) {
 		s.IPAM = small + noCool
 		Must(t, os.Remove(filepath.Join(s.Dir(), s.Add(t, "starting", NewNetNS(t)))))
 	},

@@ -73,7 +73,7 @@ func TestRequestedAddressOfADeadHolder(t *testing.T) {
 	namespaces[0].Destroy()
 	request := asking(n.Call(Add, "new", nil), "10.0.0.4")
 	refused(t, request, 999, "requested IP address 10.0.0.4 is not available", ID("p4"))
-	Equal(t, "reserved", n.Reserved(t), allSmall)
+	Equal(t, "reserved, once it has healed", n.Reserved(t), "10.0.0.3 10.0.0.4 10.0.0.5 10.0.0.6")
 
 	namespaces[2].Destroy()
 	refused(t, asking(n.With(small+`,"reclaim":false`).Call(Add, "new", nil), "10.0.0.4"), 999, "not available")

@@ -142,8 +142,8 @@ func TestWalkThatFailedIsMadeAgain(t *testing.T) {
 		}
 		return Fault{}
 	})
-	Contains(t, failed.String(), "exit 1", `"code": 11`, "input/output error")
-	Equal(t, "addresses", n.Add(t, "a", nil)+" "+n.Add(t, "b", nil), "10.0.0.2 10.0.0.4")
+	Contains(t, failed.String(), "exit 0", "10.0.0.2/")
+	Equal(t, "the next address", n.Add(t, "b", nil), "10.0.0.4")
 }
 
 // A runtime's threads and a pod's processes come and go while the first ADD walks them.

@@ -123,3 +123,28 @@ func TestStoreV2(t *testing.T) {
 	stock.Del(t, "stock")
 	Equal(t, "after host-local's DELs", n.Reserved(t), "")
 }
+
+// The sample has a pod on a veth (.2), one of host-local's that a collector has adopted (.3), one that has
+// ended and is set aside (.4), and an ADD that was refused because the kernel did not answer. Its last ADD
+// (.5) could not ask the kernel. It must never be made again.
+func TestStoreV3(t *testing.T) {
+	n := unpack(t, "store-v3.tar.gz")
+	s, err := store.Open(n.DataDir, "net", store.SystemClock())
+	Must(t, err)
+	snap, err := s.Snapshot(t.Context())
+	Must(t, err)
+	var got string
+	for _, r := range snap.Reservations {
+		got += fmt.Sprintln(r.Addr, r.Record.Pod.Name, r.Record.Adopted, r.Record.NetNS.HasNSID, r.Record.NetNS.Machine.Known())
+	}
+	Equal(t, "records", got, "10.0.0.2 veth false true false\n10.0.0.3  true true false\n10.0.0.5 blind false false false\n")
+
+	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "cooldown 1h0m0s (strict), sticky 2h0m0s", "refused ADDs so far: 1 no-answer", "3 leaked")
+	Contains(t, Run(t, n.Collector("history")).Stdout, "default/veth", "default/ended", "DEL", "no-answer")
+	Equal(t, "a pod that comes back", n.With(`"subnet":"10.0.0.0/24","sticky":"1000000h"`).Add(t, "ended", nil), "10.0.0.4")
+	Equal(t, "the address of a dead pod", asking(n.With(`"subnet":"10.0.0.0/24"`).Call(Add, "new", nil), "10.0.0.2").Must(t).Addrs, "10.0.0.2")
+	stock := n.Using(HostLocal)
+	stock.Del(t, "ended")
+	stock.Del(t, "new")
+	Equal(t, "after host-local's DELs", n.Reserved(t), "")
+}

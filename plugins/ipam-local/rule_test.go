@@ -394,18 +394,6 @@ func TestHostThatHasAnIDForItselfIsNoSandbox(t *testing.T) {
 	})
 }
 
-func TestLookThatFails(t *testing.T) {
-	for errno, code := range map[unix.Errno]uint{unix.EMFILE: 11, unix.ENOBUFS: 11, unix.EPERM: 0, unix.EAFNOSUPPORT: 0, unix.ENOSYS: 0} {
-		n := NewNetwork(t, small)
-		for _, pod := range []string{"with no state", "with state"} {
-			reply, err := ParseReply(Denying(n.Call(Add, pod, nil).Command(), unix.SYS_SOCKET, errno))
-			Must(t, err)
-			Equal(t, fmt.Sprint(errno, ", ", pod, ": ", reply.Stdout), reply.Code, code)
-			n.Add(t, "after "+pod, nil)
-		}
-	}
-}
-
 // While this ADD waits for the lock, another pod gets the address and loses its file and its record.
 func TestAnswerThatGrewOldIsNotTrusted(t *testing.T) {
 	n := NewNetwork(t, small+noCool)

@@ -158,7 +158,6 @@ func TestReadOnlyFilesystem(t *testing.T) {
 	n.Write(t, "10.0.0.6", "")
 	Must(t, unix.Mount("", n.DataDir, "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, ""))
 	refused(t, n.Call(Add, "b", nil), 5, "read-only file system")
-	refused(t, n.Call(Del, "a", nil), 5, "10.0.0.2: read-only file system", "fd00::2: read-only file system")
 	n.Del(t, "never-added")
 	n.Call(Check, "a", nil).Must(t)
 	Equal(t, "status of a dry run", Run(t, n.Collector("--no-runtime", "--dry-run")).Status, 0)

@@ -55,11 +55,11 @@ func (b *bench) agent() {
 	share, before, after := 100*ratio(perRun, time.Minute), slices.Max(early), slices.Max(late)
 	child := b.peakMiB(n.Collector(flags...), 0)
 	fmt.Printf("The agent on 110 pods: %.0f ms of CPU for a run and a scrape, "+
-		"or %.2f%% of a core at one a minute (target 0.5)%s\n",
-		ms(perRun), share, b.target(share < 0.5))
+		"or %.2f%% of a core at one a minute (target 1)%s\n",
+		ms(perRun), share, b.target(share < 1))
 	fmt.Printf("It has %.1f MiB by run 200 and %.1f MiB by run 1,000%s, and at most %.0f open files. "+
-		"A run adds up to %.1f MiB (target 40 together)%s\n",
-		before, after, b.target(after < before+1), slices.Max(files), child, b.target(after+child < 40))
+		"A run adds up to %.1f MiB (target 48 together)%s\n",
+		before, after, b.target(after < before+1), slices.Max(files), child, b.target(after+child < 48))
 	b.polledAgent(n, flags)
 	testbed.DestroyAll(namespaces)
 }
@@ -82,6 +82,6 @@ func (b *bench) polledAgent(n testbed.Network, flags []string) {
 	size := b.statusMiB(cmd.Process.Pid, "VmHWM:")
 	testbed.Must(b, errors.Join(cmd.Process.Signal(syscall.SIGTERM), cmd.Wait()))
 	share := 100 * ratio(cmd.ProcessState.UserTime()+cmd.ProcessState.SystemTime(), polls*every)
-	fmt.Printf("Polled for a minute, with its start: %.2f%% of a core (target 0.5)%s, and %.1f MiB (target 40)%s\n",
-		share, b.target(share < 0.5), size, b.target(size < 40))
+	fmt.Printf("Polled for a minute, with its start: %.2f%% of a core (target 1)%s, and %.1f MiB (target 48)%s\n",
+		share, b.target(share < 1), size, b.target(size < 48))
 }

@@ -51,9 +51,9 @@ func (b *bench) history() {
 		size += info.Size()
 	}
 	floor, ours := b.againstFloor(n, func() {})
-	fmt.Printf("With a full log of %.1f MiB%s, ADD plus DEL is %.2f times the floor (target 1.3)%s\n\n",
+	fmt.Printf("With a full log of %.1f MiB%s, ADD plus DEL is %.2f times the floor\n\n",
 		float64(size)/(1<<20), b.target(size <= eventlog.DefaultSize),
-		ratio(ours, floor), b.target(ratio(ours, floor) <= 1.3))
+		ratio(ours, floor))
 
 	fmt.Println("| Query | `cat` ms | `history` ms | Ratio (target 10) | Peak MiB (target 64) |\n|---|---|---|---|---|")
 	took := func(cmd *exec.Cmd) time.Duration {

@@ -64,15 +64,15 @@ func main() {
 	testbed.Main(func() int {
 		b := &bench{Logger: log.New(os.Stderr, "bench: ", 0)}
 		flag.IntVar(&b.rounds, "rounds", 400, "ADD and DEL pairs for each figure")
-		only := flag.String("only", "sizes,live,crowded,cliffs,concurrent,history,scaling,agent,busy,collector",
+		only := flag.String("only", "sizes,live,addresses,crowded,cliffs,concurrent,history,scaling,agent,busy,collector",
 			"the parts to run")
 		flag.Parse()
-		b.reinstall(testbed.Floor, testbed.Plugin, testbed.HostLocal)
+		b.reinstall(testbed.Floor, testbed.Plugin, testbed.HostLocal, testbed.LastRelease)
 		b.netns = testbed.NewNetNS(b)
 		b.netns.Plug() // as under bridge, where ADD also looks up the veth
 		fmt.Printf("%d cores, %s\n", runtime.NumCPU(), runtime.Version())
 		parts := map[string]func(){
-			"sizes": b.sizes, "live": b.live, "crowded": b.crowded,
+			"sizes": b.sizes, "live": b.live, "addresses": b.addresses, "crowded": b.crowded,
 			"cliffs": b.cliffs, "concurrent": b.concurrent, "history": b.history,
 			"scaling": b.scaling, "agent": b.agent, "busy": b.busy, "collector": b.collector,
 		}

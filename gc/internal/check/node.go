@@ -14,8 +14,10 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/gc/internal/turnover"
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
@@ -35,9 +37,9 @@ type Facts struct {
 	Host   *Host
 	// NoRuntime is whether the kernel's evidence was used alone.
 	NoRuntime bool
-	// Unasked is why this process cannot ask the kernel what ADD asks it, or nil.
-	Unasked error
-	Now     store.Instant
+	// KernelErr is why this process cannot ask the kernel what ADD asks it, or nil.
+	KernelErr error
+	Now       store.Instant
 	// MaxPods is kubelet's limit, or 0 if that is unknown.
 	MaxPods int
 	// Observing is whether an agent watches the node and is meant to change nothing.
@@ -80,7 +82,8 @@ func (r *Result) Node(f Facts) {
 	r.collector(usage)
 	for i := range usage {
 		r.dataDir(&usage[i])
-		r.blindADDs(&usage[i])
+		r.failedLooks(&usage[i])
+		r.sharing(&usage[i])
 	}
 	for _, u := range f.AsAtNextADD().Measure(f.Report) {
 		r.room(&u)
@@ -108,12 +111,16 @@ func (r *Result) rangesOnNode(use netconf.Usage) []iprange.Set {
 func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", "; ") }
 
 func (r *Result) evidence() {
+	if err := r.facts.Report.Trouble; err != nil {
+		r.warn(onNode(NoEvidence, "a netns cannot be seen whole, so what may be its own is kept: "+oneLine(err),
+			"if it lasts, end the pod or the process that has that netns"))
+	}
 	switch f := r.facts; {
-	case f.Report.Doubt != nil:
-		r.fail(onNode(NoEvidence, "nothing can be freed: "+oneLine(f.Report.Doubt),
+	case f.Report.QueryErr != nil:
+		r.fail(onNode(NoEvidence, "nothing can be freed: "+oneLine(f.Report.QueryErr),
 			"run it as root on the host, while the runtime is up"))
-	case f.Report.Unseen != nil:
-		r.fail(onNode(NoEvidence, "not every sandbox can be seen: "+oneLine(f.Report.Unseen),
+	case f.Report.VisibilityErr != nil:
+		r.fail(onNode(NoEvidence, "not every sandbox can be seen: "+oneLine(f.Report.VisibilityErr),
 			"run it as root on the host"))
 	case f.NoRuntime:
 		r.pass("the kernel can be asked about sandboxes; no CRI runtime is asked")
@@ -123,19 +130,38 @@ func (r *Result) evidence() {
 	}
 }
 
-// blindADDs goes by what the last ADD met, since it may run with fewer rights than this process.
-func (r *Result) blindADDs(u *node.Usage) {
-	why := u.Unasked
-	if why == "" && r.facts.Unasked != nil && !u.Stock && !errors.Is(r.facts.Unasked, fs.ErrPermission) {
-		why = oneLine(r.facts.Unasked)
+// failedLookTime is how long the error of an ADD's look is worth a warning.
+const failedLookTime = 24 * time.Hour
+
+// failedLooks goes by what ADDs have met, since they may run with fewer rights than this process.
+func (r *Result) failedLooks(u *node.Usage) {
+	at, why := u.Store.LastFailedLook()
+	if age := r.facts.Now.Wall.Sub(at); age > failedLookTime {
+		why = ""
+	} else if why != "" {
+		why += fmt.Sprintf("; last met %s ago, by %d so far", max(age, 0).Truncate(time.Second), u.Counters[eventlog.FailedLooks])
+	}
+	if err := r.facts.KernelErr; why == "" && err != nil && !u.Stock && !errors.Is(err, fs.ErrPermission) {
+		why = oneLine(err)
 	}
 	if why != "" {
 		r.warn(onNode(CannotAsk, fmt.Sprintf(
-			"ADD on network %s cannot ask the kernel who has an address (%s); as with "+
+			"ADD on network %s cannot ask the kernel who has an address (%s); pods start, but as with "+
 				"host-local, an address whose file is lost, or whose netns outlives its DEL, can go to a second pod",
 			u.Store.Network(), why),
-			"run Linux 5.0 or later, and let the runtime's plugins use netlink with CAP_NET_ADMIN"))
+			"mend what the error names; ADD needs Linux 5.0 or later, /proc, and netlink with CAP_NET_ADMIN"))
 	}
+}
+
+func (r *Result) sharing(u *node.Usage) {
+	if !u.Sharing.Shared() {
+		return
+	}
+	remedy := "give each node a data directory of its own"
+	for _, machine := range u.Sharing.Machines {
+		remedy += "; a disk that was cloned from " + machine + " looks the same, so " + r.reader.ReleaseMachine(machine)
+	}
+	r.warn(onNode(SharedDataDir, u.Store.DataDir()+": "+report.DescribeSharing(u.Sharing), remedy))
 }
 
 func (r *Result) conflicts() {

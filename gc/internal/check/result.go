@@ -47,6 +47,7 @@ const (
 	Drift         Code = "drift"
 	StockIgnores  Code = "stock-ignores"
 	DataDir       Code = "data-dir"
+	SharedDataDir Code = "shared-data-dir"
 	LockHeld      Code = "lock-held"
 	NoEvidence    Code = "no-evidence"
 	CannotAsk     Code = "cannot-ask"
@@ -63,7 +64,7 @@ func Codes() []Code {
 	return []Code{
 		Unreadable, NoConfig, Syntax, NotLoaded, Invalid, NoRange, NoEffect, UnknownKey, RangeEdge, StrayGateway,
 		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults, BridgeAddress, BridgeFull, SubnetClash, AddressTaken,
-		NoLink, NoIPv6, NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, LockHeld,
+		NoLink, NoIPv6, NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, SharedDataDir, LockHeld,
 		NoEvidence, CannotAsk, NoCollector, Conflict, Leaked, Full, MaxPods, Cooldown,
 	}
 }

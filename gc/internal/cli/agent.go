@@ -156,8 +156,7 @@ func (s *session) findings(plugin swap.Status) (f agent.Findings) {
 				Collector: gc.Collector{Targets: []gc.Target{u.Target}, Kernel: kernel.New(), Clock: s.clock},
 				ReadCache: func() ([]gc.CacheEntry, error) { return s.node.Cache, nil },
 			}
-			dead, _ := healer.Dead(s.ctx, func(store.Reservation) bool { return true }) // an ADD would find none either
-			return dead
+			return healer.Dead(s.ctx, func(store.Reservation) bool { return true })
 		}))
 	}
 	public := func(problems []check.Problem) (list []nodestate.Problem) {

@@ -102,7 +102,7 @@ func (s *session) checkNode(plugin swap.Status) *check.Result {
 	result := check.NewResult(s.reader)
 	result.Node(check.Facts{
 		Context: s.ctx, Node: s.node, Report: s.report, Plugin: plugin, Host: host, NoRuntime: s.kernelOnly(),
-		Unasked: kernel.New().CanAsk(), Now: s.clock(), MaxPods: check.ReadMaxPods(),
+		KernelErr: kernel.New().CanAsk(), Now: s.clock(), MaxPods: check.ReadMaxPods(),
 		Observing: observing, Turnover: seen,
 	})
 	return result

@@ -71,7 +71,7 @@ func (s *session) showRun(everything bool) error {
 			// A running container that is not the CRI runtime's is held.
 			healthy := f.Verdict == gc.Live ||
 				(f.Verdict == gc.Held && (s.kernelOnly() || f.Pod.Namespace == ""))
-			return f.Action != "" || f.Verdict == gc.Conflict || (!healthy && s.report.Doubt == nil)
+			return f.Action != "" || f.Verdict == gc.Conflict || (!healthy && s.report.QueryErr == nil)
 		}
 	}
 	if err := s.style.Table(s.stdout, shown, true); err != nil {

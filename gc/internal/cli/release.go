@@ -14,7 +14,10 @@ import (
 )
 
 func releaseCommand(o *options) *cobra.Command {
-	var force bool
+	var (
+		force   bool
+		machine string
+	)
 	cmd := &cobra.Command{
 		Use:   "release ADDRESS|SUBNET|VERDICT...",
 		Short: "Free addresses by hand, unless they are in use",
@@ -25,19 +28,26 @@ that match both.
 
 With --teardown it also takes an address that is held by a sandbox with no process.
 It sends the sandbox's DEL if it can, deletes its links and unpins its netns. That
-needs no CRI runtime.`,
+needs no CRI runtime.
+
+Another machine's reservations, as on a shared or cloned disk, match no subnet or
+verdict unless --machine names that machine.`,
 		Example: `  ipam-gc release 10.244.1.17 --dry-run
   ipam-gc release 10.244.1.17 fd00:10:244:1::11
   ipam-gc release unverified 10.88.0.0/24
-  ipam-gc release --teardown 10.244.1.17`,
+  ipam-gc release --teardown 10.244.1.17
+  ipam-gc release --machine old-node --dry-run`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 && machine == "" {
+				return errors.New("name at least one address, subnet or verdict to release")
+			}
 			selection, err := parseSelection(args)
 			if err != nil {
 				return err
 			}
-			selection.Force, selection.Teardown = force, o.teardown
-			if many := len(selection.Subnets)+len(selection.Verdicts) > 0; many && force {
+			selection.Force, selection.Teardown, selection.Machine = force, o.teardown, machine
+			if many := len(selection.Subnets)+len(selection.Verdicts) > 0 || machine != ""; many && force {
 				return errors.New("--force takes only addresses, so that no running pod loses one unnamed")
 			} else if many && o.teardown {
 				return errors.New("--teardown takes only addresses, " +
@@ -61,14 +71,12 @@ needs no CRI runtime.`,
 	}
 	cmd.Flags().BoolVar(&force, "force", false, "free it even if it is in use; two pods may then get one address")
 	cmd.Flags().BoolVar(&o.teardown, "teardown", false, "first remove the address from a sandbox that has no process")
+	cmd.Flags().StringVar(&machine, "machine", "", "free what the other machine with this `HOSTNAME` has reserved")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "show what would be freed and change nothing")
 	return cmd
 }
 
 func parseSelection(args []string) (s gc.Selection, err error) {
-	if len(args) == 0 {
-		return s, errors.New("name at least one address, subnet or verdict to release")
-	}
 	for _, arg := range args {
 		switch subnet, verdict := holdings.ParseFilter(arg).Subnet, gc.Verdict(arg); {
 		case subnet.IsSingleIP():

@@ -94,10 +94,12 @@ func (s *session) collect(do work, progress *progress) {
 	if !s.kernelOnly() {
 		collector.Runtime = s.runtime
 	}
+	replayer := teardown.Replayer{
+		ConfDirs: s.node.ConfDirs, BinDirs: s.node.Plugins.Runtime, Timeout: s.timeout, Stderr: s.stderr,
+	}
+	collector.ReplayDEL = replayer.Ended
 	if s.teardown {
-		collector.Teardown = teardown.Replayer{
-			ConfDirs: s.node.ConfDirs, BinDirs: s.node.Plugins.Runtime, Timeout: s.timeout, Stderr: s.stderr,
-		}.Sandbox
+		collector.Teardown = replayer.Sandbox
 	}
 	s.report = do(collector, s.ctx)
 	s.reader.AddToReasons(s.report)

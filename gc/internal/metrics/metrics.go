@@ -133,6 +133,8 @@ func (r Registry) describeNetworks(networks []Network) {
 			labels()...)
 		lostDELs = r.Counter("lost_dels_total",
 			"Attachments that outlived their sandbox, and that the plugin or the collector then freed.", labels()...)
+		failedLooks = r.Counter("failed_looks_total", "ADDs that went on without a whole answer from the kernel.",
+			labels()...)
 		refusals = r.Counter("refused_adds_total", "ADDs that the plugin refused, by cause.", labels("cause")...)
 	)
 	for _, n := range networks {
@@ -152,6 +154,7 @@ func (r Registry) describeNetworks(networks []Network) {
 		orphans.WithLabelValues(n.DataDir, n.Name).Set(float64(n.Orphans))
 		reclaims.WithLabelValues(n.DataDir, n.Name).Add(float64(n.Counters[eventlog.Reclaims]))
 		lostDELs.WithLabelValues(n.DataDir, n.Name).Add(float64(n.Counters[eventlog.LostDELs]))
+		failedLooks.WithLabelValues(n.DataDir, n.Name).Add(float64(n.Counters[eventlog.FailedLooks]))
 		for _, cause := range eventlog.Refusals() {
 			refusals.WithLabelValues(n.DataDir, n.Name, string(cause)).Add(float64(n.Counters[cause]))
 		}

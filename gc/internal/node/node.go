@@ -213,10 +213,12 @@ func (d discovery) describe(s *store.Store) Network {
 	at := place{s.DataDir(), s.Network()}
 	configs, last := d.configs[at], d.lastAdds(s, d.configs[at])
 	ranges := d.findRanges(s, last, configs, cmp.Or(d.cached[at], d.cached[place{"", at.network}]))
-	options := store.Options(ranges.Keeping)
+	tuning := ranges.Tuning
 	if ranges.Source == "" {
-		options.HistorySize = d.defaults.For(at.network).HistorySize
+		tuning = d.defaults.For(at.network)
+		tuning.Sticky = 0
 	}
+	options := store.Options(tuning.KeepingHistory(s.Settings()).Keeping)
 	target := gc.Target{
 		Store: s.With(options), Named: slices.Contains(d.Networks, at.network),
 		Configured: slices.ContainsFunc(configs, func(c Config) bool { return c.Active }),

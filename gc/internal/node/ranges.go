@@ -73,7 +73,7 @@ func (d discovery) lastAdds(s *store.Store, configs []Config) Ranges {
 				continue
 			}
 		}
-		saved.Tuning = saved.Under(d.defaults, s.Network())
+		saved.Tuning = saved.Under(d.defaults, s.Network()).KeepingHistory(s.Settings())
 		objects = append(objects, Ranges{Settings: saved, Source: "the last ADD"})
 	}
 	return join(objects)

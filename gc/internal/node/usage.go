@@ -38,6 +38,7 @@ type Usage struct {
 	// Unreserved is the addresses of the range sets that are in use with no file.
 	Unreserved []gc.Unreserved
 	Counters   map[eventlog.Counter]uint64
+	Sharing    gc.Sharing
 }
 
 // Count is a number of reservations, and how many of them have leaked.
@@ -135,7 +136,7 @@ func (f setFinder) find(a netip.Addr) *SetUsage {
 }
 
 func measure(network Network, report gc.NetworkReport) Usage {
-	u := Usage{Network: network, Verdicts: map[gc.Verdict]int{}, Counters: network.Store.Counters()}
+	u := Usage{Network: network, Verdicts: map[gc.Verdict]int{}, Counters: network.Store.Counters(), Sharing: report.Sharing}
 	for _, set := range network.Sets {
 		u.Sets = append(u.Sets, SetUsage{Set: set, Capacity: capacity(set)})
 	}

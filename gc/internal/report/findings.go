@@ -115,9 +115,9 @@ func Summary(fs Findings, dryRun bool) string {
 			done = append(done, fmt.Sprint(strings.ReplaceAll(string(a), "-", " "), " ", actions[a]))
 		}
 	}
-	if fs.Doubt != nil {
+	if fs.QueryErr != nil {
 		done = append(done, "freed nothing, as the runtime or the kernel could not be asked")
-	} else if fs.Unseen != nil {
+	} else if fs.VisibilityErr != nil {
 		done = append(done, "kept those whose sandboxes cannot be seen from here")
 	}
 	line += "; " + cmp.Or(strings.Join(done, ", "), "nothing to do")

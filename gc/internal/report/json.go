@@ -128,6 +128,9 @@ type NetworkStatus struct {
 	Reclaims        uint64                      `json:"reclaims"`
 	LostDELs        uint64                      `json:"lostDels"`
 	RefusedADDs     map[eventlog.Counter]uint64 `json:"refusedAdds"`
+	FailedLooks     uint64                      `json:"failedLooks"`
+	Shared          bool                        `json:"shared"`
+	OtherMachines   []string                    `json:"otherMachines,omitempty"`
 	Advice          []string                    `json:"advice"`
 }
 
@@ -165,6 +168,7 @@ func WriteStatusJSON(w io.Writer, outcome Outcome, status Status, plugin swap.St
 			RangeSets: []SetStatus{}, Outside: count(u.Outside), Verdicts: u.Verdicts, Orphans: u.Orphans,
 			StickySeconds: u.Sticky.Seconds(),
 			Reclaims:      u.Counters[eventlog.Reclaims], LostDELs: u.Counters[eventlog.LostDELs],
+			FailedLooks: u.Counters[eventlog.FailedLooks], Shared: u.Sharing.Shared(), OtherMachines: u.Sharing.Machines,
 			RefusedADDs: map[eventlog.Counter]uint64{}, Advice: Advice(u, status.Reader, status.Now),
 		}
 		for _, cause := range eventlog.Refusals() {

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
@@ -113,7 +114,7 @@ func settingsLine(u node.Usage) string {
 		{netconf.FromNetwork, "from the network's entry in " + netconf.DefaultsFile},
 		{netconf.FromDefaults, "from " + netconf.DefaultsFile},
 		{netconf.BuiltIn, "built in"},
-		{"", "from the last ADD"},
+		{netconf.FromLastADD, "from the last ADD"},
 	} {
 		var list []string
 		for _, s := range u.List() {
@@ -170,6 +171,13 @@ func totals(u node.Usage) (lines []string) {
 		lines = append(lines, fmt.Sprintf("healed: %s so far, %d of them reclaimed by the plugin",
 			table.Plural(int(lost), "lost DEL"), u.Counters[eventlog.Reclaims]))
 	}
+	if n := u.Counters[eventlog.FailedLooks]; n > 0 {
+		lines = append(lines, fmt.Sprintf("failed looks: %s so far went on without a whole answer from the kernel",
+			table.Plural(int(n), "ADD")))
+	}
+	if u.Sharing.Shared() {
+		lines = append(lines, "shared: "+table.Escape(DescribeSharing(u.Sharing)))
+	}
 	var refused []string
 	for _, cause := range eventlog.Refusals() {
 		if n := u.Counters[cause]; n > 0 {
@@ -180,4 +188,14 @@ func totals(u node.Usage) (lines []string) {
 		lines = append(lines, "refused ADDs so far: "+strings.Join(refused, ", "))
 	}
 	return lines
+}
+
+// DescribeSharing says why a data directory counts as shared, and what follows from that.
+func DescribeSharing(s gc.Sharing) string {
+	why := "it is on a network filesystem"
+	if len(s.Machines) > 0 {
+		why = "it has reservations of " + strings.Join(s.Machines, ", ")
+	}
+	return "other machines may use the data directory, since " + why +
+		"; only reservations whose records name this machine are freed"
 }

@@ -1,4 +1,4 @@
-// Package teardown sends an orphaned sandbox the CNI DEL that its runtime never did.
+// Package teardown sends a sandbox the CNI DEL that its runtime never did.
 package teardown
 
 import (
@@ -40,10 +40,22 @@ func (*pluginRunner) FindInPath(plugin string, paths []string) (string, error) {
 	return path, nil
 }
 
-// Sandbox deletes every attachment and then, if all went well, unpins the netns,
-// unless that is empty.
-// A signal does not cut it short: half a DEL helps nobody.
+// Sandbox deletes every attachment and then, if all went well, unpins the netns, unless that is empty.
 func (r Replayer) Sandbox(ctx context.Context, attachments []*gc.CacheEntry, netns string) error {
+	if err := r.replayAll(ctx, attachments, func(cached string) string { return cached }); err != nil {
+		return err
+	}
+	return unpin(netns)
+}
+
+// Ended deletes the attachments of a sandbox that has gone. It names no netns, since
+// the cached path may lead into another sandbox by now.
+func (r Replayer) Ended(ctx context.Context, attachments []*gc.CacheEntry) error {
+	return r.replayAll(ctx, attachments, func(string) string { return "" })
+}
+
+// replayAll is not cut short by a signal: half a DEL helps nobody.
+func (r Replayer) replayAll(ctx context.Context, attachments []*gc.CacheEntry, netnsFor func(cached string) string) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), r.Timeout)
 	defer cancel()
 	runner := &pluginRunner{RawExec: invoke.RawExec{Stderr: r.Stderr}}
@@ -55,22 +67,22 @@ func (r Replayer) Sandbox(ctx context.Context, attachments []*gc.CacheEntry, net
 			continue
 		}
 		cni := libcni.NewCNIConfigWithCacheDir(r.BinDirs, filepath.Dir(filepath.Dir(a.File)), runner)
-		if err := r.replay(ctx, cni, a.File); err != nil {
+		if err := r.replay(ctx, cni, a, netnsFor(a.NetNS)); err != nil {
 			errs = append(errs, fmt.Errorf("DEL on network %s: %w", a.Network, err))
 		}
 	}
-	if len(errs) > 0 {
-		return errors.Join(errs...)
-	}
-	return unpin(netns)
+	return errors.Join(errs...)
 }
 
-func (r Replayer) replay(ctx context.Context, cni libcni.CNI, path string) error {
-	f, err := cachefile.Read(path)
+func (r Replayer) replay(ctx context.Context, cni libcni.CNI, entry *gc.CacheEntry, netns string) error {
+	f, err := cachefile.Read(entry.File)
 	if err != nil {
 		return err
 	}
-	call := &libcni.RuntimeConf{ContainerID: string(f.ContainerID), IfName: string(f.IfName), NetNS: f.NetNS,
+	if f.NetNS != entry.NetNS {
+		return errors.New("its container has started again")
+	}
+	call := &libcni.RuntimeConf{ContainerID: string(f.ContainerID), IfName: string(f.IfName), NetNS: netns,
 		Args: f.Args}
 	call.CapabilityArgs = make(map[string]any, len(f.CapabilityArgs)) // libcni's type
 	for name, value := range f.CapabilityArgs {
@@ -83,7 +95,7 @@ func (r Replayer) replay(ctx context.Context, cni libcni.CNI, path string) error
 	}
 	single, err := libcni.NetworkPluginConfFromBytes(f.Config)
 	if err != nil {
-		return fmt.Errorf("the config in %s: %w", path, err)
+		return fmt.Errorf("the config in %s: %w", entry.File, err)
 	}
 	return cni.DelNetwork(ctx, single, call)
 }

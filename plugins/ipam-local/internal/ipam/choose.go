@@ -1,35 +1,17 @@
 package ipam
 
 import (
-	"errors"
+	"context"
 	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
-	"time"
 
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/store"
-)
-
-// choice is the addresses that one try has picked.
-type choice struct {
-	// grants has one for each range set.
-	grants []grant
-	// dead is what the attachment holds for an earlier sandbox, which is provably dead.
-	dead []store.Reservation
-	room room
-	// at is the uptime at which the lock was taken.
-	at time.Duration
-}
-
-// room is whether an early reclaim is worth a closer look.
-type room uint8
-
-const (
-	ample room = iota
-	mayBeCrowded
 )
 
 // grant is the address chosen from one range set.
@@ -51,67 +33,110 @@ func granting(addr netip.Addr, origin origin) grant {
 	return grant{store.Reservation{Addr: addr}, origin}
 }
 
-// choose picks every address before any is reserved, so a refusal has nothing to undo.
-func (a *add) choose(tx *store.Tx, seen answer) (choice, error) {
-	chosen := choice{at: tx.Now().Uptime}
-	// Even if it is refused: later ADDs then need not walk /proc, and DELs keep the history at its newest size.
-	a.saveSettings(tx)
-	owned, err := tx.Owned(a.owner)
-	if err != nil {
-		return chosen, err
+// picker chooses the addresses of one try. It writes nothing.
+type picker struct {
+	add     *add
+	tx      *store.Tx
+	holders kernel.Holders
+	// healed is nil in the first try.
+	healed  *healing
+	cooling *store.Cooling
+	// sticky is oldest first. setAside has the pod's name for each of them that has been released.
+	sticky   []store.StickyAddress
+	setAside map[netip.Addr]string
+
+	// The rest is what it has met so far. passedOver has the addresses with no file that were not clear,
+	// and inUse the proof for those that are in use.
+	passedOver       []netip.Addr
+	inUse            map[netip.Addr]string
+	neighbourRecords []*store.Record
+	// wantsHealing is whether healing could change the choice. metDoubt is whether an address with no
+	// file was not clear, and metUnjudged whether that was news since the healing.
+	wantsHealing, metDoubt, metUnjudged bool
+}
+
+func newPicker(ctx context.Context, a *add, tx *store.Tx, holders kernel.Holders, healed *healing) *picker {
+	if a.conf.Link.Kind != link.Unknown {
+		tx.LockNeighbours(ctx)
 	}
-	p := newPicker(a, tx, seen)
-	wanted, unplaced := a.placeRequests()
-	if suspects := p.suspects(owned, wanted); a.examined == nil && len(suspects) > 0 {
-		return chosen, &needsExamination{suspects}
+	p := &picker{
+		add: a, tx: tx, holders: holders, healed: healed, cooling: tx.Cooling(a.conf.Cooldown),
+		sticky: tx.StickyAddresses(), setAside: map[netip.Addr]string{}, inUse: map[netip.Addr]string{},
 	}
-	isLive := func(r store.Reservation) bool { return !slices.ContainsFunc(a.examined.Dead, r.Same) }
-	chosen.dead = slices.DeleteFunc(slices.Clone(owned), isLive)
-	live := slices.DeleteFunc(owned, func(r store.Reservation) bool { return !isLive(r) })
-	if err := a.refuseRepeat(live, wanted); err != nil {
-		return chosen, err
+	for _, s := range p.sticky {
+		if s.Released {
+			p.setAside[s.Addr] = s.Pod
+		}
 	}
-	for i, set := range a.conf.Sets {
-		var g grant
-		if g, err = p.pick(i, wanted[i], chosen.dead); err != nil {
-			err = inSet(i, err)
+	return p
+}
+
+// choose picks every address before any is reserved, so a refusal has nothing to undo. owned is
+// what the attachment holds already.
+func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
+	conf := p.add.conf
+	var dead []store.Reservation
+	if p.healed != nil {
+		isDead := func(r store.Reservation) bool { return slices.ContainsFunc(p.healed.Dead, r.Same) }
+		dead = slices.DeleteFunc(slices.Clone(owned), func(r store.Reservation) bool { return !isDead(r) })
+		owned = slices.DeleteFunc(owned, isDead)
+		if !p.healed.DeadIsMapped { // else the container's DEL frees them, with their rules
+			got.dead = dead
+		}
+	}
+	wanted, unplaced := p.add.placeRequests()
+	got.refusal = p.add.refuseRepeat(owned, wanted)
+	for i := 0; i < len(conf.Sets) && got.refusal == nil; i++ {
+		g, refused, err := p.pick(i, wanted[i], dead)
+		if err != nil {
+			return got, err
+		}
+		if refused != nil {
+			got.refusal = refused.inSet(i)
 			break
 		}
-		chosen.grants = append(chosen.grants, g)
-		if a.conf.Reclaim && a.conf.Cooldown > 0 && isCrowded(set, tx.CountAtMost(g.Addr)+p.cooling.Len()+1) {
-			chosen.room = mayBeCrowded
+		got.grants = append(got.grants, g)
+		if conf.Reclaim && conf.Cooldown > 0 && isCrowded(conf.Sets[i], p.tx.CountAtMost(g.Addr)+p.cooling.Len()+1) {
+			got.mayBeCrowded = true
 		}
 	}
-	if err == nil && len(unplaced) > 0 {
-		err = &refusal{
+	if got.refusal == nil && len(unplaced) > 0 {
+		got.refusal = &refusal{
 			cause: badRequest, msg: "failed to allocate all requested IPs: " + strings.Join(unplaced, " "),
 			details: "a requested address must lie in a range set, and each range set gives one",
 		}
 	}
-	if refused, ok := errors.AsType[*refusal](err); ok && refused.cause != onlyCooling {
-		moveCursors(tx, chosen.grants) // as host-local does, so the next pod gets the same addresses from either
+	got.state = p.stateOf(got.refusal, len(owned) > 0)
+	got.metDoubt, got.neighbourRecords = p.metDoubt || len(owned) > 0, p.neighbourRecords
+	if got.state == refused && p.healed != nil && p.healed.Err != nil {
+		got.refusal.details += "; could not look for dead sandboxes: " + oneLine(p.healed.Err)
 	}
-	return chosen, err
+	return got, nil
 }
 
-// suspects returns the reservations that this ADD would take over if their sandboxes were dead: its
-// attachment's own, those of the requested addresses, and those of earlier pods of its name.
-func (p *picker) suspects(owned []store.Reservation, wanted []netip.Addr) []store.Reservation {
-	if !p.conf.Reclaim {
-		return owned
+// stateOf says how the try has ended. ownsFiles is whether the attachment has a reservation that may be alive.
+func (p *picker) stateOf(r *refusal, ownsFiles bool) state {
+	healingMayHelp := p.wantsHealing || ownsFiles || p.namesakeHasFile() || (r != nil && r.cause != badRequest)
+	switch {
+	case p.healed == nil && healingMayHelp:
+		return needsHealing
+	case r == nil:
+		return granted
+	case p.metUnjudged:
+		return outdated
 	}
-	suspects, addrs := slices.Clone(owned), slices.Clone(wanted)
-	for _, s := range p.sticky {
-		if s.Pod == ident.FullName(p.pod) && !s.Released {
-			addrs = append(addrs, s.Addr)
+	return refused
+}
+
+// namesakeHasFile reports whether an earlier pod of this name, which may be dead, has its sticky address.
+func (p *picker) namesakeHasFile() bool {
+	return p.add.conf.Reclaim && slices.ContainsFunc(p.sticky, func(s store.StickyAddress) bool {
+		if s.Released || s.Pod != ident.FullName(p.add.pod) {
+			return false
 		}
-	}
-	for _, addr := range slices.DeleteFunc(addrs, func(a netip.Addr) bool { return !a.IsValid() }) {
-		if r, taken, _ := p.tx.Get(addr); taken { // an error comes up again when the address is checked
-			suspects = append(suspects, r)
-		}
-	}
-	return suspects
+		_, taken, _ := p.tx.Get(s.Addr) // an error comes up again when the address is checked
+		return taken
+	})
 }
 
 // placeRequests gives each range set the first requested address that lies in it.
@@ -133,7 +158,7 @@ func (a *add) placeRequests() (wanted []netip.Addr, unplaced []string) {
 
 // refuseRepeat refuses an attachment that has an address for a sandbox that may be alive. Were it to
 // succeed, the main plugin would fail and send a DEL, and that would free the running pod's address.
-func (a *add) refuseRepeat(live []store.Reservation, wanted []netip.Addr) error {
+func (a *add) refuseRepeat(live []store.Reservation, wanted []netip.Addr) *refusal {
 	// host-local names the first in the order of file names.
 	slices.SortFunc(live, func(x, y store.Reservation) int { return strings.Compare(x.Addr.String(), y.Addr.String()) })
 	for i, set := range a.conf.Sets {
@@ -146,17 +171,10 @@ func (a *add) refuseRepeat(live []store.Reservation, wanted []netip.Addr) error 
 		if wanted[i] == live[at].Addr {
 			msg = notAvailable(wanted[i], set)
 		}
-		return inSet(i, &refusal{cause: repeated, msg: msg,
+		refused := &refusal{cause: repeated, msg: msg,
 			details: "this container ID and interface hold the address, " +
-				"and their earlier sandbox is not provably dead; send a DEL first"})
+				"and their earlier sandbox is not provably dead; send a DEL first"}
+		return refused.inSet(i)
 	}
 	return nil
-}
-
-// inSet names the range set in a refusal, as host-local does.
-func inSet(i int, err error) error {
-	if refused, ok := errors.AsType[*refusal](err); ok {
-		refused.msg = fmt.Sprintf("failed to allocate for range %d: %s", i, refused.msg)
-	}
-	return err
 }

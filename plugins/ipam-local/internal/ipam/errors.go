@@ -2,15 +2,14 @@ package ipam
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/advice"
-	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
@@ -39,7 +38,7 @@ func coded(err error) *types.Error {
 	}
 	if e, ok := errors.AsType[*refusal](err); ok {
 		code := types.ErrInternal
-		if e.cause == onlyCooling || e.cause == noAnswer {
+		if e.cause == onlyCooling {
 			code = types.ErrTryAgainLater
 		}
 		return types.NewError(code, text, e.details)
@@ -76,7 +75,6 @@ const (
 	badRequest  cause = iota // nothing that the store holds could change the answer
 	repeated                 // the attachment has an address already
 	unavailable              // a requested address is taken
-	noAnswer                 // the kernel could not be asked this time
 	full
 	onlyCooling
 )
@@ -91,15 +89,9 @@ type refusal struct {
 
 func (r *refusal) Error() string { return r.msg }
 
-// because adds what a close look or a sweep could not find out. If that may pass, so may the refusal.
-func (r *refusal) because(lookErr error) *refusal {
-	if lookErr == nil || r.cause == badRequest {
-		return r
-	}
-	r.details += "; could not look for dead sandboxes: " + oneLine(lookErr)
-	if errors.Is(lookErr, gc.ErrIncomplete) && !errors.Is(lookErr, kernel.ErrCannotAsk) {
-		r.cause = noAnswer
-	}
+// inSet names the range set, as host-local does.
+func (r *refusal) inSet(i int) *refusal {
+	r.msg = fmt.Sprintf("failed to allocate for range %d: %s", i, r.msg)
 	return r
 }
 
@@ -109,12 +101,12 @@ func noAddresses(set iprange.Set) string {
 
 // counterFor returns the counter of an ADD that failed with err, if it has one.
 func counterFor(err error) (eventlog.Counter, bool) {
-	if refused, ok := errors.AsType[*refusal](err); ok {
+	if r, ok := errors.AsType[*refusal](err); ok {
 		return [...]eventlog.Counter{
 			badRequest: eventlog.RefusedBadRequest, repeated: eventlog.RefusedRepeated,
-			unavailable: eventlog.RefusedUnavailable, noAnswer: eventlog.RefusedNoAnswer,
-			full: eventlog.RefusedFull, onlyCooling: eventlog.RefusedCooling,
-		}[refused.cause], true
+			unavailable: eventlog.RefusedUnavailable,
+			full:        eventlog.RefusedFull, onlyCooling: eventlog.RefusedCooling,
+		}[r.cause], true
 	}
 	_, timedOut := errors.AsType[*store.LockTimeoutError](err)
 	return eventlog.RefusedLockTimeout, timedOut

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -34,8 +35,14 @@ type hostile struct {
 	lastOf map[string]netip.Addr
 	// forgetful is whether anything has happened that may cost a pod its sticky address or its file.
 	forgetful bool
-	backup    string
-	counts    map[string]int
+	// calm is a run in which nothing of that kind happens.
+	calm bool
+	// other is a second machine on the same data directory, and on red.
+	other *world
+	// rules has the sandbox whose host port points to each address, as in "10.0.0.2 on red".
+	rules  map[string]string
+	backup string
+	counts map[string]int
 }
 
 const hostileSubnet = `"subnet":"10.0.0.0/29","cooldown":0,"sticky":"1000h"`
@@ -87,19 +94,134 @@ func (h *hostile) add(t *rapid.T) {
 			}
 		}
 	}
-	var reply Reply
-	healthy := h.withFault(func() { reply = h.callAs(h.tb(), *h.networks[parent], Add, id, args) })
+	var (
+		reply          Reply
+		failedFrom     kernel.Depth
+		recorded       = map[string]bool{}
+		damagedEarlier = h.counts["damaged during an ADD"]
+	)
+	for other, s := range h.running {
+		recorded[other] = h.hasRecord(other, s)
+	}
+	healthy := h.withFault(func() { failedFrom, reply = h.failsFrom, h.callAs(h.tb(), *h.networks[parent], Add, id, args) })
 	if h.meanwhile = nil; reply.Code != 0 {
 		delete(h.running, id)
 		h.counts["refused"]++
-		Equal(h.tb(), "refused while an address was to be had: "+reply.Details, healthy && !h.forgetful && len(h.on(parent)) < 5, false)
+		if !h.forgetful {
+			// A leak may need a look, but an address with no file is given even if every look fails.
+			kept := len(h.networks[parent].Reservations(h.tb()))
+			if healthy {
+				kept = h.keptOn(parent)
+			}
+			// An interface in a netns that nothing can open may be a macvlan, so what it has counts as in use.
+			for _, s := range h.running {
+				if !s.pinned && !s.process {
+					kept += len(s.selfMade)
+				}
+			}
+			Equal(h.tb(), "refused while an address was to be had: "+reply.Details, kept < 5, false)
+		}
 		return
 	}
-	s.addrs = []netip.Addr{netip.MustParseAddr(reply.Addrs)}
-	Equal(h.tb(), "the host has it", slices.Contains(h.hostAddrs, s.addrs[0]), false)
-	if parent == "red" {
-		h.checkSticky(name, s.addrs[0], healthy && !namesake)
+	addr := netip.MustParseAddr(reply.Addrs)
+	// After a failed look, an address whose file is lost can go to a second pod, as with host-local. The model
+	// ends that pod, once it has checked that nothing which the ADD could see showed the address in use.
+	duplicate := slices.Contains(h.hostAddrs, addr)
+	Equal(h.tb(), "the host has it", duplicate && failedFrom != kernel.HostLinks, false)
+	for other, o := range h.running {
+		if o.link.Name != parent || !slices.Contains(o.addrs, addr) {
+			continue
+		}
+		hasRecord := recorded[other] && h.counts["damaged during an ADD"] == damagedEarlier
+		shown := hasRecord && o.pinned && !h.noCookies
+		if failedFrom != kernel.HostLinks {
+			shown = hasRecord || (o.hostLink != 0 && !o.hidden)
+		}
+		Equal(h.tb(), fmt.Sprint(addr, " of ", other, " was given again"), healthy || shown || !h.forgetful, false)
+		duplicate = true
 	}
+	if duplicate {
+		delete(h.running, id)
+		h.del(id, s)
+		return
+	}
+	s.addrs = []netip.Addr{addr}
+	if !healthy {
+		h.counts["granted after a failed look"]++
+	}
+	h.checkRules(t, id, s)
+	if parent == "red" {
+		h.checkSticky(name, addr, healthy && !namesake && !h.hasMappedLeak(name))
+	}
+}
+
+// keptOn counts the addresses of a link that no ADD here may take, while all files are whole.
+func (h *hostile) keptOn(parent string) (kept int) {
+	for _, content := range h.networks[parent].Reservations(h.tb()) {
+		for id := range h.names {
+			_, mapped := h.cache[id]
+			if content == Owned(id) && (h.running[id] != nil || h.names[id] == "" || (mapped && h.hasRule(id))) {
+				kept++
+			}
+		}
+	}
+	return kept
+}
+
+func (h *hostile) hasRule(id string) bool {
+	return slices.Contains(slices.Collect(maps.Values(h.rules)), id)
+}
+
+func (h *hostile) hasMappedLeak(name string) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(h.rules)), func(id string) bool { return h.names[id] == name })
+}
+
+// checkRules fails if a host port of another pod's leads to the new one, and may give that a port of its own.
+func (h *hostile) checkRules(t *rapid.T, id string, s *sandbox) {
+	onLink := fmt.Sprint(s.addrs[0], " on ", s.link.Name)
+	if !h.forgetful {
+		Equal(h.tb(), "the pod whose host port points to "+onLink, h.rules[onLink], "")
+	}
+	if rapid.IntRange(0, 3).Draw(t, "hostPort") == 0 {
+		h.rules[onLink] = id
+		h.cache[id] = gc.CacheEntry{
+			File: id, Network: store.Network(h.networks[s.link.Name].Name), NetNS: s.path, HasPortMappings: true,
+			Owner: store.Owner{ID: store.ContainerID(ID(id)), IfName: "eth0"},
+		}
+	}
+}
+
+func (h *hostile) del(id string, s *sandbox) {
+	maps.DeleteFunc(h.rules, func(_, owner string) bool { return owner == id })
+	delete(h.cache, id)
+	Equal(h.tb(), "DEL", h.callAs(h.tb(), *h.networks[s.link.Name], Del, id, "").Code, 0)
+}
+
+func (h *hostile) replayDEL(_ context.Context, entries []*gc.CacheEntry) error {
+	for _, e := range entries {
+		Equal(h.tb(), "the DEL of "+e.File+" is replayed while it runs", h.running[e.File] != nil, false)
+		h.counts["replayed"]++
+		h.del(e.File, &sandbox{link: link.Link{Name: strings.TrimRight(string(e.Network), "012")}})
+	}
+	return nil
+}
+
+// addOnOther starts a pod on the other machine. Only the files keep the two machines' pods apart.
+func (h *hostile) addOnOther(*rapid.T) {
+	if h.forgetful || len(h.other.running) > 1 {
+		return
+	}
+	id := fmt.Sprint("theirs", h.other.serial)
+	s := h.other.start(id)
+	h.other.now.Wall = h.now.Wall
+	reply := h.other.callAs(h.tb(), *h.networks["red"], Add, id, "K8S_POD_NAMESPACE=default")
+	if reply.Code != 0 {
+		delete(h.other.running, id)
+		return
+	}
+	h.counts["started on the other machine"]++
+	h.names[id], s.link.Name, s.addrs = "", "red", []netip.Addr{netip.MustParseAddr(reply.Addrs)}
+	maps.DeleteFunc(h.lastOf, func(_ string, a netip.Addr) bool { return a == s.addrs[0] })
 }
 
 func (h *hostile) checkSticky(name string, addr netip.Addr, expected bool) {
@@ -121,16 +243,32 @@ func (h *hostile) store(parent string) *store.Store {
 }
 
 func (h *hostile) collect(runtime gc.Runtime) *gc.Report {
-	c := gc.Collector{Kernel: h.world, Runtime: runtime, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute}
+	c := gc.Collector{Kernel: h.world, Runtime: runtime, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute, ReplayDEL: h.replayDEL}
+	c.Cache, _ = h.readCache()
 	for _, parent := range []string{"red", "blue"} {
 		c.Targets = append(c.Targets, gc.Target{Store: h.store(parent), Named: true, Links: []link.Link{{Kind: link.Parent, Name: parent}}})
 	}
 	return c.Collect(context.Background())
 }
 
+// releaseOther is what an admin does once the other machine has gone for good.
+func (h *hostile) releaseOther() {
+	c, dir := gc.Collector{Kernel: h.world, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute}, h.networks["red"].DataDir
+	names, _ := store.Networks(dir) // it may have been removed
+	for _, name := range names {
+		s, err := store.Open(dir, name, h.clock)
+		Must(h.tb(), err)
+		c.Targets = append(c.Targets, gc.Target{Store: s})
+	}
+	Must(h.tb(), c.Release(context.Background(), gc.Selection{Machine: h.other.machine.Hostname}).Err())
+}
+
 // damage loses, restores or renames state. Only its record shows an address that is on no interface,
 // which is a stated limit. So where records are lost, such addresses come to light.
 func (h *hostile) damage(t *rapid.T) {
+	if h.calm {
+		return
+	}
 	_, s := h.pick()
 	n, losesRecords := h.networks[s.link.Name], true
 	switch what := rapid.IntRange(0, 11).Draw(t, "what"); {
@@ -160,6 +298,7 @@ func (h *hostile) damage(t *rapid.T) {
 	for _, s := range h.running {
 		s.hidden = s.hidden && !losesRecords
 	}
+	clear(h.other.running) // nothing here could show their addresses
 	h.forgetful = true
 }
 
@@ -173,7 +312,9 @@ func (h *hostile) hasRecord(id string, s *sandbox) bool {
 func (h *hostile) check(*rapid.T) {
 	h.counts["operations"]++
 	users := map[string]string{}
-	for id, s := range h.running {
+	all := maps.Clone(h.running)
+	maps.Copy(all, h.other.running)
+	for id, s := range all {
 		for _, a := range s.addrs {
 			onLink := fmt.Sprint(a, " on ", s.link.Name)
 			Equal(h.tb(), onLink+" of "+id+" is also on", users[onLink], "")
@@ -185,16 +326,19 @@ func (h *hostile) check(*rapid.T) {
 }
 
 func (h *hostile) actions() map[string]func(*rapid.T) {
-	del := func(id string, s *sandbox) {
-		Equal(h.tb(), "DEL", h.callAs(h.tb(), *h.networks[s.link.Name], Del, id, "").Code, 0)
-	}
+	del := h.del
 	return map[string]func(*rapid.T){
 		"": h.check, "ADD": h.add, "ADD again": h.add, "ADD once more": h.add, "and again": h.add, "and yet again": h.add,
+		"ADD on the other machine": h.addOnOther,
+		"a pod puts the range on a tun": func(*rapid.T) {
+			_, s := h.pick()
+			s.selfMade = usable("10.0.0.0/29")
+		},
 		"damage":   h.damage,
 		"lost DEL": func(*rapid.T) { id, _ := h.pick(); delete(h.running, id) },
 		"DEL":      func(*rapid.T) { id, s := h.pick(); delete(h.running, id); del(id, s) },
 		"DEL that leaves the netns": func(t *rapid.T) {
-			if id, s := h.pick(); rapid.IntRange(0, 3).Draw(t, "happens") == 0 {
+			if id, s := h.pick(); rapid.IntRange(0, 3).Draw(t, "happens") == 0 && !h.calm {
 				s.pinned, s.process, s.forgotten, s.hidden, h.forgetful = false, false, true, false, true
 				del(id, s)
 			}
@@ -223,6 +367,7 @@ func (h *hostile) actions() map[string]func(*rapid.T) {
 			if rapid.Bool().Draw(t, "happens") {
 				h.now.Boot, h.now.Uptime = store.BootID(fmt.Sprint("boot", h.counts["operations"])), time.Minute
 				clear(h.running)
+				clear(h.rules)
 			}
 		},
 		"time passes": func(t *rapid.T) { _ = h.sleep(t.Context(), time.Minute) },
@@ -233,8 +378,10 @@ func TestModelWithAHostileKernel(t *testing.T) {
 	seedRapid(t)
 	root, counts := Tmpfs(t, ""), map[string]int{}
 	rapid.Check(t, func(t *rapid.T) {
-		for range 3 {
-			h := &hostile{world: newWorld(), t: t, names: map[string]string{}, lastOf: map[string]netip.Addr{}, counts: counts}
+		for run := range 4 {
+			h := &hostile{world: newWorld(), t: t, names: map[string]string{}, lastOf: map[string]netip.Addr{}, counts: counts, calm: run == 3}
+			h.other, h.rules = newWorld(), map[string]string{}
+			h.other.machine, h.other.now.Boot = store.Machine{ID: "2", Hostname: "node2"}, "the other's"
 			dir, err := os.MkdirTemp(root, "")
 			Must(h.tb(), err)
 			h.networks, h.backup, h.noCookies = map[string]*Network{}, dir+"/backup", rapid.Bool().Draw(t, "noCookies")
@@ -248,11 +395,16 @@ func TestModelWithAHostileKernel(t *testing.T) {
 			clear(h.running)
 			h.hostAddrs = nil
 			_ = h.sleep(t.Context(), 24*time.Hour)
+			h.releaseOther()
 			Must(h.tb(), h.collect(h.world).Err())
 			Equal(h.tb(), "leaks", h.networks["red"].Reserved(h.tb())+h.networks["blue"].Reserved(h.tb()), "")
 			Must(h.tb(), os.RemoveAll(dir))
 		}
 	})
 	t.Log(counts)
-	Equal(t, "the model did its work", min(counts["refused"], counts["kept their address"], counts["damaged during an ADD"]) > 20, true)
+	for _, event := range []string{
+		"refused", "kept their address", "damaged during an ADD", "granted after a failed look", "replayed", "started on the other machine",
+	} {
+		Equal(t, "the model has often had: "+event, counts[event] > 20, true)
+	}
 }

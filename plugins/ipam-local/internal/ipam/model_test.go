@@ -109,43 +109,65 @@ func (m *machine) cooling(a netip.Addr) bool {
 	return ok && m.now.Uptime-s.at < cooldown
 }
 
-// pick predicts the address from one range set, or the error code.
-func (m *machine) pick(set int, pod string) (netip.Addr, uint) {
+// pick predicts the address from one range set, or the error code. It also reports whether the search
+// meets an address with no file that is not clear, and that healing must judge.
+func (m *machine) pick(set int, pod string) (_ netip.Addr, code uint, needsHealing bool) {
 	addrs := usable(m.layout[set])
 	cursor, _ := netip.ParseAddr(m.network.Files(m.tb())[fmt.Sprint("last_reserved_ip.", set)])
 	after := slices.Index(addrs, cursor) + 1
 	var own, next netip.Addr
-	code := uint(999)
+	code = 999
+	snap, err := m.store().Snapshot(context.Background())
+	Must(m.tb(), err)
+	isNamed := func(a netip.Addr) bool {
+		return slices.ContainsFunc(snap.Records, func(r *store.Record) bool { return slices.Contains(r.Addresses(), a) })
+	}
+	metRecord := false
 	for _, a := range slices.Concat(addrs[after:], addrs[:after]) {
-		switch f, taken := m.files[a]; {
+		f, taken := m.files[a]
+		metRecord = metRecord || (!next.IsValid() && !taken && !m.cooling(a) && isNamed(a))
+		isOwn := !taken && m.cooling(a) && m.stamps[a].pod == pod
+		switch {
 		case taken && f.pod == pod:
-			return a, 0
+			return a, 0, true
 		case taken, m.lost[a].pod != "":
 		case !m.cooling(a):
 			if !next.IsValid() {
 				next = a
 			}
-		case m.stamps[a].pod != pod:
+		case !isOwn:
 			code = 11
 		case !own.IsValid() || m.stamps[a].order > m.stamps[own].order:
 			own = a
 		}
 	}
-	for _, a := range []netip.Addr{own, next} {
-		if a.IsValid() {
-			return a, 0
-		}
+	for _, a := range addrs {
+		isOwn := m.files[a].pod == "" && m.cooling(a) && m.stamps[a].pod == pod
+		comesFirst := !own.IsValid() || m.stamps[a].order >= m.stamps[own].order
+		needsHealing = needsHealing || (isOwn && comesFirst && (isNamed(a) || m.lost[a].pod != ""))
 	}
-	return next, code
+	switch {
+	case own.IsValid():
+		return own, 0, needsHealing
+	case next.IsValid():
+		return next, 0, needsHealing || metRecord
+	}
+	return next, code, true
 }
 
-func (m *machine) predict(pod string, mayReclaim bool) (addrs []netip.Addr, code uint) {
+// predict heals once if the attachment has a file, or a range set has no clear address next in turn.
+func (m *machine) predict(pod string) (addrs []netip.Addr, code uint) {
+	needsHealing := len(m.owned(pod)) > 0
 	for set := range m.layout {
-		a, code := m.pick(set, pod)
-		if code != 0 && mayReclaim {
-			m.reclaim(pod)
-			return m.predict(pod, false)
-		} else if code != 0 {
+		_, _, needs := m.pick(set, pod)
+		needsHealing = needsHealing || needs
+	}
+	if needsHealing {
+		m.reclaim(pod)
+	}
+	for set := range m.layout {
+		a, code, _ := m.pick(set, pod)
+		if code != 0 {
 			return nil, code
 		}
 		addrs = append(addrs, a)
@@ -179,9 +201,9 @@ func (m *machine) add(*rapid.T) {
 	} else if !repeat {
 		m.start(pod)
 	}
-	want, code := []netip.Addr(nil), uint(999)
-	if !slices.ContainsFunc(inRange, func(a netip.Addr) bool { return !m.provablyDead(m.files[a]) }) {
-		want, code = m.predict(pod, true)
+	want, code := m.predict(pod)
+	if slices.ContainsFunc(inRange, func(a netip.Addr) bool { return !m.provablyDead(m.files[a]) }) {
+		want, code = nil, 999
 	}
 	got := m.call(m.tb(), m.network, Add, pod)
 	Equal(m.tb(), "ADD of "+pod+": "+got.Msg, fmt.Sprint(got.Code, " [", got.Addrs, "]"), fmt.Sprint(code, " ", want))

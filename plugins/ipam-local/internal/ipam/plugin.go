@@ -13,6 +13,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
+	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
@@ -28,6 +29,7 @@ type Kernel interface {
 	gc.Kernel
 	Identify(netnsPath string, ifName store.IfName) store.NetNS
 	Holders(context.Context, kernel.Question) (kernel.Holders, error)
+	GiveIDs(context.Context) (tryLater bool, err error)
 }
 
 // Plugin is the verbs with what they need from outside.
@@ -100,6 +102,10 @@ func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 	})
 	if err == nil {
 		return refuseOwnNetNS(args, isOwnNetNS(args.Netns))
+	}
+	// No retry would help, and host-local succeeds. The file is collected once the disk can be written.
+	if errors.Is(err, unix.EROFS) {
+		return nil
 	}
 	if _, absent := os.Lstat(s.Dir()); errors.Is(absent, fs.ErrNotExist) {
 		return nil // no directory and no room to make one: there is nothing to release
@@ -190,6 +196,5 @@ func (p Plugin) Status(ctx context.Context, args *skel.CmdArgs) error {
 // hasDead reports whether an ADD would reclaim something in set. A node that is
 // NotReady is sent no ADD, so it would never heal.
 func (p Plugin) hasDead(ctx context.Context, s *store.Store, set iprange.Set) bool {
-	dead, _ := p.healer(s, 0, nil).Dead(ctx, func(r store.Reservation) bool { return set.Usable(r.Addr) })
-	return len(dead) > 0
+	return len(p.healer(s, 0, nil).Dead(ctx, func(r store.Reservation) bool { return set.Usable(r.Addr) })) > 0
 }

@@ -29,6 +29,7 @@ func TestMain(m *testing.M) { Main(m.Run) }
 // inodes and netns IDs at once, as Linux does.
 type world struct {
 	now     store.Instant
+	machine store.Machine
 	running map[string]*sandbox // by pod
 	serial  int32
 
@@ -40,6 +41,8 @@ type world struct {
 	// elsewhere is whether this process is in namespaces of its own.
 	elsewhere bool
 	hostAddrs []netip.Addr
+	// cache has libcni's entries, by pod.
+	cache map[string]gc.CacheEntry
 	// meanwhile, if set, runs each time that the clock is read, which is between the steps of a call.
 	meanwhile func()
 }
@@ -52,6 +55,8 @@ type sandbox struct {
 	// hostLink is 0 for a macvlan, which the host's links do not show.
 	hostLink int32
 	addrs    []netip.Addr
+	// selfMade is what it has put on a tun of its own.
+	selfMade []netip.Addr
 	link     link.Link
 	// hidden is whether its addresses are on no interface, as with gVisor.
 	forgotten, pinned, process, hidden bool
@@ -60,7 +65,8 @@ type sandbox struct {
 var hostNetNS = kernel.NamespaceID{Inode: 1}
 
 func newWorld() *world {
-	return &world{now: store.Instant{Boot: "boot", Uptime: time.Minute, Wall: time.Now()}, running: map[string]*sandbox{}}
+	return &world{now: store.Instant{Boot: "boot", Uptime: time.Minute, Wall: time.Now()}, running: map[string]*sandbox{},
+		machine: store.Machine{ID: "1", Hostname: "node1"}, cache: map[string]gc.CacheEntry{}}
 }
 
 // clock never gives two calls one wall time.
@@ -118,7 +124,7 @@ func (w *world) Identify(path string, _ store.IfName) store.NetNS {
 		s.nsid = kernel.MinUniqueNSID + int32(s.cookie)
 	}
 	id := w.id(s)
-	return store.NetNS{Path: path, Inode: id.Inode, Cookie: id.Cookie, NSID: s.nsid, HasNSID: true, HostLink: s.hostLink, SeenFrom: store.Vantage{Net: hostNetNS.Inode}}
+	return store.NetNS{Machine: w.machine, Path: path, Inode: id.Inode, Cookie: id.Cookie, NSID: s.nsid, HasNSID: true, HostLink: s.hostLink, SeenFrom: store.Vantage{Net: hostNetNS.Inode}}
 }
 
 func (w *world) Describe(ns kernel.Namespace) (store.NetNS, bool) {
@@ -127,7 +133,25 @@ func (w *world) Describe(ns kernel.Namespace) (store.NetNS, bool) {
 	} else if len(ns.HostLinks) == 0 {
 		return store.NetNS{}, false
 	}
-	return store.NetNS{NSID: ns.NSID, HasNSID: true, HostLink: ns.HostLinks[0].Index, SeenFrom: store.Vantage{Net: hostNetNS.Inode}}, true
+	return store.NetNS{Machine: w.machine, NSID: ns.NSID, HasNSID: true, HostLink: ns.HostLinks[0].Index, SeenFrom: store.Vantage{Net: hostNetNS.Inode}}, true
+}
+
+func (w *world) Machine() store.Machine { return w.machine }
+
+func (w *world) readCache() ([]gc.CacheEntry, error) {
+	return slices.SortedFunc(maps.Values(w.cache), func(a, b gc.CacheEntry) int { return cmp.Compare(a.Owner.ID, b.Owner.ID) }), nil
+}
+
+func (w *world) GiveIDs(context.Context) (bool, error) {
+	if w.failsFrom != 0 && w.failsFrom <= kernel.Tasks {
+		return true, errors.New("no answer")
+	}
+	for _, s := range w.running {
+		if s.nsid < 0 && (s.pinned || s.process) {
+			s.nsid = kernel.MinUniqueNSID + int32(s.cookie)
+		}
+	}
+	return false, nil
 }
 
 func (w *world) Locate(was store.NetNS) kernel.Sighting {
@@ -149,9 +173,11 @@ func (w *world) Holders(_ context.Context, q kernel.Question) (kernel.Holders, e
 		holders[a] = append(holders[a], kernel.Holder{NSID: -1, Index: 1})
 	}
 	for _, s := range w.running {
-		for _, a := range s.onInterface() {
-			if s.nsid >= 0 && s.nsid != q.Sandbox.NSID {
-				holders[a] = append(holders[a], kernel.Holder{NSID: s.nsid, Index: 2})
+		for i, addrs := range [][]netip.Addr{s.onInterface(), s.selfMade} {
+			for _, a := range addrs {
+				if s.nsid >= 0 && s.nsid != q.Sandbox.NSID {
+					holders[a] = append(holders[a], kernel.Holder{NSID: s.nsid, Index: 2 + int32(i)})
+				}
 			}
 		}
 	}
@@ -180,7 +206,7 @@ func (w *world) Look(_ context.Context, q kernel.Query) (kernel.View, error) {
 	for _, pod := range slices.Sorted(maps.Keys(w.running)) {
 		s := w.running[pod]
 		ns := kernel.Namespace{Where: pod, Link: "eth0", Addrs: s.onInterface(), NSID: s.nsid, HasNSID: s.nsid >= 0}
-		ns.Interfaces = []kernel.Interface{{Index: 2, Addrs: ns.Addrs}}
+		ns.Interfaces = []kernel.Interface{{Index: 2, Addrs: ns.Addrs}, {Index: 3, Addrs: s.selfMade}}
 		if s.hostLink != 0 {
 			ns.HostLinks = []kernel.HostLink{{Index: s.hostLink, Bridge: 1}}
 		}
@@ -191,7 +217,10 @@ func (w *world) Look(_ context.Context, q kernel.Query) (kernel.View, error) {
 			ns.ID, ns.PID, ns.Path = w.id(s), 1, cmp.Or(ns.Path, s.processPath())
 		}
 		if s.hostLink != 0 || ns.Path != "" {
-			ns.Interfaces[0].Link = s.link
+			ns.Interfaces[0].Link, ns.Interfaces[0].Given = s.link, true
+		}
+		if ns.Path != "" {
+			ns.Interfaces[1].Link.Kind = link.Nowhere
 		}
 		if ns.HasNSID || ns.Path != "" {
 			view.Namespaces = append(view.Namespaces, ns)
@@ -228,7 +257,7 @@ func (w *world) call(t T, n Network, verb Verb, pod string) Reply {
 func (w *world) callAs(t T, n Network, verb Verb, pod, cniArgs string) Reply {
 	t.Helper()
 	plugin := ipam.Plugin{
-		Clock: w.clock, Kernel: w, ReadCache: func() ([]gc.CacheEntry, error) { return nil, nil },
+		Clock: w.clock, Kernel: w, ReadCache: w.readCache,
 		Sleep: func(d time.Duration) { _ = w.sleep(context.Background(), d) },
 	}
 	args := &skel.CmdArgs{ContainerID: ID(pod), IfName: "eth0", Args: cniArgs, StdinData: []byte(n.Config())}
@@ -320,7 +349,7 @@ func TestCallersThatNeverRetryAreMadeToWait(t *testing.T) {
 		{``, "IgnoreUnknown=1;NERDCTL_CNI_DHCP_HOSTNAME=b", 0, 20 * time.Second},
 		{``, "IgnoreUnknown=1;NOMAD_JOB_ID=b", 0, 20 * time.Second},
 		{``, PodArgs("b"), 11, 0},
-		{``, "", 11, 0},
+		{``, "", 0, 20 * time.Second},
 		{`,"cooldownPolicy":"strict"`, podman + "b", 11, 0},
 		{`,"cooldownPolicy":"wait"`, PodArgs("b"), 0, 20 * time.Second},
 	} {
@@ -352,4 +381,30 @@ func TestWaitingADDReclaimsWhatDiesMeanwhile(t *testing.T) {
 		}
 	}
 	Equal(t, "address", w.call(t, n, Add, "waits").Addrs, "10.0.0.2")
+}
+
+// Each job needs the one address for a moment, and leaves it cooling for 30 s. The last would wait for six minutes.
+func TestWaitEndsByTakingTheOldestAddress(t *testing.T) {
+	w, n := newWorld(), NewNetwork(t, `"subnet":"10.0.0.0/30"`)
+	job := func(name string) {
+		w.start(name)
+		Equal(t, "the address of "+name, w.callAs(t, n.With(n.IPAM+`,"cooldownPolicy":"bestEffort"`), Add, name, "").Addrs, "10.0.0.2")
+		w.callAs(t, n, Del, name, "")
+		delete(w.running, name)
+	}
+	job("first")
+	start, lastJob := w.now.Uptime, w.now.Uptime
+	var others func()
+	others = func() {
+		if w.now.Uptime > lastJob {
+			w.meanwhile, lastJob = nil, w.now.Uptime
+			job(fmt.Sprint("job at ", lastJob))
+			w.meanwhile = others
+		}
+	}
+	w.start("last")
+	w.meanwhile = others
+	reply := w.callAs(t, n, Add, "last", "")
+	w.meanwhile = nil
+	Equal(t, "its address and its wait", fmt.Sprint(reply.Addrs, " ", w.now.Uptime-start), "10.0.0.2 5m0s")
 }

@@ -12,7 +12,13 @@ import (
 
 // write makes the new reservations first: until they all stand, a failure is
 // rolled back and leaves what the attachment had untouched.
-func (a *add) write(tx *store.Tx, c choice) (err error) {
+func (a *add) write(tx *store.Tx, c outcome) (err error) {
+	if c.state == refused && c.refusal.cause != onlyCooling {
+		moveCursors(tx, c.grants) // as host-local does, so the next pod gets the same addresses from either
+	}
+	if c.state != granted {
+		return nil
+	}
 	for i, g := range c.grants {
 		if g.origin != inherited {
 			if c.grants[i].Reservation, err = tx.Reserve(g.Addr, a.owner); err != nil {
@@ -22,7 +28,8 @@ func (a *add) write(tx *store.Tx, c choice) (err error) {
 	}
 	given := make([]store.Reservation, len(c.grants))
 	for i, g := range c.grants {
-		if given[i] = g.Reservation; g.origin == inherited {
+		given[i] = g.Reservation
+		if g.origin == inherited {
 			if given[i], err = tx.Renew(g.Reservation); err != nil {
 				return err
 			}
@@ -50,15 +57,19 @@ func moveCursors(tx *store.Tx, grants []grant) {
 	}
 }
 
+// saveSettings also keeps the history at its saved size, if this ADD's config sets none.
 func (a *add) saveSettings(tx *store.Tx) {
-	if settings := a.conf.Save(a.saved); !bytes.Equal(settings, a.saved) {
+	saved := tx.Settings()
+	a.conf.Tuning = a.conf.KeepingHistory(saved)
+	a.store = a.store.With(store.Options(a.conf.Keeping))
+	tx.SetOptions(store.Options(a.conf.Keeping))
+	if settings := a.conf.Save(saved); !bytes.Equal(settings, saved) {
 		tx.SaveSettings(settings)
-		a.saved = settings
 	}
 }
 
 // undo releases what write created. Nobody has learnt of the addresses.
-func (a *add) undo(ctx context.Context, c choice, why string) error {
+func (a *add) undo(ctx context.Context, c outcome, why string) error {
 	return a.store.Update(ctx, a.conf.LockTimeout, func(tx *store.Tx) (errs error) {
 		for _, g := range c.grants {
 			if g.origin != inherited {

@@ -1,0 +1,82 @@
+package ipam
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/ipamlocal/ipam-local/internal/link"
+	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+// standing is what the evidence says of an address. Every address is given on its standing, whatever led to it.
+type standing uint8
+
+const (
+	// isClear means that nothing has it or names it. It is given in turn.
+	isClear standing = iota
+	// isDoubtful means that something has it or names it, which proves nothing. It is given on request, or last.
+	isDoubtful
+	// isInUse has a file, or proof of its use. It is never given.
+	isInUse
+	// isUnjudged means that something has it or names it which no healing has judged yet.
+	isUnjudged
+)
+
+// standingOf checks the files, the kernel's answer and the records. own is the attachment's dead reservations.
+func (p *picker) standingOf(addr netip.Addr, own ...store.Reservation) (standing, error) {
+	file, taken, err := p.tx.Get(addr)
+	if err != nil || (taken && !slices.ContainsFunc(own, file.Same)) {
+		return isInUse, err
+	}
+	holders := p.holders[addr]
+	neighbours, hasNeighbourFile := p.neighboursNaming(addr)
+	records := append(p.recordsNaming(addr), neighbours...)
+	if len(holders)+len(records) == 0 && !hasNeighbourFile {
+		return isClear, nil
+	}
+	p.metDoubt = true
+	switch {
+	case p.healed == nil:
+		return isUnjudged, nil
+	case p.healed.InUse[addr] != "":
+		p.inUse[addr] = p.healed.InUse[addr]
+		return isInUse, nil
+	}
+	hasNewRecord := slices.ContainsFunc(records, func(r *store.Record) bool { return !includes(p.healed.Records, r) })
+	switch {
+	case hasNewRecord && p.healed.final:
+		p.inUse[addr] = "another sandbox has just been given it"
+		return isInUse, nil
+	case hasNewRecord, hasNewHolder(p.healed.holders[addr], holders) && !p.healed.final:
+		p.metUnjudged = true
+		return isUnjudged, nil
+	}
+	return isDoubtful, nil
+}
+
+// recordsNaming leaves out the records that are of no sandbox or of one that has ended, and the one of this very attachment.
+func (p *picker) recordsNaming(addr netip.Addr) []*store.Record {
+	return slices.DeleteFunc(p.tx.RecordsNaming(addr), func(r *store.Record) bool {
+		hasEnded := p.healed != nil && includes(p.healed.Ended, r)
+		return !r.NetNS.Identified() || hasEnded || (r.Owner == p.add.owner && r.NetNS == p.add.netns)
+	})
+}
+
+// neighboursNaming reports whether another network on this link has a file for addr, and returns their records.
+func (p *picker) neighboursNaming(addr netip.Addr) (records []*store.Record, hasFile bool) {
+	ours := p.add.conf.Link
+	ours.HostRoutes = false // the saved links do not have it
+	for _, other := range p.tx.NeighboursWith(addr) {
+		links := netconf.SavedLinks(other.Settings())
+		if !slices.Contains(links, ours) && link.Closest(links, p.add.conf.Link) != link.Same {
+			continue
+		}
+		hasFile = true
+		if file, _ := other.Get(addr); file.Record != nil {
+			records = append(records, file.Record)
+		}
+	}
+	p.neighbourRecords = append(p.neighbourRecords, records...)
+	return records, hasFile
+}

@@ -1,0 +1,177 @@
+package main_test
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	. "github.com/ipamlocal/ipam-local/testbed"
+)
+
+// The tests here are of looks that fail. None of them may stop a pod.
+
+func TestLookThatFails(t *testing.T) {
+	for _, errno := range []unix.Errno{unix.EMFILE, unix.ENOBUFS, unix.EPERM, unix.EAFNOSUPPORT, unix.ENOSYS, unix.EDOM} {
+		n := NewNetwork(t, small)
+		for _, pod := range []string{"with no state", "with state"} {
+			reply, err := ParseReply(Denying(n.Call(Add, pod, nil).Command(), unix.SYS_SOCKET, errno))
+			Must(t, err)
+			Equal(t, fmt.Sprint(errno, ", ", pod, ": ", reply.Stdout), reply.Code, 0)
+			n.Add(t, "after "+pod, nil)
+		}
+		metrics := t.TempDir() + "/metrics"
+		Contains(t, Run(t, n.Collector("check", "--no-runtime")).Stdout, "[cannot-ask]", errno.Error())
+		Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "failed looks: 2 ADDs")
+		Run(t, n.Collector("--no-runtime", "--metrics-file", metrics))
+		text, err := os.ReadFile(metrics)
+		Must(t, err)
+		Contains(t, string(text), `ipam_gc_failed_looks_total{data_dir="`+n.DataDir+`",network="net"} 2`)
+	}
+}
+
+// One failure hides nothing, because the question is asked again.
+func TestQuestionThatFailsIsAskedAgain(t *testing.T) {
+	n := NewNetwork(t, small+noCool)
+	n.Add(t, "first", nil)
+	NewNetNS(t).Plug("10.0.0.3")
+	failed := false
+	added := TraceLooks(t, n.Call(Add, "new", nil).Command(), func(s Step) Fault {
+		if s.Call != "recvmmsg" || failed {
+			return Fault{}
+		}
+		failed = true
+		return Fault{Errno: unix.ENOBUFS}
+	})
+	Equal(t, "a call failed", failed, true)
+	Contains(t, added.String(), "exit 0", "10.0.0.4/")
+}
+
+var lookErrors = []unix.Errno{unix.EIO, unix.ENOENT, unix.EINVAL, unix.EACCES, unix.ENOMEM, unix.EAGAIN, unix.ENODEV, unix.EDOM}
+
+// garbler flips a few bytes, or cuts the reply short.
+func garbler(seed int) func([]byte) []byte {
+	return func(data []byte) []byte {
+		rng := rand.New(rand.NewPCG(uint64(seed), 24))
+		if rng.IntN(3) == 0 {
+			return data[:rng.IntN(len(data))]
+		}
+		for range 4 {
+			data[rng.IntN(min(len(data), 16<<rng.IntN(8)))] = byte(rng.Uint32())
+		}
+		return data
+	}
+}
+
+// Each ADD here walks /proc, looks, heals and looks again. .2 has a file. .3 has only the record of a live
+// sandbox that hides its address. .4 is on an interface that a pod has made, so it is the one to give.
+func TestEachStepOfALookFails(t *testing.T) {
+	n, backup := NewNetwork(t, small+noCool).WithTop(`"type":"bridge","bridge":"steps0"`), t.TempDir()
+	RemoveBridgesAfter(t)
+	withFile, hiding, newPod := NewNetNS(t), NewNetNS(t), NewNetNS(t)
+	n.Using(Bridge).Add(t, "with a file", withFile)
+	n.Using(Bridge).Add(t, "hiding", hiding)
+	hiding.Flush("eth0")
+	withFile.Make(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "own0"}}, "10.0.0.4")
+	newPod.Plug()
+	Must(t, os.Remove(n.Dir()+"/10.0.0.3"))
+	copyTree(t, n.DataDir, backup)
+
+	for last, want := range map[string]string{"10.0.0.4": "10.0.0.4", "10.0.0.3": ""} {
+		add := n.With(n.IPAM+`,"rangeEnd":"`+last+`"`).Call(Add, "new", newPod)
+		try := func(what string, decide func(Step) Fault) {
+			t.Helper()
+			Must(t, errors.Join(os.RemoveAll(n.Dir()), os.RemoveAll(n.SideDir())))
+			copyTree(t, backup, n.DataDir)
+			out := TraceLooks(t, add.Command(), decide)
+			Equal(t, what+": "+out.String(), n.Reserved(t), strings.TrimSpace("10.0.0.2 "+want))
+			Equal(t, what+": the pod starts: "+out.String(), out.Status == 0, want != "")
+			Equal(t, what+": the owner of .2", n.Files(t)["10.0.0.2"], Owned("with a file"))
+		}
+		var steps []Step
+		try("no fault", func(s Step) Fault { steps = append(steps, s); return Fault{} })
+		Equal(t, fmt.Sprint(len(steps), " steps are many"), len(steps) > 100, true)
+		t.Log(len(steps), " steps")
+		for round := range min(Scale(1), len(lookErrors)) {
+			for _, step := range steps {
+				faults := []Fault{{Errno: lookErrors[(step.N+round+len(want))%len(lookErrors)]}}
+				if step.Call == "read" || step.Call == "recvmmsg" {
+					faults = append(faults, Fault{Garble: garbler(1000*round + step.N + len(want))})
+				}
+				for _, fault := range faults {
+					try(fmt.Sprint(step, " ", fault.Errno, " in round ", round), func(s Step) Fault {
+						if s.N == step.N {
+							return fault
+						}
+						return Fault{}
+					})
+				}
+			}
+		}
+		for _, errno := range lookErrors {
+			for source, isOf := range map[string]func(Step) bool{
+				"netlink": func(s Step) bool { return s.Path == NetlinkPath },
+				"replies": func(s Step) bool { return s.Call == "recvmmsg" },
+				"/proc":   func(s Step) bool { return s.Path != NetlinkPath },
+				"both":    func(Step) bool { return want != "" }, // nothing would show the record alive
+			} {
+				try(fmt.Sprint("all of ", source, ": ", errno), func(s Step) Fault {
+					if isOf(s) {
+						return Fault{Errno: errno}
+					}
+					return Fault{}
+				})
+			}
+		}
+	}
+}
+
+// Any user can give a link hundreds of other names, and the kernel's message about it then passes 32 KiB.
+func TestLinkWithAHugeMessage(t *testing.T) {
+	addNames := func(name string) error {
+		device := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: name}}
+		err := netlink.LinkAdd(device)
+		for i := 0; i < 400 && err == nil; i++ {
+			err = netlink.LinkAddAltName(device, fmt.Sprintf("%0127d", i))
+		}
+		return err
+	}
+	for where, arrange := range map[string]func(*testing.T){
+		"in a user's netns": func(t *testing.T) { NewNetNS(t).Do(func() error { return addNames("named0") }) },
+		"on the host": func(t *testing.T) {
+			Must(t, addNames("named0"))
+			t.Cleanup(func() { Must(t, netlink.LinkDel(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "named0"}})) })
+		},
+	} {
+		t.Run(where, func(t *testing.T) {
+			arrange(t)
+			n := NewNetwork(t, single+noCool)
+			addDead(t, n, "healed by ADD")
+			addDead(t, n, "collected")
+			collectorKeeps(t, n, "leaked/released")
+			Contains(t, Run(t, n.Collector("status", "--no-runtime", "--network=net", "-o", "json")).Stdout, `"failedLooks": 0`)
+		})
+	}
+}
+
+// The netns of a macvlan pod cannot be listed from inside. That says nothing of another pod's leak.
+func TestTroubleInOneNetNSKeepsNoOtherLeak(t *testing.T) {
+	n, troubled := NewNetwork(t, small+noCool), NewNetNS(t)
+	addDead(t, n, "dead")
+	troubled.PlugMacvlan(n.Add(t, "troubled", troubled))
+	inside := func(s Step) Fault {
+		ours, _ := os.Readlink("/proc/thread-self/ns/net")
+		if theirs, _ := os.Readlink(fmt.Sprint("/proc/", s.PID, "/ns/net")); s.Call == "socket" && theirs != ours {
+			return Fault{Errno: unix.ENOBUFS}
+		}
+		return Fault{}
+	}
+	Contains(t, TraceLooks(t, n.Collector("check", "--no-runtime"), inside).Stdout, "a netns cannot be seen whole", "no buffer space")
+	out := TraceLooks(t, n.Collector("--no-runtime", "--grace=0s"), inside)
+	Equal(t, out.String(), fmt.Sprint(out.Status, " ", n.Reserved(t)), "0 10.0.0.3")
+}
