@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -94,14 +93,4 @@ func TestHostPortOnPodman(t *testing.T) {
 	h.ownOnly(again)
 	Equal(t, "rules of the new sandbox", h.rulesTo(again.addrs[0]), "1")
 	expect(t, h.gc(now), map[*pod]string{again: "held"})
-}
-
-// ctr passes no arguments, and never tries again.
-func TestJobsOfCtrInTurn(t *testing.T) {
-	t.Parallel()
-	n := newNode(t, conflist(bridge, Plugin, `"subnet":"10.88.0.0/29","cooldown":"10s"`))
-	for i := range 6 {
-		n.sh(fmt.Sprint("ctr -n k8s.io run --rm --cni ", image, " job", i, " /bin/sleep 0"))
-	}
-	Equal(t, "grants", strings.Count(n.sh("ipam-gc history"), "10.88.0."), 6)
 }

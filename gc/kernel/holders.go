@@ -31,18 +31,48 @@ type Question struct {
 	Sandbox store.NetNS
 	// Link is the network's.
 	Link link.Link
+	// Brief allows the answer to leave out the end of a long list of the host's IPv4 addresses.
+	// kube-proxy's IPVS mode puts every Service's there, and listing 10,000 takes longer than a whole ADD.
+	Brief bool
 }
+
+// Answer is what the kernel has said to a [Question].
+type Answer struct {
+	Holders Holders
+	// HostCutShort is whether the host may have more. [Host.MayHave] then answers for one address.
+	HostCutShort bool
+}
+
+// briefList is how many of the host's addresses a brief question reads.
+const briefList = 256
 
 // Holders asks the host, and each netns that has an ID here, which of the ranges' addresses it has.
 // With an error it returns the answers that it did get.
-func (h *Host) Holders(ctx context.Context, q Question) (holders Holders, err error) {
+func (h *Host) Holders(ctx context.Context, q Question) (answer Answer, err error) {
 	err = askAgain(ctx, func() error {
-		earlier := holders
-		holders, err = h.askAll(q)
-		holders.add(earlier)
+		earlier := answer.Holders
+		answer, err = h.askAll(q)
+		answer.Holders.add(earlier)
 		return err
 	})
-	return holders, err
+	return answer, err
+}
+
+// MayHave reports false if the host's routes show that an IPv4 address is not its own.
+func (h *Host) MayHave(addr netip.Addr) bool {
+	conn, err := dialWith(addressReply)
+	if err != nil {
+		return true
+	}
+	defer conn.close()
+	const typeAt = 7 // rtm_type
+	header := []byte{unix.AF_INET, 32, unix.SizeofRtMsg - 1: 0}
+	isLocal := false
+	err = conn.ask(request{unix.RTM_GETROUTE, 0, message{header, attributes{}.with(unix.RTA_DST, addr.AsSlice())}},
+		func(m message) { isLocal = m.header[typeAt] == unix.RTN_LOCAL })
+	// These are the answers for no route, and for one of the types unreachable, prohibit and blackhole.
+	noRoute := []error{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EACCES, unix.EINVAL}
+	return isLocal || (err != nil && !slices.Contains(noRoute, err))
 }
 
 // add joins another answer to this one.
@@ -56,54 +86,83 @@ func (all Holders) add(other Holders) {
 	}
 }
 
-func (h *Host) askAll(q Question) (Holders, error) {
-	ids, listErr := otherNSIDs(q)
-	ids = append(ids, noNSID)
+func (h *Host) askAll(q Question) (Answer, error) {
+	ids, listErr := h.otherNSIDs(q)
 
 	// A socket runs one question at a time, so on a busy node a second one asks half of them.
 	const worthASecond = 64
 	var (
-		others   Holders
+		others   = Holders{}
 		otherErr error
 		done     sync.WaitGroup
 	)
 	if half := len(ids) / 2; len(ids) >= worthASecond {
 		theirs := ids[:half]
-		done.Go(func() { others, otherErr = h.askEach(theirs, q.Ranges) })
 		ids = ids[half:]
+		done.Go(func() {
+			otherErr = onNewSocket(func(conn *rtnlConn) error { return h.askSandboxes(conn, theirs, q.Ranges, others) })
+		})
 	}
-	holders, err := h.askEach(ids, q.Ranges)
+	answer := Answer{Holders: make(Holders, len(ids))}
+	err := onNewSocket(func(conn *rtnlConn) error {
+		return errors.Join(h.askSandboxes(conn, ids, q.Ranges, answer.Holders), askHost(conn, q, &answer))
+	})
 	done.Wait()
-	holders.add(others)
-	return holders, errors.Join(listErr, err, otherErr)
+	answer.Holders.add(others)
+	return answer, errors.Join(listErr, err, otherErr)
 }
 
-func (h *Host) askEach(ids []nsid, ranges iprange.Sets) (Holders, error) {
-	holders, family := make(Holders, len(ids)), familyOf(ranges)
+func onNewSocket(ask func(*rtnlConn) error) error {
 	conn, err := dialWith(addressReply)
 	if err != nil {
-		return holders, err
+		return err
 	}
 	defer conn.close()
-	var errs errlist.List
-	if err := h.allowTargets(conn); err != nil {
-		errs.Add(err)
-		ids = slices.DeleteFunc(ids, func(id nsid) bool { return id != noNSID })
+	return ask(conn)
+}
+
+func (all Holders) note(id nsid, found []placed) {
+	for _, p := range found {
+		all[p.addr] = append(all[p.addr], Holder{int32(id), p.index})
 	}
+}
+
+func (h *Host) askSandboxes(conn *rtnlConn, ids []nsid, ranges iprange.Sets, holders Holders) error {
+	if err := h.allowTargets(conn); err != nil {
+		return err
+	}
+	var errs errlist.List
+	family := familyOf(ranges)
 	for _, id := range ids {
 		found, err := conn.addresses(id, family, ranges.Contains)
-		for _, p := range found {
-			holders[p.addr] = append(holders[p.addr], Holder{int32(id), p.index})
-		}
-		switch {
-		case err == nil, errors.Is(err, errDied), errors.Is(err, errInterrupted):
-		case id == noNSID:
-			errs.Add(fmt.Errorf("list the host's addresses: %w", err))
-		case !conn.isUplink(err):
+		holders.note(id, found)
+		if err != nil && !errors.Is(err, errDied) && !errors.Is(err, errInterrupted) && !conn.isUplink(err) {
 			errs.Add(fmt.Errorf("list the addresses of the netns with ID %d: %w", id, err))
 		}
 	}
-	return holders, errs.Err()
+	return errs.Err()
+}
+
+// askHost must be the socket's last question, since it may leave a list unread.
+func askHost(conn *rtnlConn, q Question, answer *Answer) error {
+	wanted := familyOf(q.Ranges)
+	for _, family := range [...]uint8{unix.AF_INET6, unix.AF_INET} {
+		if wanted != family && wanted != unix.AF_UNSPEC {
+			continue
+		}
+		if family == unix.AF_INET && q.Brief {
+			conn.mostReplies = briefList
+		}
+		found, err := conn.addresses(noNSID, family, func(a netip.Addr) bool {
+			return a.Is4() == (family == unix.AF_INET) && q.Ranges.Contains(a)
+		})
+		answer.Holders.note(noNSID, found)
+		answer.HostCutShort = errors.Is(err, errCutShort)
+		if err != nil && !answer.HostCutShort && !errors.Is(err, errInterrupted) {
+			return fmt.Errorf("list the host's addresses: %w", err)
+		}
+	}
+	return nil
 }
 
 func familyOf(sets iprange.Sets) uint8 {
@@ -122,7 +181,7 @@ func familyOf(sets iprange.Sets) uint8 {
 func (c *rtnlConn) isUplink(err error) bool { return errors.Is(err, unix.EACCES) && c.administered() }
 
 // otherNSIDs returns the IDs of all namespaces but the host's and the new sandbox's.
-func otherNSIDs(q Question) ([]nsid, error) {
+func (h *Host) otherNSIDs(q Question) ([]nsid, error) {
 	conn, err := dial()
 	if err != nil {
 		return nil, err
@@ -135,7 +194,7 @@ func otherNSIDs(q Question) ([]nsid, error) {
 	}
 	if !whole {
 		var more []nsid
-		more, err = nsidsOnLink(conn, q.Link)
+		more, err = h.nsidsOnLink(conn, q.Link)
 		ids = append(ids, more...)
 	}
 	slices.Sort(ids) // Linux 6.1 repeats the last ID if one is added while it sends the list
@@ -146,9 +205,9 @@ func otherNSIDs(q Question) ([]nsid, error) {
 
 // nsidsOnLink finds in another way the IDs that matter, where there are too many for one list. The sandboxes
 // on a bridge or a routed link are behind the host's veths. Any others are found where their runtime mounts them.
-func nsidsOnLink(conn *rtnlConn, on link.Link) ([]nsid, error) {
+func (h *Host) nsidsOnLink(conn *rtnlConn, on link.Link) ([]nsid, error) {
 	if on.Kind != link.Bridge && on.Kind != link.Routed {
-		return pinnedNSIDs(conn)
+		return h.pinnedNSIDs()
 	}
 	peers, err := listInterfaces(conn, func(m message) nsid { return nsid(m.number(unix.IFLA_LINK_NETNSID)) })
 	if err != nil {
@@ -157,7 +216,15 @@ func nsidsOnLink(conn *rtnlConn, on link.Link) ([]nsid, error) {
 	return slices.Collect(maps.Values(peers)), err
 }
 
-func pinnedNSIDs(conn *rtnlConn) (ids []nsid, _ error) {
+func (h *Host) pinnedNSIDs() (ids []nsid, _ error) {
+	conn, err := dialWith(addressReply)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.close()
+	if err := h.allowTargets(conn); err != nil {
+		return nil, err
+	}
 	pins, err := readPins(self)
 	if err != nil {
 		return nil, err
@@ -173,7 +240,7 @@ func pinnedNSIDs(conn *rtnlConn) (ids []nsid, _ error) {
 		if err != nil {
 			continue // its sandbox has just ended, or another mount covers it
 		}
-		id, err := conn.nsidOf(opened)
+		id, err := conn.findNSID(opened)
 		opened.close()
 		errs.Add(err)
 		ids = append(ids, id)
@@ -183,7 +250,7 @@ func pinnedNSIDs(conn *rtnlConn) (ids []nsid, _ error) {
 
 // CanAsk returns an error if [Host.Holders] can never be answered in this process.
 func (h *Host) CanAsk() error {
-	if _, err := h.askEach([]nsid{noNSID}, nil); isLasting(err) {
+	if err := onNewSocket(h.allowTargets); isLasting(err) {
 		return err
 	}
 	return nil

@@ -57,12 +57,12 @@ func TestEveryHolderIsFoundAmongMany(t *testing.T) {
 		}
 		for kind, rounds := range map[link.Kind]int{link.Routed: 12, link.Parent: 2} {
 			for range rounds {
-				holders, err := New().Holders(t.Context(), Question{Ranges: tenSlashEight, Link: link.Link{Kind: kind}})
+				answer, err := New().Holders(t.Context(), Question{Ranges: tenSlashEight, Link: link.Link{Kind: kind}})
 				testbed.Must(t, err)
 				for i := range count {
 					// Beyond one list, only those that may be on the link need be found.
 					if count < 1100 || kind == link.Parent || onVeth(i) {
-						testbed.Equal(t, fmt.Sprint("holders of ", nth(i), " among ", count), len(holders[nth(i)]), 1)
+						testbed.Equal(t, fmt.Sprint("holders of ", nth(i), " among ", count), len(answer.Holders[nth(i)]), 1)
 					}
 				}
 			}

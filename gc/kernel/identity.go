@@ -43,7 +43,7 @@ func (h *Host) Identify(path string, ifName store.IfName) store.NetNS {
 	}
 	defer conn.close()
 	ns.HostCookie = cookieOf(conn.fd)
-	if id, err := conn.ensureNSID(opened); err == nil && id != noNSID {
+	if id, err := conn.ensureNSID(opened, ns.Cookie); err == nil && id != noNSID {
 		ns.NSID, ns.HasNSID = int32(id), true
 	}
 	if ns.HasNSID && ns.NSID < MinUniqueNSID && ifName != "" {

@@ -19,6 +19,9 @@ var errInterrupted = errors.New("the list kept changing")
 // fixed size: a user can give it hundreds of other names, and a bridge port thousands of VLANs.
 var errTruncated = errors.New("a netlink reply is too large")
 
+// errCutShort means that a list was left unread beyond the socket's limit. The socket is then of no more use.
+var errCutShort = errors.New("the list is long")
+
 // rtnlConn is a routing netlink socket. It stays in the netns where it was made. An ADD
 // sends a request for every sandbox, so the replies are read in place. A netlink library would
 // also cost every call the start of Go's poller.
@@ -26,6 +29,8 @@ type rtnlConn struct {
 	fd       int
 	sequence uint32
 	out, in  []byte
+	// mostReplies, if set, is how many entries of a list are read.
+	mostReplies int
 }
 
 // The kernel makes each datagram of a list as large as the socket's largest read, within these bounds.
@@ -175,7 +180,7 @@ func (c *rtnlConn) read() ([]byte, error) {
 // readReplies leaves the socket ready for the next request, even if it fails.
 func (c *rtnlConn) readReplies(r request, receive func(message)) error {
 	err := c.readToEnd(r, receive)
-	if err != nil {
+	if err != nil && !errors.Is(err, errCutShort) {
 		c.discardReplies()
 	}
 	return err
@@ -192,7 +197,10 @@ func (c *rtnlConn) discardReplies() {
 
 func (c *rtnlConn) readToEnd(r request, receive func(message)) error {
 	var interrupted error
-	for {
+	for replies := 0; ; {
+		if c.mostReplies > 0 && replies > c.mostReplies {
+			return errCutShort
+		}
 		data, err := c.read()
 		if err != nil {
 			return err
@@ -227,6 +235,7 @@ func (c *rtnlConn) readToEnd(r request, receive func(message)) error {
 			if flags&unix.NLM_F_MULTI == 0 {
 				return nil
 			}
+			replies++
 		}
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"net/netip"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -59,13 +60,32 @@ func (c *rtnlConn) died(target nsid, err error) bool {
 	return errors.Is(err, unix.ENOENT)
 }
 
-// ensureNSID gives the netns a random ID, unless it has one.
-func (c *rtnlConn) ensureNSID(ns handle) (nsid, error) {
+// uniqueNSID returns the ID that ADD gives the netns with a cookie. No other netns of this boot has
+// that cookie. Before Linux 5.14 there is none, and a random ID is as good as unique.
+func uniqueNSID(cookie uint64) nsid {
+	if cookie == 0 {
+		cookie = rand.Uint64()
+	}
+	return nsid(MinUniqueNSID + cookie%(math.MaxInt32-MinUniqueNSID))
+}
+
+// findNSID is nsidOf for one of many. The kernel searches all IDs for a netns's, so the one that ADD
+// would have given it is tried first.
+func (c *rtnlConn) findNSID(ns handle) (nsid, error) {
+	likely := uniqueNSID(ns.id().Cookie)
+	if _, err := c.addresses(likely, unix.AF_INET, func(netip.Addr) bool { return false }); err == nil {
+		return likely, nil
+	}
+	return c.nsidOf(ns)
+}
+
+// ensureNSID gives the netns a unique ID, unless it has one.
+func (c *rtnlConn) ensureNSID(ns handle, cookie uint64) (nsid, error) {
 	id, err := c.nsidOf(ns)
 	if err != nil || id != noNSID {
 		return id, err
 	}
-	id = nsid(MinUniqueNSID + rand.Int32N(math.MaxInt32-MinUniqueNSID))
+	id = uniqueNSID(cookie)
 	both := attributes{}.withNumber(unix.NETNSA_FD, int32(ns.fd)).withNumber(unix.NETNSA_NSID, int32(id))
 	err = c.ask(nsidRequest(unix.RTM_NEWNSID, unix.NLM_F_ACK, both), nil)
 	if errors.Is(err, unix.EEXIST) { // another attachment's ADD came first

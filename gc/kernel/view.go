@@ -119,7 +119,7 @@ type HostLink struct {
 	Bridge int32
 }
 
-// MinUniqueNSID is the least ID that ADD gives a netns, at random. The kernel itself
+// MinUniqueNSID is the least ID that ADD gives a netns. The kernel itself
 // picks the lowest free ID, so one this high has never been another netns's.
 const MinUniqueNSID = 1 << 24
 

@@ -250,3 +250,15 @@ func TestCallerWithNoArgumentsWaits(t *testing.T) {
 		n.Del(t, fmt.Sprint("job", i))
 	}
 }
+
+// kube-proxy's IPVS mode puts every Service's address on the host, and ADD does not read so long a list.
+func TestHostsAddressAtTheEndOfALongList(t *testing.T) {
+	n, services := NewNetwork(t, small+noCool), HostInterface(t, "kube-ipvs0")
+	n.Add(t, "first", nil)
+	for i := range 3000 {
+		Must(t, PutOn(services, fmt.Sprint("172.20.", i>>8, ".", i&255)))
+	}
+	Must(t, PutOn(services, "10.0.0.3", "10.0.0.5"))
+	Equal(t, "addresses", n.Add(t, "a", nil)+" "+n.Add(t, "b", nil), "10.0.0.4 10.0.0.6")
+	refused(t, asking(n.Call(Add, "c", nil), "10.0.0.3"), 999, "in the host's netns")
+}

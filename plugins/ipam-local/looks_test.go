@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"strings"
 	"testing"
 
 	"github.com/vishvananda/netlink"
@@ -68,43 +67,60 @@ func garbler(seed int) func([]byte) []byte {
 	}
 }
 
-// Each ADD here walks /proc, looks, heals and looks again. .2 has a file. .3 has only the record of a live
-// sandbox that hides its address. .4 is on an interface that a pod has made, so it is the one to give.
-func TestEachStepOfALookFails(t *testing.T) {
-	n, backup := NewNetwork(t, small+noCool).WithTop(`"type":"bridge","bridge":"steps0"`), t.TempDir()
+// faultyADD makes ADDs that walk /proc, look, heal and look again. .2 has a file. .3 has only the record of a live
+// sandbox that hides its address. .4 is on an interface that a pod has made, so it is given if the range has it.
+type faultyADD struct {
+	t      *testing.T
+	n      Network
+	backup string
+	netns  *NetNS
+}
+
+func newFaultyADD(t *testing.T) faultyADD {
+	t.Helper()
 	RemoveBridgesAfter(t)
-	withFile, hiding, newPod := NewNetNS(t), NewNetNS(t), NewNetNS(t)
+	n := NewNetwork(t, small+noCool).WithTop(`"type":"bridge","bridge":"steps0"`)
+	f, withFile, hiding := faultyADD{t, n, t.TempDir(), NewNetNS(t)}, NewNetNS(t), NewNetNS(t)
 	n.Using(Bridge).Add(t, "with a file", withFile)
 	n.Using(Bridge).Add(t, "hiding", hiding)
 	hiding.Flush("eth0")
 	withFile.Make(&netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "own0"}}, "10.0.0.4")
-	newPod.Plug()
+	f.netns.Plug()
 	Must(t, os.Remove(n.Dir()+"/10.0.0.3"))
-	copyTree(t, n.DataDir, backup)
+	copyTree(t, n.DataDir, f.backup)
+	return f
+}
 
-	for last, want := range map[string]string{"10.0.0.4": "10.0.0.4", "10.0.0.3": ""} {
-		add := n.With(n.IPAM+`,"rangeEnd":"`+last+`"`).Call(Add, "new", newPod)
-		try := func(what string, decide func(Step) Fault) {
-			t.Helper()
-			Must(t, errors.Join(os.RemoveAll(n.Dir()), os.RemoveAll(n.SideDir())))
-			copyTree(t, backup, n.DataDir)
-			out := TraceLooks(t, add.Command(), decide)
-			Equal(t, what+": "+out.String(), n.Reserved(t), strings.TrimSpace("10.0.0.2 "+want))
-			Equal(t, what+": the pod starts: "+out.String(), out.Status == 0, want != "")
-			Equal(t, what+": the owner of .2", n.Files(t)["10.0.0.2"], Owned("with a file"))
-		}
+// try makes the ADD on a range that ends at last. The pod must get .4 if it can, and otherwise nothing.
+func (f faultyADD) try(what, last string, decide func(Step) Fault) {
+	t, n := f.t, f.n.With(f.n.IPAM+`,"rangeEnd":"`+last+`"`)
+	t.Helper()
+	Must(t, errors.Join(os.RemoveAll(n.Dir()), os.RemoveAll(n.SideDir())))
+	copyTree(t, f.backup, n.DataDir)
+	out, want := TraceLooks(t, n.Call(Add, "new", f.netns).Command(), decide), "exit 1, 10.0.0.2"
+	if last == "10.0.0.4" {
+		want = "exit 0, 10.0.0.2 10.0.0.4"
+	}
+	Equal(t, what+": "+out.String(), fmt.Sprint("exit ", out.Status, ", ", n.Reserved(t)), want)
+	Equal(t, what+": the owner of .2", n.Files(t)["10.0.0.2"], Owned("with a file"))
+}
+
+// Each step meets two of the errors, and under make soak all of them.
+func TestEachStepOfALookFails(t *testing.T) {
+	f := newFaultyADD(t)
+	for i, last := range []string{"10.0.0.4", "10.0.0.3"} {
 		var steps []Step
-		try("no fault", func(s Step) Fault { steps = append(steps, s); return Fault{} })
+		f.try("no fault", last, func(s Step) Fault { steps = append(steps, s); return Fault{} })
 		Equal(t, fmt.Sprint(len(steps), " steps are many"), len(steps) > 100, true)
 		t.Log(len(steps), " steps")
 		for round := range min(Scale(1), len(lookErrors)) {
 			for _, step := range steps {
-				faults := []Fault{{Errno: lookErrors[(step.N+round+len(want))%len(lookErrors)]}}
+				faults := []Fault{{Errno: lookErrors[(step.N+round+i)%len(lookErrors)]}}
 				if step.Call == "read" || step.Call == "recvmmsg" {
-					faults = append(faults, Fault{Garble: garbler(1000*round + step.N + len(want))})
+					faults = append(faults, Fault{Garble: garbler(1000*(2*round+i) + step.N)})
 				}
 				for _, fault := range faults {
-					try(fmt.Sprint(step, " ", fault.Errno, " in round ", round), func(s Step) Fault {
+					f.try(fmt.Sprint(step, " ", fault.Errno, " in round ", round), last, func(s Step) Fault {
 						if s.N == step.N {
 							return fault
 						}
@@ -113,20 +129,39 @@ func TestEachStepOfALookFails(t *testing.T) {
 				}
 			}
 		}
-		for _, errno := range lookErrors {
-			for source, isOf := range map[string]func(Step) bool{
-				"netlink": func(s Step) bool { return s.Path == NetlinkPath },
-				"replies": func(s Step) bool { return s.Call == "recvmmsg" },
-				"/proc":   func(s Step) bool { return s.Path != NetlinkPath },
-				"both":    func(Step) bool { return want != "" }, // nothing would show the record alive
-			} {
-				try(fmt.Sprint("all of ", source, ": ", errno), func(s Step) Fault {
-					if isOf(s) {
-						return Fault{Errno: errno}
-					}
-					return Fault{}
-				})
-			}
+	}
+}
+
+func failing(errno unix.Errno, chosen func(Step) bool) func(Step) Fault {
+	return func(s Step) Fault {
+		if chosen(s) {
+			return Fault{Errno: errno}
+		}
+		return Fault{}
+	}
+}
+
+var sources = map[string]func(Step) bool{
+	"netlink":           func(s Step) bool { return s.Path == NetlinkPath },
+	"netlink's replies": func(s Step) bool { return s.Call == "recvmmsg" },
+	"/proc":             func(s Step) bool { return s.Path != NetlinkPath },
+}
+
+func TestPodStartsWhileLooksAlwaysFail(t *testing.T) {
+	f := newFaultyADD(t)
+	for _, errno := range lookErrors {
+		f.try(fmt.Sprint("everything: ", errno), "10.0.0.4", failing(errno, func(Step) bool { return true }))
+		for source, isOf := range sources {
+			f.try(fmt.Sprint(source, ": ", errno), "10.0.0.4", failing(errno, isOf))
+		}
+	}
+}
+
+func TestLiveRecordWhileOneSourceAlwaysFails(t *testing.T) {
+	f := newFaultyADD(t)
+	for _, errno := range lookErrors {
+		for source, isOf := range sources {
+			f.try(fmt.Sprint(source, ": ", errno), "10.0.0.3", failing(errno, isOf))
 		}
 	}
 }

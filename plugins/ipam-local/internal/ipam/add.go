@@ -76,6 +76,8 @@ type add struct {
 
 	// takesCooling is whether it may take an address that is still cooling, when there is no other.
 	takesCooling bool
+	// hasLooked is set after the first look, which alone may be brief.
+	hasLooked bool
 	// lookErr is the first question that the kernel did not answer. It is reported, and decides nothing.
 	lookErr error
 }

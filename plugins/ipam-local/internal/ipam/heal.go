@@ -46,7 +46,7 @@ func (a *add) heal(ctx context.Context, first outcome, final bool) *healing {
 		if !first.metDoubt && !final && (!a.conf.Reclaim || a.store.StartedAfter(store.Reclaiming, first.lockedAt)) {
 			return nil
 		}
-		healed.Healing, healed.holders = a.runHealer(ctx, a.healer(), first.neighbourRecords), first.seen.holders
+		healed.Healing, healed.holders = a.runHealer(ctx, a.healer(), first.neighbourRecords), first.seen.Holders
 		a.lookErr = cmp.Or(a.lookErr, healed.LookErr)
 		return nil
 	}

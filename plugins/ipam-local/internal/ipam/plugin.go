@@ -28,7 +28,8 @@ import (
 type Kernel interface {
 	gc.Kernel
 	Identify(netnsPath string, ifName store.IfName) store.NetNS
-	Holders(context.Context, kernel.Question) (kernel.Holders, error)
+	Holders(context.Context, kernel.Question) (kernel.Answer, error)
+	MayHave(netip.Addr) bool
 	GiveIDs(context.Context) (tryLater bool, err error)
 }
 

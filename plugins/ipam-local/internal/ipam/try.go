@@ -48,7 +48,7 @@ type outcome struct {
 
 // answer is who had the ranges' addresses between two uptimes.
 type answer struct {
-	holders     kernel.Holders
+	kernel.Answer
 	from, until time.Duration
 }
 
@@ -75,7 +75,7 @@ func (a *add) try(ctx context.Context, healed *healing) (outcome, error) {
 	case got.state == awaitsReplay:
 		return outcome{state: outdated}, a.store.AwaitReplay(ctx, a.owner.ID, a.conf.LockTimeout)
 	case got.state == granted && !healed.isFinal() && a.wasTakenMeanwhile(ctx, got):
-		return outcome{state: outdated}, a.undo(ctx, got, "another sandbox took it meanwhile")
+		return outcome{state: outdated}, a.undo(ctx, got, "it turned out to be in use")
 	}
 	return got, nil
 }
@@ -100,7 +100,7 @@ func (a *add) reserve(ctx context.Context, healed *healing, walked *walk) (got o
 			got = outcome{state: needsWalk, scan: scan}
 			return nil
 		}
-		p := newPicker(ctx, a, tx, seen.holders, healed)
+		p := newPicker(ctx, a, tx, seen.Holders, healed)
 		if got, err = p.choose(owned); err != nil {
 			return err
 		}
@@ -115,9 +115,11 @@ func (a *add) reserve(ctx context.Context, healed *healing, walked *walk) (got o
 // that it got, its files and its records, which is still more than host-local has.
 func (a *add) look(ctx context.Context) answer {
 	from := a.plugin.Clock().Uptime
-	holders, err := a.plugin.Kernel.Holders(ctx, kernel.Question{Ranges: a.conf.Sets, Sandbox: a.netns, Link: a.conf.Link})
-	a.lookErr = cmp.Or(a.lookErr, err)
-	return answer{holders, from, a.plugin.Clock().Uptime}
+	seen, err := a.plugin.Kernel.Holders(ctx, kernel.Question{
+		Ranges: a.conf.Sets, Sandbox: a.netns, Link: a.conf.Link, Brief: !a.hasLooked,
+	})
+	a.hasLooked, a.lookErr = true, cmp.Or(a.lookErr, err)
+	return answer{seen, from, a.plugin.Clock().Uptime}
 }
 
 // walk makes the sandboxes that host-local has started visible to look.
@@ -135,14 +137,16 @@ const longestWait, longestAsking = 5 * time.Millisecond, 250 * time.Millisecond
 
 // wasTakenMeanwhile asks again if the answer grew old before the files were written, as in a wait for the
 // lock. Asking before the lock instead could go on for ever, since others take the lock meanwhile.
+// It also asks for what a brief answer left out.
 func (a *add) wasTakenMeanwhile(ctx context.Context, got outcome) bool {
 	before := got.seen
 	if got.lockedAt-before.until <= longestWait && before.until-before.from <= longestAsking {
-		return false
+		isHosts := func(g grant) bool { return g.Addr.Is4() && a.plugin.Kernel.MayHave(g.Addr) }
+		return before.HostCutShort && slices.ContainsFunc(got.grants, isHosts)
 	}
 	now := a.look(ctx)
 	return slices.ContainsFunc(got.grants, func(g grant) bool {
-		return hasNewHolder(before.holders[g.Addr], now.holders[g.Addr])
+		return hasNewHolder(before.Holders[g.Addr], now.Holders[g.Addr])
 	})
 }
 

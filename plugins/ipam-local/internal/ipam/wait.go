@@ -31,7 +31,7 @@ func (w *waiter) pause(conf *netconf.Config, r *refusal, now time.Duration) (tim
 		if w.limit == 0 {
 			w.limit = now + max(waitLimit, conf.Cooldown)
 		}
-		pause := max(min(r.wait, w.limit-now), 0)
+		pause := max(min(r.wait, w.limit-now), time.Millisecond)
 		w.coolsAt = now + pause
 		return pause, true
 	case r.cause == full && w.coolsAt != 0:

@@ -164,9 +164,9 @@ func (w *world) Locate(was store.NetNS) kernel.Sighting {
 }
 
 // Holders reaches the sandboxes that have an ID.
-func (w *world) Holders(_ context.Context, q kernel.Question) (kernel.Holders, error) {
+func (w *world) Holders(_ context.Context, q kernel.Question) (kernel.Answer, error) {
 	if w.failsFrom == kernel.HostLinks {
-		return nil, errors.New("no answer")
+		return kernel.Answer{}, errors.New("no answer")
 	}
 	holders := kernel.Holders{}
 	for _, a := range w.hostAddrs {
@@ -181,8 +181,10 @@ func (w *world) Holders(_ context.Context, q kernel.Question) (kernel.Holders, e
 			}
 		}
 	}
-	return holders, nil
+	return kernel.Answer{Holders: holders}, nil
 }
+
+func (w *world) MayHave(a netip.Addr) bool { return slices.Contains(w.hostAddrs, a) }
 
 func (s *sandbox) onInterface() []netip.Addr {
 	if s.hidden {
