@@ -74,6 +74,7 @@ func TestHostPortOnPodman(t *testing.T) {
 		p := h.start(name, "-p 8080:80")
 		h.crash(p)
 		h.unmount(p)
+		h.sh("rm -f " + p.netns) // podman starts no container whose pin is a plain file
 		Equal(t, "rules of the dead container", h.rulesTo(p.addrs[0]), "1")
 		return p
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
@@ -17,8 +18,17 @@ import (
 // errChanged means that a container's files are no longer as the survey found them.
 var errChanged = errors.New("its reservations have changed")
 
-func (o *observations) mappedEntries(id store.ContainerID) []*CacheEntry {
-	return slices.DeleteFunc(slices.Clone(o.cache[id]), func(e *CacheEntry) bool { return !e.HasPortMappings })
+// mappedEntries leaves out the container's other networks. The run holds back no ADD there, so
+// a DEL could free the address of a sandbox that has just started.
+func (o *observations) mappedEntries(owner *container) (entries []*CacheEntry) {
+	for _, entry := range o.cache[owner.id] {
+		hasName := slices.ContainsFunc(owner.networks, func(n *NetworkReport) bool { return n.name == entry.Network })
+		hasAddress := slices.ContainsFunc(entry.Addrs, func(a netip.Addr) bool { return slices.Contains(owner.addrs, a) })
+		if entry.HasPortMappings && (hasName || hasAddress) {
+			entries = append(entries, entry)
+		}
+	}
+	return entries
 }
 
 func (o *observations) hasPortMappings(id store.ContainerID) bool {
@@ -42,6 +52,8 @@ type container struct {
 	id       store.ContainerID
 	findings []attachment
 	networks []*NetworkReport
+	// addrs are those of its files and its records.
+	addrs []netip.Addr
 }
 
 // mappedContainers returns those that have port mappings, in the order of the report.
@@ -63,11 +75,13 @@ func (r *Report) mappedContainers() (all []*container) {
 			if f := &n.Findings[j]; r.seen.hasPortMappings(f.Owner.ID) {
 				owner := on(n, f.Owner.ID)
 				owner.findings = append(owner.findings, attachment{f, n})
+				owner.addrs = append(owner.addrs, f.Addr)
 			}
 		}
 		for _, record := range n.records {
 			if r.seen.hasPortMappings(record.Owner.ID) {
-				on(n, record.Owner.ID)
+				owner := on(n, record.Owner.ID)
+				owner.addrs = append(owner.addrs, record.Addresses()...)
 			}
 		}
 	}
@@ -135,26 +149,23 @@ func (c *Collector) replayStale(ctx context.Context, report *Report) {
 // replay sends a container's DEL and then runs after, unless the container has started again. An ADD
 // for its ID either came before, and has changed the files, or waits until both are done.
 func (c *Collector) replay(ctx context.Context, report *Report, owner *container, after func() error) error {
-	entries := report.seen.mappedEntries(owner.id)
-	work := func() error {
+	for _, n := range owner.networks {
+		end, err := n.Store.BeginReplay(ctx, owner.id, c.LockTimeout)
+		if err != nil {
+			return err
+		}
+		defer end()
+		check := func(tx *store.Tx) error { return checkUnchanged(tx, n, owner.id) }
+		if err := n.Store.Update(ctx, c.LockTimeout, check); err != nil {
+			return err
+		}
+	}
+	if entries := report.seen.mappedEntries(owner); len(entries) > 0 {
 		if err := c.ReplayDEL(ctx, entries); err != nil {
 			return err
 		}
-		return after()
 	}
-	for _, n := range slices.Backward(owner.networks) {
-		inner := work
-		work = func() error {
-			return n.Store.WhileReplaying(ctx, owner.id, c.LockTimeout, func() error {
-				check := func(tx *store.Tx) error { return checkUnchanged(tx, n, owner.id) }
-				if err := n.Store.Update(ctx, c.LockTimeout, check); err != nil {
-					return err
-				}
-				return inner()
-			})
-		}
-	}
-	return work()
+	return after()
 }
 
 // checkUnchanged fails unless a container's files and records are those that the survey read.
@@ -170,18 +181,15 @@ func checkUnchanged(tx *store.Tx, n *NetworkReport, id store.ContainerID) error 
 			return errChanged
 		}
 	}
-	for _, was := range n.Findings {
-		if was.Owner.ID != id {
-			continue
-		}
-		owned, err := tx.Owned(was.Owner)
-		if err != nil {
-			return err
-		}
-		isNew := func(r store.Reservation) bool { return n.find(r.Addr) == nil || !n.find(r.Addr).Same(r) }
-		if !slices.ContainsFunc(owned, was.Same) || slices.ContainsFunc(owned, isNew) {
-			return errChanged
-		}
+	// podman may give the container another interface name when it starts again.
+	files, err := tx.OfContainer(id)
+	if err != nil {
+		return err
+	}
+	surveyed := slices.DeleteFunc(slices.Clone(n.Findings), func(f Finding) bool { return f.Owner.ID != id })
+	isNew := func(r store.Reservation) bool { return n.find(r.Addr) == nil || !n.find(r.Addr).Same(r) }
+	if len(files) != len(surveyed) || slices.ContainsFunc(files, isNew) {
+		return errChanged
 	}
 	return nil
 }

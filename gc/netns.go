@@ -271,15 +271,18 @@ func (o *observations) netnsByID(record *store.Record) netnsFacts {
 	if ns == nil {
 		return netnsFacts{state: netnsGoneByID}
 	}
-	identified, cookies := was.Inode != 0 && ns.ID.Inode != 0, was.Cookie != 0 && ns.ID.Cookie != 0
+	hasInodes := was.Inode != 0 && ns.ID.Inode != 0
+	hasCookies := was.Cookie != 0 && ns.ID.Cookie != 0
 	switch {
 	case isSurely(ns, was):
-	case identified && !mayBeOne(ns.ID, kernel.NamespaceID{Inode: was.Inode, Cookie: was.Cookie}):
+		return existing(was.Path, ns)
+	case hasInodes && !mayBeOne(ns.ID, kernel.NamespaceID{Inode: was.Inode, Cookie: was.Cookie}):
 		return netnsFacts{state: netnsGoneByID}
-	case identified && (cookies || o.atRecordedPath.get(record).Presence == kernel.Alive):
+	case hasInodes && (hasCookies || o.atRecordedPath.get(record).Presence == kernel.Alive):
+		return existing(was.Path, ns)
 	case o.idWasGivenAgain(record):
 		return netnsFacts{state: netnsGoneByID}
-	case !identified && was.Inode != 0 && o.depth < kernel.Tasks:
+	case !hasInodes && was.Inode != 0 && o.depth < kernel.Tasks:
 		return netnsFacts{state: netnsUndecided, why: "its netns ID may have been reused"}
 	case was.HostLink != 0:
 		// Nothing shows that this is the same netns, and the attachment's veth has

@@ -145,19 +145,39 @@ func (o *observations) askRuntime(ctx context.Context, runtime Runtime) {
 	}
 }
 
-// look asks the kernel. If that fails, an earlier look still stands for what it settled.
+// look asks the kernel. Once a look has failed, no later one proves absence, but each still shows what is in use.
 func (o *observations) look(ctx context.Context, k Kernel, depth kernel.Depth) {
+	isFirst := o.query.Depth == 0
 	o.query.Depth = depth
 	view, err := k.Look(ctx, o.query)
-	if err != nil {
+	if err != nil && o.lookErr == nil {
 		o.lookErr = fmt.Errorf("the namespace scan is incomplete: %w", err)
-	} else {
-		o.depth = depth
 	}
-	if err == nil || o.depth == 0 {
+	switch {
+	case o.lookErr == nil:
+		o.depth, o.lookup = depth, newLookup(view)
+	case isFirst:
 		o.lookup = newLookup(view)
+	default:
+		o.noteGivenInterfaces(view)
 	}
 	o.placeNetworks()
+}
+
+// noteGivenInterfaces keeps what a look that failed in part saw from inside the namespaces that it could open.
+func (l lookup) noteGivenInterfaces(view kernel.View) {
+	for _, opened := range view.Namespaces {
+		known := l.byNSID[opened.NSID]
+		if !opened.HasNSID || known == nil {
+			continue
+		}
+		for _, seen := range opened.Interfaces {
+			at := slices.IndexFunc(known.Interfaces, func(i kernel.Interface) bool { return i.Index == seen.Index })
+			if at >= 0 && seen.Given {
+				known.Interfaces[at].Given, known.Interfaces[at].Link = true, seen.Link
+			}
+		}
+	}
 }
 
 // allNetworks returns the targets, and their neighbours if those have been read.

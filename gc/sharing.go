@@ -56,15 +56,17 @@ func (o *observations) findSharing() {
 
 // makerOf goes by a file's record, which may be nil.
 func (o *observations) makerOf(n *NetworkReport, record *store.Record) maker {
-	switch {
-	case record == nil:
-	case o.isOfAnotherMachine(n, record):
-		return anotherMachine
-	case record.NetNS.Machine.Known():
-		return thisMachine
-	case record.Boot == o.now.Boot && o.wasMadeHere(record): // an earlier release wrote it
-		return thisMachine
+	if record != nil {
+		// A record of an earlier release names no machine, but its boot and its netns can show it to be ours.
+		isOursByBoot := record.Boot == o.now.Boot && o.wasMadeHere(record)
+		switch {
+		case o.isOfAnotherMachine(n, record):
+			return anotherMachine
+		case record.NetNS.Machine.Known(), isOursByBoot:
+			return thisMachine
+		}
 	}
+	// Nothing names the maker. So it is this machine, unless some network's records show that others write here too.
 	o.wantNeighbours = true
 	if n.Sharing.Shared() {
 		return eitherMachine

@@ -73,6 +73,9 @@ func (c *Collector) survey(ctx context.Context, s scope) *Report {
 			// The next look has the least depth that any ruling needs, so that a walk of /proc
 			// that fails does not hold back the addresses that needed less.
 			o.look(ctx, c.Kernel, max(p.needs, o.depth))
+		case o.lookErr != nil && p.metHiddenLink && o.query.Depth < kernel.Tasks:
+			// Only the inside of a netns can prove its address in use, and ADD must not miss that proof.
+			o.look(ctx, c.Kernel, kernel.Tasks)
 		default:
 			p.finish()
 			c.explainOrphans(report)
@@ -131,6 +134,8 @@ type pass struct {
 	cacheEntries []CacheEntry
 	// needs is the least depth that a ruling needs and no look has reached, or 0.
 	needs kernel.Depth
+	// metHiddenLink is whether an address is on an interface whose link shows only from inside its netns.
+	metHiddenLink bool
 	// gap is the first evidence that a ruling found missing.
 	gap error
 	// fromSandboxes has each network's Missing and Conflict findings.
@@ -143,6 +148,7 @@ func (p *pass) rule(f *facts) ruling {
 		p.needs = r.needs
 	}
 	p.gap = cmp.Or(p.gap, r.gap)
+	p.metHiddenLink = p.metHiddenLink || f.hiddenLink
 	return r
 }
 

@@ -73,7 +73,8 @@ func judge(f *facts, by authority) ruling {
 	// Nothing shows the address in use. That counts only if a look would have found its user.
 	r := ruleOnAbsence(f, by)
 	r.needs = max(depthForAbsence(f, by, r), depthForLinks(f))
-	switch gap := missingEvidence(f, by, r); {
+	gap := missingEvidence(f, by, r)
+	switch {
 	case f.Junk != nil:
 		return r
 	case f.age < f.grace && f.era != earlierBoot:

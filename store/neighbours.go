@@ -9,8 +9,9 @@ import (
 // Two networks may hand out one range on one link, and each has a lock of its own. The kernel shows
 // an address only some time after its ADD, so until then only the other network's file shows it.
 
-// neighbourWait is how long an ADD waits for those of other networks. Each takes about a millisecond.
-const neighbourWait = 5 * time.Second
+// An ADD waits for those of other networks, each of which takes about a millisecond. If one is stuck, this
+// network's ADDs queue up behind each other, so the time that they have spent in that queue counts.
+const longestNeighbourWait, shortestNeighbourWait = 5 * time.Second, 100 * time.Millisecond
 
 // Neighbours returns the other networks in s's data directory, as far as they can be listed.
 func (s *Store) Neighbours() []*Store {
@@ -43,7 +44,8 @@ func (tx *Tx) LockNeighbours(ctx context.Context) {
 		return
 	}
 	tx.neighbours.dataDir = dataDir
-	tx.neighbours.release, _ = dataDir.lock(ctx, time.Now().Add(neighbourWait))
+	wait := max(longestNeighbourWait-tx.queued, shortestNeighbourWait)
+	tx.neighbours.release, _ = dataDir.lock(ctx, time.Now().Add(wait))
 	names, _ := dataDir.names()
 	for _, name := range names {
 		if n := Network(name); n.Valid() && n != tx.side.store.network {

@@ -92,6 +92,7 @@ func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change fu
 		d    *dir
 		held fileLock
 	)
+	began := time.Now()
 	err = s.makingRoom(s.spareState, func() (err error) {
 		d, held, err = lockNetwork(ctx, s.Dir(), lockTimeout)
 		return err
@@ -102,7 +103,7 @@ func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change fu
 	defer d.close()
 	defer held.release()
 
-	tx, succeeded := &Tx{dir: d, side: s.side(), now: s.clock()}, false
+	tx, succeeded := &Tx{dir: d, side: s.side(), now: s.clock(), queued: time.Since(began)}, false
 	defer func() {
 		if !succeeded {
 			err = errors.Join(err, tx.rollBack())

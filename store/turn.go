@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Job is slow work on a network that only one process should do at a time. It runs
@@ -25,11 +27,23 @@ const (
 // Exclusively runs work once no other process is doing job. Without side state it
 // runs work at once, so looks are repeated and two runs may both count one teardown.
 func (s *Store) Exclusively(ctx context.Context, job Job, timeout time.Duration, work func() error) error {
+	end, err := s.TakeTurn(ctx, job, timeout)
+	if err != nil {
+		return err
+	}
+	defer end()
+	return work()
+}
+
+// TakeTurn waits until no other process is doing job. The others then wait until end is called.
+// end is never nil, so a caller that goes on after a timeout may call it too.
+func (s *Store) TakeTurn(ctx context.Context, job Job, timeout time.Duration) (end func(), _ error) {
+	nothing := func() {}
 	side := s.side()
 	defer side.close()
 	d := side.top(true)
 	if d == nil {
-		return work()
+		return nothing, nil
 	}
 	deadline := time.Now().Add(timeout)
 	held, err := lockFile(ctx, d, string(job), deadline)
@@ -38,42 +52,52 @@ func (s *Store) Exclusively(ctx context.Context, job Job, timeout time.Duration,
 	}
 	switch {
 	case err == nil:
-		defer held.release()
+		return held.release, nil
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return &LockTimeoutError{Path: filepath.Join(d.path, string(job)), Waited: timeout}
-	case ctx.Err() != nil:
-		return ctx.Err()
+		return nothing, &LockTimeoutError{Path: filepath.Join(d.path, string(job)), Waited: timeout}
 	}
-	return work()
+	return nothing, ctx.Err()
 }
 
-// replayOf names a file that is there only while a DEL of the container is replayed, or after a crash in that.
+// replayOf names a file that is locked while a DEL of the container is replayed.
 func replayOf(id ContainerID) Job {
 	return Job("replaying-" + strconv.FormatUint(digest([]byte(id)), 16))
 }
 
-// WhileReplaying runs replay, which sends the container a DEL. Until it ends, [Tx.IsReplaying] tells
+// BeginReplay comes before a DEL is sent for the container. Until end is called, [Tx.IsReplaying] tells
 // an ADD for that ID to wait: podman reuses IDs, and the DEL would free the new sandbox's address.
-func (s *Store) WhileReplaying(ctx context.Context, id ContainerID, timeout time.Duration, replay func() error) error {
-	return s.Exclusively(ctx, replayOf(id), timeout, func() error {
-		defer os.Remove(filepath.Join(s.SideDir(), string(replayOf(id))))
-		return replay()
-	})
+func (s *Store) BeginReplay(ctx context.Context, id ContainerID, timeout time.Duration) (end func(), _ error) {
+	endTurn, err := s.TakeTurn(ctx, replayOf(id), timeout)
+	if err != nil {
+		return nil, err
+	}
+	return func() {
+		_ = os.Remove(filepath.Join(s.SideDir(), string(replayOf(id)))) // a file that is not locked stops no ADD
+		endTurn()
+	}, nil
 }
 
 // AwaitReplay returns once no DEL of the container is being replayed.
 func (s *Store) AwaitReplay(ctx context.Context, id ContainerID, timeout time.Duration) error {
-	return s.WhileReplaying(ctx, id, timeout, func() error { return nil })
+	end, err := s.BeginReplay(ctx, id, timeout)
+	if err == nil {
+		end()
+	}
+	return err
 }
 
-// IsReplaying reports whether a DEL of the container may be being replayed.
+// IsReplaying reports whether a DEL of the container is being replayed.
 func (tx *Tx) IsReplaying(id ContainerID) bool {
 	d := tx.side.top(false)
 	if d == nil {
 		return false
 	}
-	_, err := d.stat(string(replayOf(id)))
-	return err == nil
+	fd, err := openAt(d.fd, string(replayOf(id)), unix.O_RDONLY|openFlags, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	return errors.Is(unix.Flock(fd, unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
 }
 
 // RecordRun saves when the finished job began, so that waiting callers can skip theirs. Call it

@@ -18,6 +18,8 @@ type Tx struct {
 	side *side
 	now  Instant
 
+	// queued is how long it waited for the lock.
+	queued     time.Duration
 	neighbours neighbours
 
 	loaded   *index
@@ -72,6 +74,16 @@ func (tx *Tx) Search(owner Owner) ([]Reservation, error) {
 		return tx.covering(listed, owner), nil
 	}
 	return tx.scan(owner, true)
+}
+
+// OfContainer returns the reservations of id on all its interfaces, without their records.
+func (tx *Tx) OfContainer(id ContainerID) ([]Reservation, error) {
+	if listed, ok := tx.listed(id); ok {
+		return listed, nil
+	}
+	addrs, err := listAddresses(tx.dir)
+	all, _ := readEach(context.Background(), tx.dir, addrs) // a file that cannot be read is nobody's
+	return slices.DeleteFunc(all, func(r Reservation) bool { return r.Owner.ID != id }), err
 }
 
 func coveredBy(owner Owner) func(Reservation) bool {

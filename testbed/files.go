@@ -197,3 +197,13 @@ func CheckStore(s *store.Store) error {
 		return nil
 	})
 }
+
+// AwaitFile reports whether a file appears within limit.
+func AwaitFile(path string, limit time.Duration) bool {
+	for deadline := time.Now().Add(limit); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		if _, err := os.Stat(path); err == nil {
+			return true
+		}
+	}
+	return false
+}

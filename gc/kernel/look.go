@@ -61,9 +61,7 @@ func (h *Host) look(ctx context.Context, q Query) (view View, err error) {
 		return view, err
 	}
 	defer l.conn.close()
-	if err := h.allowTargets(l.conn); err != nil {
-		return view, err
-	}
+	targetErr := h.allowTargets(l.conn)
 	here := h.vantage()
 	if here.Net == 0 { // the IDs can still show a sandbox to be alive
 		l.errs.Add(errNoProc())
@@ -78,6 +76,10 @@ func (h *Host) look(ctx context.Context, q Query) (view View, err error) {
 	view.Joins = l.links.joins()
 	view.OnlyLoopback = !slices.ContainsFunc(slices.Collect(maps.Values(l.links.devices)),
 		func(d device) bool { return d.real })
+	if targetErr != nil { // the host's own addresses are in use all the same
+		view.Namespaces = []Namespace{*l.found[0]}
+		return view, targetErr
+	}
 	l.addPeers()
 	l.addIDs(q.NSIDs)
 	for _, path := range q.Paths {

@@ -204,22 +204,13 @@ func TestNeighbourWaitsWhileAnADDChooses(t *testing.T) {
 			other = second.Call(Add, "b", NewNetNS(t)).Command()
 			other.Stdout = &otherOut
 			Must(t, other.Start())
-			awaitFile(second.Dir() + "/last_reserved_ip.0")
+			AwaitFile(second.Dir()+"/last_reserved_ip.0", time.Second)
 		}
 		return Fault{}
 	})
 	Must(t, other.Wait())
 	Contains(t, out.Stdout, "10.0.0.2/")
 	Contains(t, otherOut.String(), "10.0.0.3/")
-}
-
-// awaitFile gives a file a second to appear.
-func awaitFile(path string) {
-	for deadline := time.Now().Add(time.Second); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if _, err := os.Stat(path); err == nil {
-			return
-		}
-	}
 }
 
 func TestLeakOfANeighbourStopsNoPod(t *testing.T) {
@@ -261,4 +252,20 @@ func TestHostsAddressAtTheEndOfALongList(t *testing.T) {
 	Must(t, PutOn(services, "10.0.0.3", "10.0.0.5"))
 	Equal(t, "addresses", n.Add(t, "a", nil)+" "+n.Add(t, "b", nil), "10.0.0.4 10.0.0.6")
 	refused(t, asking(n.Call(Add, "c", nil), "10.0.0.3"), 999, "in the host's netns")
+}
+
+// Another network's ADD is frozen with the data directory locked. Each of ours must not wait for it anew.
+func TestStuckNeighbourStopsNoPod(t *testing.T) {
+	n := NewNetwork(t, `"subnet":"10.0.0.0/24","lockTimeout":"20s"`).WithTop(`"type":"bridge","bridge":"stuck0"`)
+	frozen, err := os.Open(n.DataDir)
+	Must(t, err)
+	defer frozen.Close()
+	Must(t, unix.Flock(int(frozen.Fd()), unix.LOCK_EX))
+	var calls []Call
+	for i := range 10 {
+		calls = append(calls, n.Call(Add, fmt.Sprint("pod", i), nil))
+	}
+	for _, reply := range atOnce(t, calls) {
+		Equal(t, "the code in "+reply.Stdout, reply.Code, 0)
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/vishvananda/netlink"
@@ -132,7 +133,7 @@ func TestEachStepOfALookFails(t *testing.T) {
 	}
 }
 
-func failing(errno unix.Errno, chosen func(Step) bool) func(Step) Fault {
+func failingSteps(errno unix.Errno, chosen func(Step) bool) func(Step) Fault {
 	return func(s Step) Fault {
 		if chosen(s) {
 			return Fault{Errno: errno}
@@ -150,9 +151,9 @@ var sources = map[string]func(Step) bool{
 func TestPodStartsWhileLooksAlwaysFail(t *testing.T) {
 	f := newFaultyADD(t)
 	for _, errno := range lookErrors {
-		f.try(fmt.Sprint("everything: ", errno), "10.0.0.4", failing(errno, func(Step) bool { return true }))
+		f.try(fmt.Sprint("everything: ", errno), "10.0.0.4", failingSteps(errno, func(Step) bool { return true }))
 		for source, isOf := range sources {
-			f.try(fmt.Sprint(source, ": ", errno), "10.0.0.4", failing(errno, isOf))
+			f.try(fmt.Sprint(source, ": ", errno), "10.0.0.4", failingSteps(errno, isOf))
 		}
 	}
 }
@@ -161,7 +162,7 @@ func TestLiveRecordWhileOneSourceAlwaysFails(t *testing.T) {
 	f := newFaultyADD(t)
 	for _, errno := range lookErrors {
 		for source, isOf := range sources {
-			f.try(fmt.Sprint(source, ": ", errno), "10.0.0.3", failing(errno, isOf))
+			f.try(fmt.Sprint(source, ": ", errno), "10.0.0.3", failingSteps(errno, isOf))
 		}
 	}
 }
@@ -209,4 +210,28 @@ func TestTroubleInOneNetNSKeepsNoOtherLeak(t *testing.T) {
 	Contains(t, TraceLooks(t, n.Collector("check", "--no-runtime"), inside).Stdout, "a netns cannot be seen whole", "no buffer space")
 	out := TraceLooks(t, n.Collector("--no-runtime", "--grace=0s"), inside)
 	Equal(t, out.String(), fmt.Sprint(out.Status, " ", n.Reserved(t)), "0 10.0.0.3")
+}
+
+// The look cannot list the processes. It can still open the pod's netns by its pin, and that is proof.
+func TestProofFromALookThatFailedInPart(t *testing.T) {
+	for name, isBroken := range map[string]func(Step) bool{
+		"the walk":       func(s Step) bool { return strings.HasSuffix(s.Path, "/task") },
+		"the first look": func(s Step) bool { return strings.HasPrefix(s.Call, "readlink") },
+	} {
+		n, running := NewNetwork(t, single+noCool).WithTop(mainPlugins("")[Macvlan]), NewNetNS(t)
+		n.Using(Macvlan).Add(t, "running", running)
+		Must(t, os.RemoveAll(n.DataDir))
+		out := TraceLooks(t, n.Call(Add, "new", NewNetNS(t)).Command(), failingSteps(unix.EIO, isBroken))
+		Contains(t, name+": "+out.String(), "exit 1", "1 in use with no file")
+		running.Destroy()
+	}
+}
+
+// Linux before 5.0 answers for no other netns.
+func TestHostsAddressOnAKernelThatCannotBeAsked(t *testing.T) {
+	n := NewNetwork(t, single+noCool)
+	Must(t, PutOn(HostInterface(t, "own0"), "10.0.0.2"))
+	reply, err := ParseReply(Denying(n.Call(Add, "new", nil).Command(), unix.SYS_SETSOCKOPT, unix.ENOPROTOOPT))
+	Must(t, err)
+	Contains(t, reply.Details, "in the host's netns")
 }

@@ -108,10 +108,7 @@ func TestRestartDuringTheReplayKeepsItsAddress(t *testing.T) {
 	m.start("web").Destroy()
 	collector := m.Collector(now, "--no-runtime", "--cni-bin-dir", m.binDir)
 	Must(t, collector.Start())
-	for exists := false; !exists; time.Sleep(time.Millisecond) {
-		_, err := os.Stat(m.binDir + "/replaying")
-		exists = err == nil
-	}
+	Equal(t, "the DEL was replayed", AwaitFile(m.binDir+"/replaying", time.Minute), true)
 	restart := m.Call(Add, "web", NewNetNS(t)).Command()
 	Must(t, restart.Start())
 	time.Sleep(time.Second) // an ADD that does not wait is done by then
@@ -131,4 +128,48 @@ func TestRestartJustBeforeTheReplayStopsIt(t *testing.T) {
 		return Fault{}
 	})
 	Equal(t, "the file, and what portmap met, after "+out.String(), m.Files(t)["10.0.0.2"]+m.log(), Owned("web"))
+}
+
+func TestRestartOnAnotherInterfaceStopsTheReplay(t *testing.T) {
+	m := newMappedNode(t, "")
+	m.IPAM = subnet
+	m.start("web").Destroy()
+	add := m.Call(Add, "web", NewNetNS(t))
+	add.IfName = "eth1"
+	restart := sync.OnceFunc(func() { add.Must(t) })
+	out := Trace(t, m.Collector(now, "--no-runtime", "--cni-bin-dir", m.binDir), m.SideDir(), func(s Step) Fault {
+		if strings.HasPrefix(s.Path, "/replaying-") {
+			restart()
+		}
+		return Fault{}
+	})
+	Equal(t, "what portmap met, after "+out.String(), m.log(), "")
+}
+
+func TestNoDELOnANetworkThatTheRunLeavesOut(t *testing.T) {
+	m := newMappedNode(t, "")
+	m.start("web").Destroy()
+	list := `{"cniVersion":"1.0.0","name":"other","plugins":[{"type":"portmap"}]}`
+	CacheEntry{Network: "other", ID: ID("web"), Config: list, Addrs: []string{"10.9.0.2"}, HostPort: 8081}.Write(t, "/var/lib/cni")
+	m.collect(now, "--network=net")
+	Equal(t, "what portmap met", m.log(), "DEL [] 10.0.0.2")
+}
+
+// A crash leaves the file that marks a replay, and a damaged disk may keep it for good.
+func TestMarkOfAReplayThatHasEndedStopsNoPod(t *testing.T) {
+	m := newMappedNode(t, "touch replaying; while [ ! -e go-on ]; do sleep 0.01; done")
+	m.start("web").Destroy()
+	collector := m.Collector(now, "--no-runtime", "--cni-bin-dir", m.binDir)
+	Must(t, collector.Start())
+	Equal(t, "the DEL was replayed", AwaitFile(m.binDir+"/replaying", time.Minute), true)
+	Must(t, collector.Process.Kill())
+	WriteFile(t, m.binDir+"/go-on", "")
+	_ = collector.Wait() // it was killed
+	out := Trace(t, m.Call(Add, "web", NewNetNS(t)).Command(), m.SideDir(), func(s Step) Fault {
+		if strings.HasPrefix(s.Path, "/replaying-") && s.Call == "unlinkat" {
+			t.Fatal("the ADD waited for a replay that had ended")
+		}
+		return Fault{}
+	})
+	Contains(t, out.String(), "exit 0", "10.0.0.2/")
 }

@@ -41,25 +41,34 @@ func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) erro
 	return nil
 }
 
-// allocate tries for clear addresses. If there are none it heals and tries again, and may then take a
-// doubtful address. Failing that it waits or refuses.
+// allocate repeats a refused ADD for as long as the policy "wait" asks for that.
 func (a *add) allocate(ctx context.Context) (outcome, error) {
 	var waiting waiter
+	for {
+		got, err := a.grantOrRefuse(ctx)
+		if err != nil || got.state == granted {
+			return got, err
+		}
+		pause, shouldWait := waiting.pause(a.conf, got.refusal, a.plugin.Clock().Uptime)
+		if !shouldWait {
+			return got, got.refusal
+		}
+		a.plugin.Sleep(pause)
+		a.takesCooling = waiting.isOver(a.plugin.Clock().Uptime)
+	}
+}
+
+// grantOrRefuse tries for clear addresses. If there are none it heals and tries again, and may then take a
+// doubtful address. It starts again only if the node has changed under it.
+func (a *add) grantOrRefuse(ctx context.Context) (outcome, error) {
 	for round := 1; ; round++ {
 		got, err := a.try(ctx, nil)
 		if err == nil && got.state == needsHealing {
-			got, err = a.try(ctx, a.heal(ctx, got, round >= mostRounds))
+			healed := a.heal(ctx, got, round >= mostRounds)
+			got, err = a.try(ctx, healed)
 		}
-		switch {
-		case err != nil, got.state == granted:
+		if err != nil || got.state != outdated {
 			return got, err
-		case got.state == refused:
-			pause, ok := waiting.pause(a.conf, got.refusal, a.plugin.Clock().Uptime)
-			if !ok {
-				return got, got.refusal
-			}
-			a.plugin.Sleep(pause)
-			a.takesCooling, round = waiting.isOver(a.plugin.Clock().Uptime), 0
 		}
 	}
 }

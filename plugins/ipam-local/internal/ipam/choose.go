@@ -75,17 +75,13 @@ func newPicker(ctx context.Context, a *add, tx *store.Tx, holders kernel.Holders
 // what the attachment holds already.
 func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
 	conf := p.add.conf
-	var dead []store.Reservation
-	if p.healed != nil {
-		isDead := func(r store.Reservation) bool { return slices.ContainsFunc(p.healed.Dead, r.Same) }
-		dead = slices.DeleteFunc(slices.Clone(owned), func(r store.Reservation) bool { return !isDead(r) })
-		owned = slices.DeleteFunc(owned, isDead)
-		if !p.healed.DeadIsMapped { // else the container's DEL frees them, with their rules
-			got.dead = dead
-		}
+	live, dead := p.healed.split(owned)
+	// Where a host port points to a dead one, only the container's DEL may free it, since that removes the rule.
+	if len(dead) > 0 && !p.healed.DeadIsMapped {
+		got.toRelease = dead
 	}
 	wanted, unplaced := p.add.placeRequests()
-	got.refusal = p.add.refuseRepeat(owned, wanted)
+	got.refusal = p.add.refuseRepeat(live, wanted)
 	for i := 0; i < len(conf.Sets) && got.refusal == nil; i++ {
 		g, refused, err := p.pick(i, wanted[i], dead)
 		if err != nil {
@@ -106,8 +102,9 @@ func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
 			details: "a requested address must lie in a range set, and each range set gives one",
 		}
 	}
-	got.state = p.stateOf(got.refusal, len(owned) > 0)
-	got.metDoubt, got.neighbourRecords = p.metDoubt || len(owned) > 0, p.neighbourRecords
+	got.state = p.stateOf(got.refusal, len(live) > 0)
+	got.metDoubt = p.metDoubt || len(live) > 0
+	got.neighbourRecords = p.neighbourRecords
 	if got.state == refused && p.healed != nil && p.healed.Err != nil {
 		got.refusal.details += "; could not look for dead sandboxes: " + oneLine(p.healed.Err)
 	}

@@ -31,6 +31,19 @@ type healing struct {
 
 func (h *healing) isFinal() bool { return h != nil && h.final }
 
+// split parts an attachment's reservations into those whose sandbox may be alive, and those that the healing
+// has found dead. Before any healing, all may be alive.
+func (h *healing) split(owned []store.Reservation) (live, dead []store.Reservation) {
+	for _, r := range owned {
+		if h != nil && slices.ContainsFunc(h.Dead, r.Same) {
+			dead = append(dead, r)
+		} else {
+			live = append(live, r)
+		}
+	}
+	return live, dead
+}
+
 // includes reports whether records has this very one, and not just a later one of its owner.
 func includes(records []*store.Record, record *store.Record) bool {
 	return slices.ContainsFunc(records, func(r *store.Record) bool {
@@ -38,20 +51,19 @@ func includes(records []*store.Record, record *store.Record) bool {
 	})
 }
 
-// heal frees what is dead, and learns what is in use. ADDs take turns at it. One that only found
-// the range full skips its turn if another's began after its try.
+// heal frees what is dead, and learns what is in use. ADDs take turns at it, so that one's healing can serve the others.
 func (a *add) heal(ctx context.Context, first outcome, final bool) *healing {
+	// After a timeout this ADD heals beside the one that is slow.
+	endTurn, _ := a.store.TakeTurn(ctx, store.Reclaiming, turnTimeout)
+	defer endTurn()
+
 	healed := &healing{final: final}
-	work := func() error {
-		if !first.metDoubt && !final && (!a.conf.Reclaim || a.store.StartedAfter(store.Reclaiming, first.lockedAt)) {
-			return nil
-		}
-		healed.Healing, healed.holders = a.runHealer(ctx, a.healer(), first.neighbourRecords), first.seen.Holders
+	hasSomethingToJudge := first.metDoubt || final
+	mayFreeSomething := a.conf.Reclaim && !a.store.StartedAfter(store.Reclaiming, first.lockedAt)
+	if hasSomethingToJudge || mayFreeSomething {
+		healed.Healing = a.runHealer(ctx, a.healer(), first.neighbourRecords)
+		healed.holders = first.seen.Holders
 		a.lookErr = cmp.Or(a.lookErr, healed.LookErr)
-		return nil
-	}
-	if a.store.Exclusively(ctx, store.Reclaiming, turnTimeout, work) != nil {
-		_ = work() // it never fails
 	}
 	return healed
 }
@@ -80,10 +92,11 @@ func (a *add) reclaimEarly(ctx context.Context) {
 	h := a.healer()
 	h.Collector.LookTimeout, h.Collector.LockTimeout = earlyTimeout, min(earlyTimeout, a.conf.LockTimeout)
 	// The pod has its addresses, so it waits for no other ADD's turn.
-	_ = a.store.Exclusively(ctx, store.Reclaiming, 0, func() error {
+	endTurn, err := a.store.TakeTurn(ctx, store.Reclaiming, 0)
+	defer endTurn()
+	if err == nil {
 		a.runHealer(ctx, h, nil)
-		return nil
-	})
+	}
 }
 
 func (a *add) hasCrowdedSet() bool {

@@ -17,13 +17,8 @@ import (
 // a grant or a refusal, and an error only if the files cannot be read.
 func (p *picker) pick(i int, wanted netip.Addr, dead []store.Reservation) (grant, *refusal, error) {
 	set := p.add.conf.Sets[i]
-	for _, r := range dead {
-		if fits := (wanted == r.Addr && mayAskFor(set, wanted)) || (!wanted.IsValid() && set.Usable(r.Addr)); !fits {
-			continue
-		}
-		if s, err := p.standingOf(r.Addr, r); err != nil || s == isClear || s == isDoubtful {
-			return grant{r, inherited}, nil, err
-		}
+	if g, err := p.inherit(set, wanted, dead); err != nil || g.Addr.IsValid() {
+		return g, nil, err
 	}
 	if wanted.IsValid() {
 		refused, err := p.checkRequest(set, wanted)
@@ -39,9 +34,33 @@ func (p *picker) pick(i int, wanted netip.Addr, dead []store.Reservation) (grant
 	if addr, err := set.Next(p.tx.Cursor(i), p.obstacle); err != nil || addr.IsValid() {
 		return granting(addr, inTurn), nil, err
 	}
+	return p.pickFromFull(i)
+}
+
+// inherit takes over an address that the attachment's earlier sandbox had, if one fits. Else it returns no address.
+func (p *picker) inherit(set iprange.Set, wanted netip.Addr, dead []store.Reservation) (grant, error) {
+	for _, r := range dead {
+		fits := set.Usable(r.Addr)
+		if wanted.IsValid() {
+			fits = wanted == r.Addr && mayAskFor(set, wanted)
+		}
+		if !fits {
+			continue
+		}
+		if s, err := p.standingOf(r.Addr, r); err != nil || s == isClear || s == isDoubtful {
+			return grant{r, inherited}, err
+		}
+	}
+	return grant{}, nil
+}
+
+// pickFromFull is for a range set in which the search for the next address has found none.
+func (p *picker) pickFromFull(i int) (grant, *refusal, error) {
+	set := p.add.conf.Sets[i]
 	// Healing comes before any last resort. A first try goes on all the same, to meet all that healing must judge.
 	p.wantsHealing = true
-	// The index may say where to look, but never that the range is full.
+
+	// That search went by the index, which is only a hint. List the directory, and search once more.
 	taken, err := p.tx.Addresses()
 	if err != nil {
 		return grant{}, nil, err
@@ -57,7 +76,8 @@ func (p *picker) pick(i int, wanted netip.Addr, dead []store.Reservation) (grant
 	return grant{}, refused, err
 }
 
-// firstOf returns the first of addrs that has one of the standings, or the zero Addr.
+// firstOf returns the first of addrs that has one of the standings, or the zero Addr. If it passes over
+// one that is unjudged, the try ends in healing, which may show that this one can be had.
 func (p *picker) firstOf(set iprange.Set, addrs []netip.Addr, standings ...standing) (netip.Addr, error) {
 	for _, addr := range addrs {
 		if !set.Usable(addr) {

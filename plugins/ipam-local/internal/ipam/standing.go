@@ -43,14 +43,16 @@ func (p *picker) standingOf(addr netip.Addr, own ...store.Reservation) (standing
 		p.inUse[addr] = p.healed.InUse[addr]
 		return isInUse, nil
 	}
+	// The healing found no proof. But it cannot have judged a record or a holder that has appeared since.
 	hasNewRecord := slices.ContainsFunc(records, func(r *store.Record) bool { return !includes(p.healed.Records, r) })
+	isNews := hasNewRecord || hasNewHolder(p.healed.holders[addr], holders)
 	switch {
-	case hasNewRecord && p.healed.final:
-		p.inUse[addr] = "another sandbox has just been given it"
-		return isInUse, nil
-	case hasNewRecord, hasNewHolder(p.healed.holders[addr], holders) && !p.healed.final:
+	case isNews && !p.healed.final:
 		p.metUnjudged = true
 		return isUnjudged, nil
+	case hasNewRecord: // no further healing will come, and only an ADD of a moment ago leaves a new record
+		p.inUse[addr] = "another sandbox has just been given it"
+		return isInUse, nil
 	}
 	return isDoubtful, nil
 }

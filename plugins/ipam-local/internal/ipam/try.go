@@ -32,8 +32,8 @@ type outcome struct {
 	// grants has one for each range set, if the state is granted.
 	grants  []grant
 	refusal *refusal
-	// dead is what the attachment holds for an earlier sandbox, and should give up.
-	dead []store.Reservation
+	// toRelease is what the attachment holds for an earlier sandbox. It keeps those that are among the grants.
+	toRelease []store.Reservation
 	// mayBeCrowded is whether a range set may have under a quarter of its addresses left.
 	mayBeCrowded bool
 

@@ -12,39 +12,39 @@ import (
 
 // write makes the new reservations first: until they all stand, a failure is
 // rolled back and leaves what the attachment had untouched.
-func (a *add) write(tx *store.Tx, c outcome) (err error) {
-	if c.state == refused && c.refusal.cause != onlyCooling {
-		moveCursors(tx, c.grants) // as host-local does, so the next pod gets the same addresses from either
+func (a *add) write(tx *store.Tx, got outcome) (err error) {
+	if got.state == refused && got.refusal.cause != onlyCooling {
+		moveCursors(tx, got.grants) // as host-local does, so the next pod gets the same addresses from either
 	}
-	if c.state != granted {
+	if got.state != granted {
 		return nil
 	}
-	for i, g := range c.grants {
+	for i, g := range got.grants {
 		if g.origin != inherited {
-			if c.grants[i].Reservation, err = tx.Reserve(g.Addr, a.owner); err != nil {
+			if got.grants[i].Reservation, err = tx.Reserve(g.Addr, a.owner); err != nil {
 				return err
 			}
 		}
 	}
-	given := make([]store.Reservation, len(c.grants))
-	for i, g := range c.grants {
-		given[i] = g.Reservation
+	var given []store.Reservation
+	for i, g := range got.grants {
 		if g.origin == inherited {
-			if given[i], err = tx.Renew(g.Reservation); err != nil {
+			if got.grants[i].Reservation, err = tx.Renew(g.Reservation); err != nil {
 				return err
 			}
 		}
+		given = append(given, got.grants[i].Reservation)
 	}
 	end := store.Ending{By: eventlog.ByReclaim, Pod: a.pod, Why: "its container started again, and got another address"}
-	for _, r := range c.dead {
+	for _, r := range got.toRelease {
 		if !slices.ContainsFunc(given, func(g store.Reservation) bool { return g.Addr == r.Addr }) {
 			_, _ = tx.ReleaseAs(end, r) // if this fails, the attachment's DEL frees the address
 		}
 	}
-	if len(c.dead) > 0 {
+	if len(got.toRelease) > 0 {
 		tx.CountLostDEL(eventlog.ByReclaim)
 	}
-	moveCursors(tx, c.grants)
+	moveCursors(tx, got.grants)
 	tx.Record(a.owner, a.netns, a.pod, given)
 	return nil
 }
@@ -68,16 +68,16 @@ func (a *add) saveSettings(tx *store.Tx) {
 	}
 }
 
-// undo releases what write created. Nobody has learnt of the addresses.
-func (a *add) undo(ctx context.Context, c outcome, why string) error {
-	return a.store.Update(ctx, a.conf.LockTimeout, func(tx *store.Tx) (errs error) {
-		for _, g := range c.grants {
-			if g.origin != inherited {
-				_, err := tx.ReleaseAs(store.Ending{By: eventlog.ByAdd, Pod: a.pod, Why: why}, g.Reservation)
-				errs = errors.Join(errs, err)
-			}
+// undo releases what was granted, of which nobody has learnt. An inherited file goes too: its earlier
+// sandbox is dead, and with no record it would look like a live one to the next try.
+func (a *add) undo(ctx context.Context, got outcome, why string) error {
+	return a.store.Update(ctx, a.conf.LockTimeout, func(tx *store.Tx) error {
+		var errs []error
+		for _, g := range got.grants {
+			_, err := tx.ReleaseAs(store.Ending{By: eventlog.ByAdd, Pod: a.pod, Why: why}, g.Reservation)
+			errs = append(errs, err)
 		}
 		tx.Forget(a.owner)
-		return errs
+		return errors.Join(errs...)
 	})
 }
