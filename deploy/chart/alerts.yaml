@@ -33,7 +33,7 @@ groups:
           description: "Run: kubectl ipam check --node {{ $labels.instance }}"
       - alert: IPAMAddsRefused
         # A repeated ADD or a bad request is the caller's mistake, and keeps no other pod waiting.
-        expr: sum without (cause) (increase(ipam_gc_refused_adds_total{cause=~"full|cooling|lock-timeout|no-answer"}[10m])) > 0
+        expr: sum without (cause) (increase(ipam_gc_refused_adds_total{cause=~"full|cooling|lock-timeout"}[10m])) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
