@@ -23,7 +23,7 @@ GO_BUILD_CONTROLLER = go build -C controller -ldflags '-s -w -X main.version=$(V
 INSTALL   = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' CNI_BIN_DIR='$(CNI_BIN_DIR)' BIN=bin
 
 .DEFAULT_GOAL := build
-.PHONY: help build controller demo test race e2e lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag manifests release cluster clean
+.PHONY: help build controller demo test race e2e release-check lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag manifests release cluster clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
@@ -32,11 +32,10 @@ build: ## Build bin/ipam-local and bin/ipam-gc, with man pages and completions
 	$(GO_BUILD) -o bin/ ./plugins/ipam-local ./gc/cmd/ipam-gc
 	@mkdir -p $(SHARE)
 	@cp packaging/ipam-* deploy/chart/alerts.yaml $(SHARE)/
-	@GOARCH= go run ./gc/internal/manpages $(SHARE)
+	@SOURCE_DATE_EPOCH=$${SOURCE_DATE_EPOCH:-$$(git log -1 --format=%ct 2>/dev/null)} GOARCH= go run ./gc/internal/manpages $(SHARE)
 
 controller: ## Build bin/ipam-controller, bin/ipam-monitor and bin/kubectl-ipam
-	$(GO_BUILD_CONTROLLER) -o ../bin/ipam-controller .
-	$(GO_BUILD_CONTROLLER) -o ../bin/ ./ipam-monitor ./kubectl-ipam
+	$(GO_BUILD_CONTROLLER) -o ../bin/ ./cmd/...
 
 image: ## Build the agent's and the controller's images into dist/; PUSH=REPOSITORY also pushes them
 	IMAGE_TAG='$(IMAGE_TAG)' ARCHES='$(ARCHES)' PUSH='$(PUSH)' OUT='$(or $(OUT),dist)' IMAGES='$(or $(IMAGES),agent controller)' \
@@ -61,26 +60,31 @@ test: ## Run the tests that need only Go and namespaces
 race: ## Run the concurrent code under the race detector (needs a C compiler)
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/...
-	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/pool ./internal/ec2prefix ./internal/monitor
+	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/cidrpool ./internal/ec2prefix ./internal/monitor
 
 e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	scripts/e2e-setup.sh
-	$(MAKE) dist controller
-	$(MAKE) image
+	$(MAKE) dist controller ARCHES=$$(go env GOARCH)
+	$(MAKE) image ARCHES=$$(go env GOARCH)
 	scripts/last-release.sh --image
 	(cd controller && $(TEST) -tags e2e -timeout 20m ./e2e) & \
 		$(TEST) -tags e2e -timeout 60m ./e2e; status=$$?; wait $$! && exit $$status
 
+release-check: ## Test what is too slow for every change: arm64, a second build, power cuts (needs root)
+	scripts/e2e-setup.sh
+	$(MAKE) dist
+	$(TEST) -tags e2e,release -timeout 60m -run "^($$(sed -nE 's/^func (Test\w+).*/\1/p' e2e/release_check_test.go | paste -sd'|'))$$" ./e2e
+
 lint: ## Run gofmt, go vet and golangci-lint on every module
 	@unformatted=$$(gofmt -l $$(ls -d */ | grep -v '^bin/\|^dist/')); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	[ -x "$(LINTER)" ] || GOBIN="$(TOOLS)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
-	for module in $(MODULES); do (cd $$module && go vet -tags e2e ./... && "$(LINTER)" run ./...) || exit 1; done
+	for module in $(MODULES); do (cd $$module && go vet -tags e2e,release ./... && "$(LINTER)" run ./...) || exit 1; done
 	@# kubectl-ipam runs on other systems too, and so must what it shares with the nodes' programs.
-	shared=$$(go list -C controller -deps ./kubectl-ipam | grep "^$$(go list -m)/internal/"); \
+	shared=$$(go list -C controller -deps ./cmd/kubectl-ipam | grep "^$$(go list -m)/internal/"); \
 		for os in darwin windows; do GOOS=$$os go build $$shared || exit 1; done
 
 bench: ## Measure against a plugin that stores nothing, and host-local
-	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./kubectl-ipam)
+	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./cmd/kubectl-ipam)
 	scripts/last-release.sh
 	go run ./scripts/bench $(BENCH)
 
@@ -109,10 +113,10 @@ uninstall: ## Remove what install put in place
 
 dist: build ## Build tarballs, .debs and .rpms for amd64 and arm64 into dist/
 	[ -x "$(NFPM)" ] || GOBIN="$(TOOLS)" go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
-	VERSION='$(VERSION)' GO_BUILD="$(GO_BUILD)" SHARE=$(SHARE) NFPM="$(NFPM)" scripts/dist.sh
+	VERSION='$(VERSION)' ARCHES='$(ARCHES)' GO_BUILD="$(GO_BUILD)" SHARE=$(SHARE) NFPM="$(NFPM)" scripts/dist.sh
 
 release: ## Build all that a release has into dist/; PUSH=REPOSITORY pushes it, and KEY=FILE signs it
-	scripts/conda-tools.sh syft cosign
+	scripts/conda-tools.sh syft cosign=3
 	$(MAKE) dist image VERSION=$(RELEASE)
 	VERSION=$(RELEASE) PUSH='$(PUSH)' KEY='$(KEY)' scripts/release.sh
 

@@ -44,7 +44,7 @@ spec:
               type: object
               x-kubernetes-map-type: atomic
               properties:
-                agent: {type: string, enum: [Answering, Absent, Silent, Outdated, Garbled], description: The rest is set only while it is Answering.}
+                agent: {type: string, enum: [Answering, Absent, Silent, Garbled], description: The rest is set only while it is Answering.}
                 pod: {type: string, description: The agent's.}
                 message: {type: string, description: What most needs an admin's eye.}
                 changed: {type: string, format: date-time, description: When the monitor last wrote this.}
@@ -81,6 +81,7 @@ spec:
                       network: {type: string}
                       dataDir: {type: string}
                       forPods: {type: boolean, description: Whether it is the runtime's own pod network.}
+                      local: {type: boolean, description: Whether its pods can be reached only from this node.}
                       supply: {type: string, enum: [available, unknown, cooling, none], description: What a new pod would meet.}
                       orphans: {type: integer}
                       verdicts: {type: object, additionalProperties: {type: integer}}
@@ -99,6 +100,7 @@ spec:
                             free: {type: string}
                 problems: {type: array, items: {type: object, properties: {code: {type: string}, file: {type: string}, key: {type: string}, message: {type: string}, remedy: {type: string}}}}
                 warnings: {type: array, items: {type: object, properties: {code: {type: string}, file: {type: string}, key: {type: string}, message: {type: string}, remedy: {type: string}}}}
+                skipped: {type: array, items: {type: string}, description: What check could not look at.}
 
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -176,6 +178,7 @@ spec:
       enableServiceLinks: false
       priorityClassName: "system-node-critical"
       nodeSelector: {"kubernetes.io/os":"linux"}
+      affinity: {"nodeAffinity":{"requiredDuringSchedulingIgnoredDuringExecution":{"nodeSelectorTerms":[{"matchExpressions":[{"key":"eks.amazonaws.com/compute-type","operator":"NotIn","values":["fargate"]},{"key":"type","operator":"NotIn","values":["virtual-kubelet"]}]}]}}}
       tolerations: [{"operator":"Exists"}]
       containers:
         - name: agent
@@ -191,7 +194,7 @@ spec:
             - {name: IPAM_GC_ON_HOST, value: "1"}
             - {name: IPAM_GC_NODE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
             - {name: IPAM_GC_NAMESPACE, value: "kube-system"}
-            - {name: IPAM_GC_AGENT, value: "127.0.0.1:10382"}
+            - {name: IPAM_GC_MODE, value: observe}
           ports:
             - {name: metrics, containerPort: 10382}
           livenessProbe:
@@ -231,7 +234,7 @@ spec:
         - {key: node-role.kubernetes.io/master, operator: Exists}
         - {key: node-role.kubernetes.io/etcd, operator: Exists}
         - {key: CriticalAddonsOnly, operator: Exists}
-        - {key: node.kubernetes.io/not-ready, operator: Exists}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
         - {key: node.kubernetes.io/network-unavailable, operator: Exists}
         - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}

@@ -22,7 +22,8 @@ func (n *node) mend(code string, named ...string) {
 	text := n.await("! ipam-gc check -o json >$NODE/check.json; grep -q '\"" + code + "\"' $NODE/check.json; cat $NODE/check.json")
 	Must(n.t, json.Unmarshal([]byte(text), &result))
 	for _, p := range result.Problems {
-		if _, commands, found := strings.Cut(p.Remedy, "run: "); p.Code == code && found {
+		first, _, _ := strings.Cut(p.Remedy, "\n")
+		if commands, found := strings.CutPrefix(first, "run: "); p.Code == code && found {
 			Contains(n.t, p.File+" "+p.Message, named...)
 			n.sh(commands)
 			n.await("ipam-gc check --ignore no-collector")
@@ -30,6 +31,24 @@ func (n *node) mend(code string, named ...string) {
 		}
 	}
 	n.t.Fatal("no command mends ", code, " in ", text)
+}
+
+// failsWith makes a config the node's, and waits until a real pod and check both fail on it.
+func (n *node) failsWith(config, podError string, named ...string) {
+	n.t.Helper()
+	n.write(confFile, config)
+	n.restartRuntime()
+	n.awaitPod(podError)
+	Contains(n.t, Run(n.t, n.command("ipam-gc", "check")).String(), append(named, "exit 1")...)
+}
+
+// worksWith makes a config the node's. Then check must pass, and a pod must answer another.
+func (n *node) worksWith(config string) {
+	n.t.Helper()
+	n.write(confFile, config)
+	n.restartRuntime()
+	Contains(n.t, n.await("ipam-gc check --ignore no-collector"), "ADD and DEL work in a rehearsal with loopback")
+	n.ping(n.awaitPod("address "), n.pod("other"))
 }
 
 // awaitPod starts pods until the outcome of one has the text, since containerd reloads its configs in its own time.
@@ -101,6 +120,53 @@ func TestCheckNamesEachCauseAndItsRemedyWorks(t *testing.T) {
 			n.mend("no-ipv6", "podnet")
 			n.awaitPod("address 10.88.")
 		},
+		"no loopback plugin": func(n *node) {
+			n.sh("mv /opt/cni/bin/loopback $NODE/")
+			n.failsWith(healthy, `failed to find plugin "loopback"`, `there is no plugin "loopback"`, "install the CNI plugins")
+			n.sh("mv $NODE/loopback /opt/cni/bin/")
+			n.worksWith(healthy)
+		},
+		"an MTU in quotes": func(n *node) {
+			n.failsWith(conflist(bridge+`,"mtu":"1400"`, Plugin, subnet), "cannot unmarshal", "mend or remove plugins[0].mtu")
+			n.worksWith(conflist(bridge+`,"mtu":1400`, Plugin, subnet))
+		},
+		"an MTU too small for IPv6": func(n *node) {
+			n.failsWith(conflist(bridge+`,"mtu":1210`, Plugin, dualStack), "failed (add)", "remove plugins[0].mtu")
+			n.worksWith(conflist(bridge+`,"mtu":1400`, Plugin, dualStack))
+		},
+		"a route with host bits": func(n *node) {
+			const route = subnet + `,"routes":[{"dst":"172.29.%s/16"}]`
+			n.failsWith(conflist(bridge, Plugin, fmt.Sprintf(route, "4.1")), "failed to add route", "172.29.4.1", "routes")
+			n.worksWith(conflist(bridge, Plugin, fmt.Sprintf(route, "0.0")))
+		},
+		"macvlan with nowhere to go": func(n *node) {
+			n.sh(`cp "$TESTBED_ROOT"/.tools/test/macvlan /opt/cni/bin/`)
+			config := conflist(`"type":"macvlan"`, Plugin, subnet)
+			n.failsWith(config, "no default route", `type="macvlan"`, "no default route")
+			n.sh("ip link add lan type veth peer name router; ip link set lan up; ip link set router up; ip route add default dev lan")
+			n.worksWith(config)
+		},
+		"the bridge was made again": func(n *node) {
+			n.pod("older")
+			n.sh("ip link del cni0")
+			newer := n.pod("newer")
+			n.replaceCutOff("older", newer)
+		},
+		"the subnet has changed": func(n *node) {
+			n.pod("older")
+			n.write(confFile, strings.Replace(healthy, "10.88.", "10.89.", 1))
+			n.restartRuntime()
+			status := n.sh("ipam-gc status")
+			Contains(n.t, status, "10.89.0.1-10.89.0.254", "outside the ranges")
+			Equal(n.t, "the old subnet is in "+status, strings.Contains(status, "10.88.0.254"), false)
+			n.sh("ipam-gc mend bridge-address")
+			n.replaceCutOff("older", n.pod("newer"))
+		},
+		"the cluster's DNS is in the range": func(n *node) {
+			n.write("/var/lib/kubelet/config.yaml", "clusterDNS: [10.88.0.2]")
+			n.failsWith(healthy, "address 10.88.0.2", "10.88.0.2, which is kubelet's clusterDNS", "rangeStart")
+			n.worksWith(conflist(bridge, Plugin, subnet+`,"rangeStart":"10.88.0.3"`))
+		},
 		"leaks": func(n *node) {
 			n.write(confFile, conflist(bridge, HostLocal, `"subnet":"10.88.0.0/30"`))
 			n.restartRuntime()
@@ -124,4 +190,15 @@ func TestCheckNamesEachCauseAndItsRemedyWorks(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) { run(newNode(t, healthy)) })
 	}
+}
+
+// replaceCutOff expects check to name one pod and not the other, and follows its remedy.
+func (n *node) replaceCutOff(name string, other *pod) {
+	n.t.Helper()
+	n.t.Setenv("CONTAINER_RUNTIME_ENDPOINT", "unix:///run/containerd/containerd.sock") // for crictl
+	n.t.Setenv("CRI_CONFIG_FILE", "/dev/null")
+	out := Run(n.t, n.command("ipam-gc", "check")).String()
+	Equal(n.t, "pods that are cut off in "+out, strings.Count(out, "[cut-off]"), 1)
+	n.mend("cut-off", "default/"+name)
+	n.ping(n.pod(name+"-again"), other) // as kubelet replaces a sandbox that has stopped
 }

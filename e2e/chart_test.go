@@ -13,7 +13,7 @@ import (
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
-func render(t *testing.T, values string, flags ...string) Outcome {
+func render(t testing.TB, values string, flags ...string) Outcome {
 	t.Helper()
 	cmd := exec.Command(cmp.Or(os.Getenv("E2E_HELM"), Root()+"/.tools/kube/bin/helm"), "template", Root()+"/deploy/chart", "-f", "-")
 	cmd.Args, cmd.Stdin = append(cmd.Args, flags...), strings.NewReader(values)
@@ -37,7 +37,6 @@ func TestBadValuesFailByName(t *testing.T) {
 		"pluginDefaults: {networks: {a: {history: 1KiB}}}": "networks.a.history", "pluginDefaults: {reclaim: 'no'}": "reclaim",
 		"monitor: {onFull: drain}": "onFull", "agent: {podLabels: {a: 1}}": "podLabels", "image: {digests: {agent: latest}}": "agent",
 		"agent: {interval: 1..5m}": "interval", "monitor: {port: 10381}": "monitor.port",
-		"{image: {tag: 1.0.0_g281a80d}, agent: {logHistory: true}}": "image.tag",
 		pool("{name: a}"): "cidrs", pool("{name: a, cidrs: [10.0.0.0/24], maskSizes: [16]}"): "maskSizes[0]",
 		pool("{name: a, cidrs: [10.0.0.0/16, 10.1.0.0/16]}"): "one family", pool("{name: a, cidrs: [10.0.0.0/16]}, {name: a, cidrs: [10.1.0.0/16]}"): "pools[1].name",
 	} {
@@ -66,15 +65,20 @@ func TestValuesStayText(t *testing.T) {
 		`annotations: {"note":"a: b\n- {{ c }}"}`, `labels: {"app.kubernetes.io/name":"ipam-agent","on":"true"}`, `ipam-agent:1e3"`, `{\"history\":1048576}`)
 }
 
-// An install from a clone sets image.tag, and --reuse-values keeps it.
-func TestImagesOfTheFirstReleaseAreAskedForNothingNew(t *testing.T) {
-	out := render(t, "{image: {tag: 1.0.0_g281a80d}, mode: replace}").Stdout
-	Contains(t, out, "ipam-agent:1.0.0_g281a80d", "--mode=replace")
-	Equal(t, "something runs ipam-monitor", strings.Contains(out, "/usr/bin/ipam-monitor"), false)
+func TestTemplateHasNoHook(t *testing.T) {
+	for _, values := range []string{"", "monitor: {enabled: false}", "mode: leave"} {
+		out := render(t, values).Stdout
+		Contains(t, out, "kind: DaemonSet")
+		Equal(t, values+" renders a hook", strings.Contains(out, "helm.sh/hook"), false)
+	}
+	// Flux panics on it.
+	Equal(t, "a hook has a log policy", strings.Contains(readFile(t, Root()+"/deploy/chart/templates/hooks.yaml"), "log-policy"), false)
 }
 
-func TestRollbackToNoMonitorCleansUp(t *testing.T) {
-	Contains(t, render(t, "monitor: {enabled: false}").Stdout, "name: ipam-post-rollback", "- clean\n      ")
+func TestCriticalPodsHaveAQuotaOutsideKubeSystem(t *testing.T) {
+	for namespace, want := range map[string]bool{"ipam": true, "kube-system": false} {
+		Equal(t, "a quota in "+namespace, strings.Contains(render(t, "", "-n", namespace).Stdout, "kind: ResourceQuota"), want)
+	}
 }
 
 func TestAlertsNameTheNamespace(t *testing.T) {

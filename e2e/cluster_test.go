@@ -26,7 +26,7 @@ type cluster struct {
 	nodes map[string]*node
 }
 
-func newCluster(t *testing.T) *cluster {
+func newCluster(t testing.TB) *cluster {
 	t.Helper()
 	c := &cluster{machine: newMachine(t), lan: &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "lan", TxQLen: -1}}, nodes: map[string]*node{}}
 	Must(t, errors.Join(netlink.LinkAdd(c.lan), netlink.LinkSetUp(c.lan)))

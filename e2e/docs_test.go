@@ -13,7 +13,7 @@ import (
 )
 
 // shellBlocks returns a page's commands, for a machine where all is done as root.
-func shellBlocks(t *testing.T, page string) []string {
+func shellBlocks(t testing.TB, page string) []string {
 	t.Helper()
 	blocks := CodeBlocks(t, page, "sh")
 	for i, block := range blocks {
@@ -32,8 +32,8 @@ func TestREADME(t *testing.T) {
 			n.startRuntime()
 			n.pod("a")
 		}
-		// CI runs that one as a step of its own.
-		out += n.sh("cd $NODE/clone; " + strings.Replace(block, "make test", "grep -x 'make test' .ci/run", 1))
+		// That one is a step of CI, and is not run a second time here.
+		out += n.sh("cd $NODE/clone; " + strings.Replace(block, "make test", "", 1))
 	}
 	Contains(t, out, "The live pods kept their addresses", "cooldown 30s", "live")
 	n.sh("systemctl is-active ipam-gc.timer")

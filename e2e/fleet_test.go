@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -14,7 +15,7 @@ import (
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
-func readFile(t *testing.T, path string) string {
+func readFile(t testing.TB, path string) string {
 	t.Helper()
 	data, err := os.ReadFile(path)
 	Must(t, err)
@@ -79,23 +80,53 @@ func (f *fleet) awaitRow(node, pattern string) {
 	f.await("kubectl get ipamnodes -o wide | tee /dev/stderr | grep -E '^" + node + " +" + pattern + "'")
 }
 
+// stepT fails and logs in the step that is running. What a step starts lasts until the whole test ends.
+type stepT struct {
+	testing.TB
+	whole *testing.T
+}
+
+func (s *stepT) Cleanup(f func())         { s.whole.Cleanup(f) }
+func (s *stepT) Context() context.Context { return s.whole.Context() }
+
 // Each step goes on from where the one before it has left the cluster. n1 has five addresses.
 func TestFleet(t *testing.T) {
 	t.Parallel() // it mostly waits, and the virtual machines take one core each
-	f := &fleet{cluster: newCluster(t), stock: readFile(t, HostLocal.Path()), old: map[string]string{}}
+	current := &stepT{t, t}
+	f := &fleet{cluster: newCluster(current), stock: readFile(t, HostLocal.Path()), old: map[string]string{}}
 	f.version = strings.TrimSpace(readFile(t, Root()+"/VERSION"))
 	for _, step := range []struct {
 		name string
 		run  func()
 	}{
-		{"a release", f.release}, {"the nodes", f.startNodes}, {"the earlier chart", f.installEarlier}, {"observe", f.observe},
-		{"a viewer", f.view}, {"collect", f.collect}, {"a full node", f.overfill}, {"a broken release", f.breakRelease},
-		{"a canary", f.canary}, {"replace", f.replace}, {"the dashboard", f.dashboard}, {"pools", f.pools},
-		{"a dead node", f.loseNode}, {"uninstall", f.uninstall},
+		{"a release", f.release},
+		{"the nodes", f.startNodes},
+		{"the earlier chart", f.installEarlier},
+		{"observe", f.observe},
+		{"a viewer", f.view},
+		{"collect", f.collect},
+		{"a full node", f.overfill},
+		{"a stopped monitor", f.stopMonitor},
+		{"room again", f.drain},
+		{"a broken release", f.breakRelease},
+		{"a canary", f.canary},
+		{"replace", f.replace},
+		{"one range on two nodes", f.shareRange},
+		{"the dashboard", f.dashboard},
+		{"the monitor's node is not ready", f.moveMonitor},
+		{"pools", f.pools},
+		{"a dead node", f.loseNode},
+		{"uninstall", f.uninstall},
+		{"without Helm", f.withoutHelm},
 	} {
-		start := time.Now()
-		step.run()
-		t.Logf("%s: %.0f s", step.name, time.Since(start).Seconds())
+		passed := t.Run(step.name, func(t *testing.T) {
+			current.TB = t
+			step.run()
+		})
+		current.TB = t
+		if !passed {
+			return
+		}
 	}
 }
 
@@ -157,14 +188,24 @@ func (f *fleet) observe() {
 	Contains(f.t, f.sh(strings.Split(remedy, "\n")[0]+" --dry-run"), "1 of 1 nodes answered; would release 4")
 }
 
+func (f *fleet) asViewer(command string) string {
+	return f.sh("KUBECONFIG=$NODE/viewer " + command + " 2>&1 || echo exit $?")
+}
+
 func (f *fleet) view() {
 	f.sh(`kubectl create serviceaccount on-call; kubectl create clusterrolebinding on-call --clusterrole ipam-viewer --serviceaccount default:on-call
 		cp $KUBECONFIG $NODE/viewer; kubectl --kubeconfig $NODE/viewer config set-credentials e2e --token $(kubectl create token on-call)`)
-	as := func(command string) string { return f.sh("KUBECONFIG=$NODE/viewer " + command + " 2>&1 || true") }
-	Contains(f.t, as("kubectl ipam status"), "n1    podnet   100%   5     0        5         4", "counts are at most a minute old")
-	Contains(f.t, as("kubectl ipam check"), "[leaked]", "2 of 3 nodes are in order")
-	Contains(f.t, as("kubectl ipam list"), "takes the right to exec")
-	Equal(f.t, "may exec", as("kubectl auth can-i create pods --subresource exec -n kube-system"), "no")
+	Contains(f.t, f.asViewer("kubectl ipam status"), "n1    podnet   100%   5     0        5         4", "the monitor ran")
+	Contains(f.t, f.asViewer("kubectl ipam check"), "[leaked]", "2 of 3 nodes are in order")
+	Contains(f.t, f.asViewer("kubectl ipam list"), "takes the right to exec")
+	alerts := strings.NewReplacer("{{ $labels.instance }}", "n1", "{{ $labels.node }}", "n1").Replace(readFile(f.t, Root()+"/deploy/chart/alerts.yaml"))
+	advice := regexp.MustCompile(`description: "Run: ([^"\\]+)`).FindAllStringSubmatch(alerts, -1)
+	Equal(f.t, "alerts that start with a command", len(advice), strings.Count(alerts, "- alert:"))
+	for _, command := range advice {
+		out := f.asViewer(command[1])
+		Equal(f.t, command[1]+" gives "+out, strings.Contains(out, "n1") && !strings.Contains(out, "takes the right"), true)
+	}
+	Equal(f.t, "may exec", f.asViewer("kubectl auth can-i create pods --subresource exec -n kube-system"), "no")
 }
 
 func (f *fleet) collect() {
@@ -181,12 +222,14 @@ const crowd = `{"apiVersion":"apps/v1","kind":"Deployment","metadata":{"name":"c
 "affinity":{"nodeAffinity":{"preferredDuringSchedulingIgnoredDuringExecution":[{"weight":100,
 "preference":{"matchExpressions":[{"key":"kubernetes.io/hostname","operator":"In","values":["n1"]}]}}]}}}}}}`
 
+const taints = "kubectl get node n1 -o jsonpath='{.spec.taints}'"
+
 func (f *fleet) overfill() {
 	const running = "kubectl get pods --field-selector status.phase=Running,spec.nodeName=n1 -o jsonpath='{.items[*].metadata.uid}'"
 	f.sh("kubectl apply -f - <<<'" + crowd + "'")
 	f.await(`test $(` + running + ` | wc -w) = 5; kubectl get pods -o wide | grep 'ContainerCreating.* n1 '`)
 	f.await("kubectl describe node n1 | grep 'PodAddressPressure *True.*has 5 of its 5 in use'")
-	before, taints := f.sh(running), "kubectl get node n1 -o jsonpath='{.spec.taints}'"
+	before := f.sh(running)
 	Equal(f.t, "taints in report", f.sh(taints), "")
 
 	start := time.Now()
@@ -194,6 +237,7 @@ func (f *fleet) overfill() {
 	f.await("kubectl get deployment crowd | grep 7/7")
 	f.t.Logf("every pod runs %.0f s after the upgrade to evict", time.Since(start).Seconds())
 	Contains(f.t, f.sh(taints), "ipam-full")
+	f.await("test $(kubectl get events -n default --field-selector reason=EvictedStuckPod -o name | wc -l) -ge 3")
 	Equal(f.t, "the pods that ran", f.sh(running), before)
 	Equal(f.t, "the monitor's RBAC lacks something", strings.Contains(f.sh("kubectl -n kube-system logs deployment/ipam-monitor"), "is forbidden"), false)
 
@@ -201,6 +245,26 @@ func (f *fleet) overfill() {
 	Equal(f.t, "taints back in report", f.sh(taints), "")
 	f.startUpgrade("--set monitor.onFull=taint")
 	f.await(taints + " | grep ipam-full")
+
+	f.sh("kubectl apply -f - <<<'" + exporter + "'")
+	Contains(f.t, f.sh("kubectl ipam check || true"), "default/exporter", "[needs-toleration]", "ipam-full, operator: Exists}")
+	f.sh("kubectl delete daemonset exporter")
+}
+
+const exporter = `{"apiVersion":"apps/v1","kind":"DaemonSet","metadata":{"name":"exporter"},"spec":{"selector":{"matchLabels":{"app":"exporter"}},
+"template":{"metadata":{"labels":{"app":"exporter"}},"spec":{"hostNetwork":true,"nodeSelector":{"on":"no-node"},"containers":[{"name":"a","image":"a"}]}}}}`
+
+// stopMonitor does so while n1 has its taint.
+func (f *fleet) stopMonitor() {
+	f.sh("kubectl -n kube-system scale deployment ipam-monitor --replicas 0")
+	f.await("(kubectl ipam check || true) | grep no-monitor")
+	Contains(f.t, f.sh("kubectl ipam check || true"), "[stale-taint]", "run: kubectl taint node n1")
+	Contains(f.t, f.asViewer("kubectl ipam check --node n2"), "exit 1", "the monitor stopped")
+	Contains(f.t, Run(f.t, f.command("kubectl", "ipam", "wait", "--timeout=2s")).String(), "exit 1", "the monitor stopped", "0 of 3")
+	f.sh("kubectl -n kube-system scale deployment ipam-monitor --replicas 1")
+}
+
+func (f *fleet) drain() {
 	f.sh("kubectl delete deployment crowd")
 	f.await(`test -z "$(` + taints + `)"`)
 }
@@ -208,7 +272,7 @@ func (f *fleet) overfill() {
 func (f *fleet) breakRelease() {
 	good := f.revision()
 	f.startUpgrade("--set mode=replace,agent.maxUnavailable=1,image.digests.agent=" + f.others["broken"])
-	Contains(f.t, Run(f.t, f.command("kubectl", "ipam", "wait")).String(), "exit 1", "failed: node n", "it fails on", "still has the earlier agent", "0 of 3 live")
+	Contains(f.t, Run(f.t, f.command("kubectl", "ipam", "wait")).String(), "exit 1", "failed: node n", "in a rehearsal", "still has the earlier agent", "0 of 3 live")
 	out, err := f.tryHelm("test ipam --logs")
 	Contains(f.t, fmt.Sprint(err != nil, out), "true", "failed: node n")
 	for name := range f.nodes {
@@ -219,6 +283,11 @@ func (f *fleet) breakRelease() {
 }
 
 func (f *fleet) canary() {
+	// These get no agent, so they hold up nothing.
+	for name, label := range map[string]string{"fargate": "eks.amazonaws.com/compute-type: fargate", "virtual": "type: virtual-kubelet"} {
+		f.sh("kubectl create -f - <<<'apiVersion: v1\nkind: Node\nmetadata: {name: " + name + ", labels: {kubernetes.io/os: linux, " + label + "}}'")
+		defer f.sh("kubectl delete node " + name)
+	}
 	f.sh("kubectl label node n2 ipam=canary")
 	Contains(f.t, f.upgrade("--set canary.mode=replace,canary.nodeSelector.ipam=canary,canary.pluginDefaults.cooldownPolicy=bestEffort"), "2 in collect; 1 in replace")
 	Equal(f.t, "stock on n1, n2 and n3", fmt.Sprint(f.hasStock("n1"), f.hasStock("n2"), f.hasStock("n3")), "true false true")
@@ -229,6 +298,7 @@ func (f *fleet) canary() {
 	f.sh("kubectl label node n2 ipam-; kubectl label node n3 ipam=canary")
 	Contains(f.t, f.sh("kubectl ipam wait"), "2 in collect; 1 in replace")
 	Equal(f.t, "stock on n1, n2 and n3", fmt.Sprint(f.hasStock("n1"), f.hasStock("n2"), f.hasStock("n3")), "true true false")
+	Equal(f.t, "agents", f.sh("kubectl -n kube-system get pods -l app.kubernetes.io/name=ipam-agent -o name | wc -l"), "3")
 	Equal(f.t, "n2's files", f.nodes["n2"].sh("ls /etc/cni"), "net.d")
 }
 
@@ -254,6 +324,59 @@ func (f *fleet) replace() {
 	_, remedy, _ := strings.Cut(f.sh("kubectl ipam check --node n3 || true"), "remedy: run: ")
 	Contains(f.t, f.sh(strings.Split(remedy, "\n")[0]), "ip addr del 10.88.3.1/27 dev cni0")
 	f.sh("kubectl ipam check --node n3")
+
+	// So does the one that needs a file of the agent's image.
+	n3 := f.nodes["n3"]
+	n3.write("/etc/cni/net.d/20-ours.conflist", strings.Replace(conflist(`"type":"ptp"`, Plugin, `"subnet":"10.89.0.0/24"`), "podnet", "ours", 1))
+	_, remedy, _ = strings.Cut(f.sh("kubectl ipam check --node n3 || true"), "remedy: run: ")
+	Contains(f.t, f.sh(strings.Split(remedy, "\n")[0]), "ipam-gc plugin install")
+	f.sh("kubectl ipam check --node n3")
+	n3.sh("rm /etc/cni/net.d/20-ours.conflist /opt/cni/bin/ipam-local")
+
+	// A run repeats no rehearsal, so the plugins are left alone until something changes.
+	n3.sh(`cd /opt/cni/bin; mv loopback $NODE/; printf '#!/bin/sh\n[ $CNI_COMMAND != ADD ] || ! test -e /run/refuse || exit 1\nexec %s\n' $NODE/loopback >loopback; chmod +x loopback`)
+	f.awaitRuns("n3", 2)
+	n3.sh("touch /run/refuse")
+	f.awaitRuns("n3", 2)
+	f.awaitRow("n3", "[0-9]+% +[0-9]+ +[0-9]+ +0 +0 ")
+	n3.sh("touch /opt/cni/bin/loopback")
+	f.awaitRow("n3", ".*fails in a rehearsal")
+	n3.sh("mv $NODE/loopback /opt/cni/bin/")
+}
+
+// awaitRuns returns once the node's agent has ended so many more.
+func (f *fleet) awaitRuns(node string, count int) {
+	ended, seen := regexp.MustCompile(`\nipam_gc_last_run_timestamp_seconds .*`), map[string]bool{}
+	eventually(f.t, "the agent's runs", func() error {
+		seen[ended.FindString(f.awaitMetrics(node, "^ipam_gc_last_run_timestamp_seconds"))] = true
+		if len(seen) <= count {
+			return fmt.Errorf("saw %d", len(seen)-1)
+		}
+		return nil
+	})
+}
+
+func (f *fleet) shareRange() {
+	config := strings.Replace(conflist(`"type":"macvlan","master":"uplink"`, HostLocal, `"subnet":"192.168.7.0/24"`), "podnet", "lan", 1)
+	for _, name := range []string{"n2", "n3"} {
+		f.nodes[name].write("/etc/cni/net.d/20-lan.conflist", config)
+		f.nodes[name].write("/var/lib/cni/networks/lan/192.168.7.2", "a machine")
+		defer f.nodes[name].sh("rm -r /etc/cni/net.d/20-lan.conflist /var/lib/cni/networks/lan")
+	}
+	f.awaitRow("n2", ".* 1 +replace .*192.168.7.*n3")
+}
+
+func (f *fleet) moveMonitor() {
+	const running = "kubectl -n kube-system get pods -l app.kubernetes.io/name=ipam-monitor --field-selector status.phase=Running -o jsonpath='{.items[*].spec.nodeName}'"
+	name := f.sh(running)
+	f.nodes[name].sh("mv " + confFile + " $NODE/conflist")
+	f.await("kubectl get node " + name + " | grep NotReady")
+	start := time.Now()
+	Contains(f.t, f.sh("kubectl ipam check || true"), name+": it is NotReady", "[node-not-ready]")
+	f.await(running + " | xargs -n1 | grep -vx " + name + " | grep .")
+	f.t.Logf("the monitor has moved %.0f s after its node became NotReady", time.Since(start).Seconds())
+	f.nodes[name].sh("mv $NODE/conflist " + confFile)
+	f.await("kubectl get node " + name + " | grep -w Ready")
 }
 
 // dashboard runs each query of the dashboard, and the monitor's alert, against a Prometheus that scrapes the cluster.
@@ -268,8 +391,12 @@ func (f *fleet) dashboard() {
 	queries := []string{"sum(ipam_monitor_agent_up) == 3", "ipam_monitor_info"}
 	for _, panel := range dashboard.Panels {
 		for _, target := range panel.Targets {
-			queries = append(queries, target.Expr)
+			// No node is full, tainted or silent now.
+			queries = append(queries, strings.ReplaceAll(strings.TrimSuffix(target.Expr, " == 1"), "$node", ".*"))
 		}
+	}
+	for _, name := range regexp.MustCompile("`(ipam_(?:gc|monitor)_\\w+)`").FindAllStringSubmatch(readFile(f.t, Root()+"/docs/monitoring.md"), -1) {
+		queries = append(queries, name[1])
 	}
 	Equal(f.t, "the dashboard has queries", len(queries) > 10, true)
 	for _, query := range queries {
@@ -299,6 +426,11 @@ func (f *fleet) pools() {
 func (f *fleet) loseNode() {
 	moment := time.Now().Format(time.RFC3339Nano)
 	f.await("kubectl -n kube-system logs -l app.kubernetes.io/name=ipam-agent --tail -1 --prefix --timestamps >$NODE/saved.log; grep default/edge $NODE/saved.log")
+	const page = "docs/kubernetes.md"
+	fromLogs := CodeBlocks(f.t, page, "bash")
+	commands := strings.Split(fromLogs[len(fromLogs)-1], "\n")
+	f.sh(commands[0] + "; kubectl -n kube-system create rolebinding on-call --role ipam-history --serviceaccount default:on-call")
+	Contains(f.t, f.await("export KUBECONFIG=$NODE/viewer; "+strings.Replace(commands[1], "10.244.1.17", "10.9.0.2", 1)), "default/edge")
 	f.nodes["n4"].halt()
 	delete(f.nodes, "n4")
 	Contains(f.t, f.sh("cat $NODE/saved.log $NODE/saved.log | kubectl ipam history 10.9.0.2 --at "+moment+" --from -"), "\nn4  ", "default/edge")
@@ -317,7 +449,15 @@ func (f *fleet) loseNode() {
 }
 
 func (f *fleet) uninstall() {
+	// Wherever the hook runs, it cannot reach one of these two.
+	for _, name := range []string{"n2", "n3"} {
+		const rule = " INPUT -i uplink -p tcp --dport 10382 -j DROP"
+		f.nodes[name].sh("iptables -A" + rule)
+		defer f.nodes[name].sh("iptables -D" + rule)
+	}
 	f.helm("uninstall ipam")
+	f.sh("kubectl get events -n default --field-selector reason=IPAMLocalNotRemoved | grep 'node/n[23].*was not reached'")
+	Equal(f.t, "the monitor's Lease", f.sh("kubectl -n kube-system get lease ipam-monitor --ignore-not-found"), "")
 	Contains(f.t, f.sh("kubectl get events -n default --field-selector reason=IPAMLocalNotRemoved"), "node/n4", "was not reached")
 	f.await("! kubectl -n kube-system get pods -o wide | grep -w -e n1 -e n2 -e n3")
 	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
@@ -330,4 +470,27 @@ func (f *fleet) uninstall() {
 	}
 	f.createPod("last", "n1")
 	f.addressOf("last")
+}
+
+// withoutHelm runs the commands of the docs, with a node that is full when the agents leave.
+func (f *fleet) withoutHelm() {
+	f.sh("kubectl delete node n4; kubectl -n kube-system delete pods --all --force")
+	blocks := CodeBlocks(f.t, "docs/kubernetes.md", "sh")
+	chart := "CHART='oci://" + registry + "/ipam-local --plain-http --version " + f.version + "'; "
+	apply := func(values string) {
+		f.sh(chart + "helm template ipam $CHART -n kube-system --set " + values + " | kubectl apply -f -")
+	}
+	Contains(f.t, f.sh(chart+blocks[0]), "3 in replace")
+	apply("mode=replace,monitor.onFull=taint,agent.interval=5s,image.digests.agent=" + f.others["next"])
+	f.sh("kubectl ipam wait")
+	Equal(f.t, "nodes with the next version", strings.Count(f.sh("kubectl ipam status"), "ipam-local 1.99.0"), 3)
+	f.sh("kubectl apply -f - <<<'" + crowd + "'")
+	f.await(taints + " | grep ipam-full")
+
+	Contains(f.t, f.sh(chart+blocks[1]), "3 in leave")
+	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
+	f.await("! kubectl -n kube-system get pods,leases,serviceaccounts | grep ipam-")
+	for name := range f.nodes {
+		Equal(f.t, name+" has host-local", f.hasStock(name), true)
+	}
 }

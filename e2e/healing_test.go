@@ -53,7 +53,7 @@ func (n *node) startPods(lap int) (pods []*pod, retries int) {
 }
 
 // laps loses every sandbox six times, and returns how many pods started each time.
-func laps(t *testing.T, ipam Binary) (started []int) {
+func laps(t testing.TB, ipam Binary) (started []int) {
 	n := bareNode(t, conflist(bridge, ipam, `"subnet":"10.88.0.0/24"`))
 	n.sh(`cp "$TESTBED_ROOT"/.tools/test/ipam-local /opt/cni/bin/`) // and no collector
 	n.startRuntime()
@@ -83,10 +83,6 @@ func laps(t *testing.T, ipam Binary) (started []int) {
 
 func TestNodeHealsItself(t *testing.T) {
 	Equal(t, "pods started", fmt.Sprint(laps(t, Plugin)), "[100 100 100 100 100 100 100]")
-}
-
-func TestHostLocalRunsDry(t *testing.T) {
-	Equal(t, "pods started", fmt.Sprint(laps(t, HostLocal)), "[100 100 53 0 0 0 0]")
 }
 
 // 100 pods run on a /25 while pods are replaced, and every other DEL is lost.

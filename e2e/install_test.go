@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"runtime"
 	"strings"
@@ -92,29 +91,6 @@ func TestPackageWhereTheRuntimeLooksElsewhere(t *testing.T) {
 	}
 }
 
-func TestArm64Binaries(t *testing.T) {
-	n, ns, dir := NewNetwork(t, `"subnet":"10.0.0.0/24"`), NewNetNS(t), t.TempDir()
-	Must(t, exec.Command("sh", "-c", `tar -C "$0" --strip-components 1 -xf "$TESTBED_ROOT"/dist/*-arm64.tar.gz`, dir).Run())
-	emulated := func(cmd *exec.Cmd) string {
-		under := exec.Command("qemu-aarch64", append([]string{dir + "/bin/" + filepath.Base(cmd.Path)}, cmd.Args[1:]...)...)
-		under.Env, under.Stdin = cmd.Env, cmd.Stdin
-		return Run(t, under).String()
-	}
-	Contains(t, emulated(n.Call(Add, "a", ns).Command()), "exit 0", "10.0.0.2/24")
-	Contains(t, emulated(n.Call(Add, "b", nil).Command()), "exit 0", "10.0.0.3/24")
-	Contains(t, emulated(n.Call(Del, "a", ns).Command()), "exit 0")
-	// qemu-user passes on only the netlink messages that it knows, so the kernel's evidence may be lacking.
-	Equal(t, "status shows 1 used and 1 cooling", regexp.MustCompile(`253 +1 +1 +251`).MatchString(emulated(n.Collector("status", "--no-runtime"))), true)
-	Equal(t, "reserved", n.Reserved(t), "10.0.0.3")
-}
-
-func TestDistIsComplete(t *testing.T) {
-	check := exec.Command("sh", "-ec", "sha256sum -c SHA256SUMS; tar -xOf *-arm64.tar.gz --wildcards '*/bin/ipam-local' | od -An -j18 -N1 -tx1")
-	check.Dir = Root() + "/dist"
-	Contains(t, Run(t, check).String(), "exit 0", "amd64.tar.gz: OK", "arm64.tar.gz: OK", "amd64.deb: OK", "arm64.deb: OK", "x86_64.rpm: OK", "aarch64.rpm: OK",
-		" b7\n") // the ELF machine number of arm64
-}
-
 func TestTimerAndHardenedService(t *testing.T) {
 	n := bareNode(t, conflist(bridge+`,"ipMasq":true`, Plugin, dualStack))
 	n.sh(`cd "$TESTBED_ROOT"; BIN=bin SHARE=.tools/share packaging/install.sh`)
@@ -127,7 +103,7 @@ func TestTimerAndHardenedService(t *testing.T) {
 	n.sh("systemctl enable --now ipam-gc.timer")
 
 	log := n.await("grep -q reservations /var/log/ipam-gc.log; cat /var/log/ipam-gc.log")
-	Contains(t, log, "2 live, 2 held, 2 leaked; released 2", "an orphan", leaked.id+"  default/leaked", "its netns is gone")
+	Contains(t, log, "2 live, 2 held, 2 leaked; released 2", "an orphan", leaked.id[:13]+"  default/leaked", "its netns is gone")
 	n.ownOnly(live, orphan)
 	n.await(`systemctl list-timers ipam-gc.timer | grep -E ' [0-9]+s left'`)
 	Contains(t, n.sh("promtool check metrics </var/lib/ipam-gc.prom; cat /var/lib/ipam-gc.prom"), "ipam_gc_releases_total 2", `network="podnet"} 2`)

@@ -108,7 +108,7 @@ func TestKubeletPodsSurvive(t *testing.T) {
 	n.ownOnly(slices.Concat(pods, orphans)...)
 
 	nat := func() string { return n.sh("iptables-save -t nat; ip6tables-save -t nat") }
-	n.await("ipam-gc | grep '" + orphans[0].id + ".*--teardown-orphans'")
+	n.await("ipam-gc | grep '" + orphans[0].id[:13] + ".*--teardown-orphans'")
 	Contains(t, nat(), orphans[0].id)
 	// The loop's check enters each netns for a moment, and one with a process in it is no orphan.
 	tornDown := map[*pod]bool{}

@@ -33,7 +33,7 @@ func TestMain(m *testing.M) {
 
 // machine is a set of namespaces with a disk that outlives them.
 type machine struct {
-	t       *testing.T
+	t       testing.TB
 	dir     string
 	cgroups []string
 	unshare *exec.Cmd
@@ -41,7 +41,7 @@ type machine struct {
 	initPID, anchorPID int
 }
 
-func newMachine(t *testing.T) *machine {
+func newMachine(t testing.TB) *machine {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "node")
 	Must(t, err)
@@ -63,7 +63,7 @@ func newMachine(t *testing.T) *machine {
 }
 
 // eventually retries check until it passes.
-func eventually(t *testing.T, what string, check func() error) {
+func eventually(t testing.TB, what string, check func() error) {
 	t.Helper()
 	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(50 * time.Millisecond) {
 		err := check()

@@ -51,7 +51,7 @@ type node struct {
 }
 
 // bareNode has none of our binaries, and containerd is not yet started.
-func bareNode(t *testing.T, config string) *node {
+func bareNode(t testing.TB, config string) *node {
 	t.Helper()
 	n := &node{machine: newMachine(t)}
 	n.sh(makeImage)
@@ -67,7 +67,7 @@ func (n *node) copyOurs() {
 	n.sh(`cd "$TESTBED_ROOT"/.tools/test; cp ipam-local /opt/cni/bin/; cp --remove-destination ipam-gc /usr/local/bin/`)
 }
 
-func newNode(t *testing.T, config string) *node {
+func newNode(t testing.TB, config string) *node {
 	t.Helper()
 	n := bareNode(t, config)
 	n.copyOurs()
@@ -264,7 +264,7 @@ func (n *node) tryAddressesInUse() ([]string, error) {
 }
 
 // expect checks the verdict on every address of each pod.
-func expect(t *testing.T, report Report, want map[*pod]string) {
+func expect(t testing.TB, report Report, want map[*pod]string) {
 	t.Helper()
 	for p, verdict := range want {
 		Equal(t, "the pod has addresses", len(p.addrs) > 0, true)

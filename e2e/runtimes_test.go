@@ -79,7 +79,7 @@ func TestMainJobOnContainerd2(t *testing.T) {
 // podmanHost has Debian's podman, stock host-local, our install, and no CRI runtime.
 type podmanHost struct{ *node }
 
-func newPodmanHost(t *testing.T) podmanHost {
+func newPodmanHost(t testing.TB) podmanHost {
 	t.Helper()
 	config := strings.Replace(conflist(bridge, HostLocal, `"ranges":[[{"subnet":"10.89.0.0/29"}]],"cooldown":"2s"`), "1.0.0", "0.4.0", 1)
 	h := podmanHost{bareNode(t, config)}

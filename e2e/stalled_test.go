@@ -18,7 +18,7 @@ import (
 )
 
 // stall covers dir with a FUSE filesystem whose server never answers.
-func stall(t *testing.T, dir string) {
+func stall(t testing.TB, dir string) {
 	t.Helper()
 	server, err := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
 	Must(t, err)
@@ -27,7 +27,7 @@ func stall(t *testing.T, dir string) {
 }
 
 // inTime fails a command that hangs. Its limit is far above what any needs.
-func inTime(t *testing.T, cmd *exec.Cmd) string {
+func inTime(t testing.TB, cmd *exec.Cmd) string {
 	t.Helper()
 	limited := exec.Command("timeout", append([]string{"--signal=KILL", "60"}, cmd.Args...)...)
 	limited.Env, limited.Stdin = cmd.Env, cmd.Stdin

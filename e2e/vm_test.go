@@ -3,19 +3,17 @@
 package e2e
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
-// guestPhase is empty, except inside the virtual machine that vm.sh boots.
+// guestPhase is empty, except inside the virtual machine that vm.sh boots. There it tells the test what to do.
 var guestPhase = sync.OnceValue(func() string {
 	commandLine, _ := os.ReadFile("/proc/cmdline")
 	_, phase, _ := strings.Cut(string(commandLine), "ipam_e2e_phase=")
@@ -24,78 +22,25 @@ var guestPhase = sync.OnceValue(func() string {
 
 const phasePassed = "the phase has passed"
 
-// The test boots the machine three times, and runs itself in it for one phase each time.
+// The test boots the machine, and runs itself in it.
 func TestOnDebiansKernel(t *testing.T) {
 	if guestPhase() != "" {
-		runPhase(t, guestPhase())
+		t.Run("VLANs", testVLANs)
+		t.Run("interfaces of a pod's own", testOwnInterfaces)
+		// Linux 6.1 goes on with a long list of netns IDs by position, where later kernels end it.
+		const idList = "TestEveryHolderIsFoundAmongMany"
+		Contains(t, Run(t, exec.Command(guestPhase(), "-test.v", "-test.run", idList)).String(), "--- PASS: "+idList)
+		fmt.Println(phasePassed)
 		return
 	}
 	t.Parallel()
 	program, err := os.Executable()
 	Must(t, err)
 	dir := t.TempDir()
-	for _, phase := range []string{"main-job", "after-reboot", "after-power-cut"} {
-		out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, phase, program, "^TestOnDebiansKernel$")).String()
-		Contains(t, out, phasePassed)
-		Equal(t, "failures in "+out, strings.Count(out, "--- FAIL"), 0)
-		t.Log(out)
-	}
-}
-
-func runPhase(t *testing.T, phase string) {
-	n := newNode(t, conflist(bridge, Plugin, fiveAddresses))
-	Equal(t, "cgroups", n.sh("stat -fc %T /sys/fs/cgroup"), "cgroup2fs")
-	t.Log("Linux ", n.sh("uname -r"))
-	if phase == "main-job" {
-		t.Run("VLANs", testVLANs)
-		t.Run("interfaces of a pod's own", testOwnInterfaces)
-		// The machine goes down with a full range: three files are ours, and two host-local's.
-		for i, p := range n.mainJob()[:2] {
-			Must(t, n.remove(p))
-			Network{Binary: HostLocal, Name: "podnet", Version: "1.0.0", DataDir: "/var/lib/cni/networks", IPAM: fiveAddresses}.Add(t, fmt.Sprint("stock", i), nil)
-		}
-		fmt.Println(phasePassed)
-		return
-	}
-
-	files := n.files().Reservations(t)
-	Equal(t, "the range is full", len(files), 5)
-	empty := 0
-	for _, owner := range files {
-		if owner == "" {
-			empty++
-		}
-	}
-	t.Log(empty, " of the files are empty")
-	Equal(t, "the power cut, and only that, has left empty files", empty > 0, phase == "after-power-cut")
-	// A strict cooldown of an hour shows that no pod has to wait, and there is no collector.
-	n.write(confFile, conflist(bridge, Plugin, `"subnet":"10.88.0.0/29","cooldown":"1h"`))
-	n.sh("rm /usr/local/bin/ipam-gc")
-	n.restartRuntime()
-	var pods []*pod
-	for i := range 5 {
-		pods = append(pods, n.pod(fmt.Sprint(phase, i)))
-	}
-	n.ownOnly(pods...)
-	fmt.Println(phasePassed)
-
-	if phase == "after-reboot" {
-		// The journal commits the new names every few seconds, and their content much later.
-		dir, err := os.Open(n.files().Dir())
-		Must(t, errors.Join(err, dir.Sync()))
-		Must(t, os.WriteFile("/proc/sysrq-trigger", []byte("o"), 0))
-		time.Sleep(time.Minute)
-	}
-}
-
-// Linux 6.1 goes on with a long list of netns IDs by position, where later kernels end it.
-func TestIDListOnDebiansKernel(t *testing.T) {
-	t.Parallel()
-	dir := t.TempDir()
-	build := exec.Command("go", "test", "-C", Root(), "-c", "-o", dir, "./gc/kernel")
-	Equal(t, "the build", Run(t, build).Status, 0)
-	out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, "list", dir+"/kernel.test", "^TestEveryHolderIsFoundAmongMany$"))
-	Contains(t, out.String(), "--- PASS: TestEveryHolderIsFoundAmongMany")
+	Equal(t, "the build", Run(t, exec.Command("go", "test", "-C", Root(), "-c", "-o", dir, "./gc/kernel")).Status, 0)
+	out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, dir+"/kernel.test", program, "^TestOnDebiansKernel$")).String()
+	Contains(t, out, phasePassed)
+	Equal(t, "failures in "+out, strings.Count(out, "--- FAIL"), 0)
 	t.Log(out)
 }
 

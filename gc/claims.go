@@ -198,7 +198,7 @@ func (p *pass) reportedClaims() [][]claim {
 			n := &p.report.Networks[i]
 			gave := len(givenBy) == 0 ||
 				slices.ContainsFunc(givenBy, func(e *CacheEntry) bool { return e.Network == n.name })
-			if !gave || (!n.Exists && !n.Configured) || n.Pool == nil || !n.Pool.Contains(addr) {
+			if !gave || (!n.Exists && !n.Configured) || n.HandsOut == nil || !n.HandsOut.Contains(addr) {
 				continue
 			}
 			// A pod that started after the files were read has its file by now.

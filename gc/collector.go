@@ -18,8 +18,8 @@ type Target struct {
 	Configured bool
 	// Cooldown is the network's, as far as it is known. Older stamps are dropped.
 	Cooldown time.Duration
-	// Pool is what the network hands out, or nil if that is unknown.
-	Pool interface{ Contains(netip.Addr) bool }
+	// HandsOut is the network's addresses, or nil if those are unknown.
+	HandsOut interface{ Contains(netip.Addr) bool }
 	// Links are what its configs attach pods to. With none, those of its last ADDs count.
 	Links []link.Link
 }

@@ -235,7 +235,7 @@ func (o *observations) unreservedAddresses(n *NetworkReport) (addrs []netip.Addr
 	}
 	addrs = slices.AppendSeq(addrs, maps.Keys(o.ofNeighbours))
 	for addr := range o.holders {
-		if n.Pool != nil && n.Pool.Contains(addr) {
+		if n.HandsOut != nil && n.HandsOut.Contains(addr) {
 			addrs = append(addrs, addr)
 		}
 	}

@@ -31,7 +31,7 @@ tests:
           - exp_labels: {severity: critical, instance: a, network: n}
             exp_annotations:
               summary: An address of n has two users on a. Run ipam-gc list there.
-              description: "Run: kubectl ipam list conflict --node a"
+              description: "Run: kubectl ipam check --node a"
       - {alertname: IPAMLastingOrphans, eval_time: 59m, exp_alerts: []}
       - alertname: IPAMLastingOrphans
         eval_time: 61m
@@ -39,7 +39,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, network: n}
             exp_annotations:
               summary: Forgotten sandboxes hold addresses of n on a. Run ipam-gc --teardown-orphans there.
-              description: "Run: kubectl ipam collect --teardown-orphans --node a"
+              description: "Run: kubectl ipam status --node a\nAn admin removes them with: kubectl ipam collect --teardown-orphans --node a"
       - {alertname: IPAMCollectorStopped, eval_time: 19m, exp_alerts: []}
       - alertname: IPAMCollectorStopped
         eval_time: 22m
@@ -76,20 +76,20 @@ tests:
           - exp_labels: {severity: warning, instance: a, network: n}
             exp_annotations:
               summary: DELs of n keep being lost on a. Run ipam-gc history --since 3h there.
-              description: "Run: kubectl ipam history --since 3h --node a"
+              description: "Run: kubectl ipam check --node a\nAn admin sees whose with: kubectl ipam history --since 3h --node a"
       - alertname: IPAMPluginDrift
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: Something put stock host-local back on a. Run ipam-gc plugin status there.
+              summary: Something put host-local back on a. Run ipam-gc plugin status there.
               description: "Run: kubectl ipam check --node a"
       - alertname: IPAMPluginDrift
         eval_time: 110m
         exp_alerts:
           - exp_labels: {severity: warning, instance: c}
             exp_annotations:
-              summary: Something put stock host-local back on c. Run ipam-gc plugin status there.
+              summary: Something put host-local back on c. Run ipam-gc plugin status there.
               description: "Run: kubectl ipam check --node c"
   - interval: 1m
     input_series:
@@ -100,6 +100,10 @@ tests:
       - {series: 'ipam_monitor_info', values: 1+0x60}
       - {series: 'ipam_monitor_agent_up{node="a"}', values: 0+0x60}
       - {series: 'ipam_monitor_agent_up{node="b"}', values: 1+0x60}
+      - {series: 'ipam_monitor_pod_address_pressure{node="a"}', values: 1+0x60}
+      - {series: 'ipam_monitor_pod_address_pressure{node="b"}', values: 0+0x60}
+      - {series: 'ipam_monitor_range_overlap{node="a"}', values: 1+0x60}
+      - {series: 'ipam_monitor_range_overlap{node="b"}', values: 0+0x60}
       - {series: 'ipam_controller_waiting_nodes', values: 0+0x20 1+0x69}
       - {series: 'ipam_controller_overlapping_nodes', values: 0+0x20 2+0x69}
       - {series: 'ipam_controller_pool_nodes{pool="a"}', values: 90+0x90}
@@ -118,7 +122,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, network: n, verdict: leaked}
             exp_annotations:
               summary: "Nothing frees the leaked addresses of n on a."
-              description: "Set the chart's mode to collect, or run: kubectl ipam collect --node a"
+              description: "Run: kubectl ipam status --node a\nAn admin frees them by setting the chart's mode to collect."
       - {alertname: IPAMDefaultsIgnored, eval_time: 9m, exp_alerts: []}
       - alertname: IPAMDefaultsIgnored
         eval_time: 40m
@@ -127,6 +131,21 @@ tests:
             exp_annotations:
               summary: "The defaults file on a is broken, so the plugin ignores it."
               description: "Run: kubectl ipam check --node a"
+      - {alertname: IPAMNodeFull, eval_time: 30s, exp_alerts: []}
+      - alertname: IPAMNodeFull
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a}
+            exp_annotations:
+              summary: "a has no address for a new pod."
+              description: "Run: kubectl ipam check --node a"
+      - alertname: IPAMRangesOverlap
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: a}
+            exp_annotations:
+              summary: "a and another node hand out the same addresses."
+              description: "Run: kubectl ipam check"
       - {alertname: IPAMAgentGone, eval_time: 9m, exp_alerts: []}
       - alertname: IPAMAgentGone
         eval_time: 40m
@@ -142,7 +161,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "No monitor hears from the agents, so the IPAMNodes and taints are out of date."
-              description: "Run: kubectl get pods -A -l 'app.kubernetes.io/name in (ipam-monitor, ipam-agent)'"
+              description: "Run: kubectl ipam check"
       - {alertname: IPAMNodesWaiting, eval_time: 20m, exp_alerts: []}
       - alertname: IPAMNodesWaiting
         eval_time: 40m
@@ -150,7 +169,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: "Nodes are waiting for pod CIDRs, and can start no pod."
-              description: "Run: kubectl get events -n default --field-selector reportingComponent=ipam-controller,type=Warning"
+              description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs\nAn admin sees why with: kubectl get events -n default --field-selector reportingComponent=ipam-controller,type=Warning"
       - {alertname: IPAMNodesOverlap, eval_time: 20m, exp_alerts: []}
       - alertname: IPAMNodesOverlap
         eval_time: 40m
@@ -166,4 +185,4 @@ tests:
           - exp_labels: {severity: warning, pool: a}
             exp_annotations:
               summary: "Less than 15% of pool a is left for new Nodes."
-              description: "Add one after it, for the same Nodes, to the chart's controller.pools. To see the Nodes' blocks, run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"
+              description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs\nAn admin adds a pool after it, for the same Nodes, to the chart's controller.pools."

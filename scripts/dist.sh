@@ -1,6 +1,6 @@
 #!/bin/sh
 # Builds a tarball, a .deb and an .rpm for each architecture into dist/.
-# Run it through `make dist`, which sets VERSION, GO_BUILD, SHARE and NFPM.
+# Run it through `make dist`, which sets VERSION, ARCHES, GO_BUILD, SHARE and NFPM.
 set -eu
 root=$PWD
 work=$(mktemp -d)
@@ -11,7 +11,7 @@ export PACKAGE_VERSION="${VERSION#v}"
 # With the commit's time on every file, two builds give the same bytes.
 export SOURCE_DATE_EPOCH="${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || date +%s)}"
 
-for GOARCH in amd64 arm64; do
+for GOARCH in $ARCHES; do
 	export GOARCH
 	name=ipam-local-$PACKAGE_VERSION-linux-$GOARCH
 	mkdir -p "$work/$name/bin"

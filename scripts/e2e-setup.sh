@@ -63,7 +63,7 @@ if [ ! -x "$tools/kube/bin/helm" ]; then
 	micromamba create -y -q -p "$tools/kube" -c conda-forge kubernetes-server kubernetes-node kubernetes-client kubernetes-helm etcd
 fi
 
-scripts/conda-tools.sh nomad prometheus cosign syft
+scripts/conda-tools.sh nomad prometheus cosign=3 syft
 
 # A test builds a release on a machine with no route out.
 for module in . controller scripts/image; do go -C $module mod download; done

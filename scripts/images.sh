@@ -13,10 +13,7 @@ for image in $IMAGES; do
 		export GOARCH
 		case $image in
 		agent) eval "$GO_BUILD" -o '"$work/$image/$GOARCH/"' ./plugins/ipam-local ./gc/cmd/ipam-gc ;;
-		controller)
-			eval "$GO_BUILD_CONTROLLER" -o '"$work/$image/$GOARCH/ipam-controller"' .
-			eval "$GO_BUILD_CONTROLLER" -o '"$work/$image/$GOARCH/ipam-monitor"' ./ipam-monitor
-			;;
+		controller) eval "$GO_BUILD_CONTROLLER" -o '"$work/$image/$GOARCH/"' ./cmd/ipam-controller ./cmd/ipam-monitor ;;
 		esac
 	done
 	case $image in

@@ -1,8 +1,8 @@
 #!/bin/sh
-# manifests.sh DIR [CHART] renders the chart into the plain manifests, which have no hooks.
+# manifests.sh DIR [CHART] renders the chart into the plain manifests.
 set -eu
 chart=${2:-deploy/chart}
-render() { helm template ipam "$chart" --namespace kube-system --no-hooks "$@" | grep -v '^# Source:'; }
+render() { helm template ipam "$chart" --namespace kube-system "$@" | grep -v '^# Source:'; }
 heading="# Rendered from deploy/chart by \`make manifests\`. Set the image and the"
 {
 	echo "$heading mode before you apply it."

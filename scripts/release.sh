@@ -44,7 +44,7 @@ for platform in ${PLATFORMS:-linux/amd64 linux/arm64 darwin/amd64 darwin/arm64 w
 	os=${platform%/*} arch=${platform#*/}
 	archive=kubectl-ipam-$VERSION-$os-$arch.tar.gz
 	mkdir -p "$work/$platform"
-	GOOS=$os GOARCH=$arch go build -C controller -ldflags "-s -w -X main.version=$VERSION" -o "$work/$platform/" ./kubectl-ipam
+	GOOS=$os GOARCH=$arch go build -C controller -ldflags "-s -w -X main.version=$VERSION" -o "$work/$platform/" ./cmd/kubectl-ipam
 	binary=$(ls "$work/$platform")
 	cp LICENSE "$work/$platform/"
 	pack "dist/$archive" "$work/$platform" "$binary" LICENSE

@@ -3,10 +3,10 @@ package store
 import (
 	"context"
 	"strconv"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/internal/dirlock"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 )
 
@@ -64,7 +64,7 @@ func (s *side) appendHistory(lines []byte) {
 		return
 	}
 	// Refused ADDs hold no lock. Without turns, each of them would rotate the files.
-	unlock, err := d.lock(context.Background(), time.Now().Add(sideWait))
+	unlock, err := dirlock.Take(context.Background(), d.fd, sideWait)
 	if err != nil {
 		return
 	}

@@ -13,6 +13,8 @@ import (
 
 	"github.com/alexflint/go-filemutex"
 	"golang.org/x/sys/unix"
+
+	"github.com/ipamlocal/ipam-local/internal/dirlock"
 )
 
 const lockName = "lock"
@@ -182,23 +184,10 @@ func (l fileLock) wait(ctx context.Context, deadline time.Time) error {
 	return err
 }
 
-// lock takes a plain flock on the directory, which go-filemutex cannot open.
-func (d *dir) lock(ctx context.Context, deadline time.Time) (unlock func(), _ error) {
-	for errors.Is(unix.Flock(d.fd, unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
-		if time.Now().After(deadline) {
-			return nil, os.ErrDeadlineExceeded
-		} else if ctx.Err() != nil {
-			return nil, ctx.Err()
-		}
-		time.Sleep(time.Millisecond)
-	}
-	return func() { _ = unix.Flock(d.fd, unix.LOCK_UN) }, nil
-}
-
 // removeUnusableLock removes a link, FIFO or socket that has the lock's name. Callers
 // take turns on the directory, or one could remove the good lock that another has just made.
 func removeUnusableLock(ctx context.Context, d *dir, name string, deadline time.Time) error {
-	unlock, err := d.lock(ctx, deadline)
+	unlock, err := dirlock.Take(ctx, d.fd, time.Until(deadline))
 	if err != nil {
 		return err
 	}

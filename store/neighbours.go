@@ -4,6 +4,8 @@ import (
 	"context"
 	"net/netip"
 	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/dirlock"
 )
 
 // Two networks may hand out one range on one link, and each has a lock of its own. The kernel shows
@@ -45,7 +47,7 @@ func (tx *Tx) LockNeighbours(ctx context.Context) {
 	}
 	tx.neighbours.dataDir = dataDir
 	wait := max(longestNeighbourWait-tx.queued, shortestNeighbourWait)
-	tx.neighbours.release, _ = dataDir.lock(ctx, time.Now().Add(wait))
+	tx.neighbours.release, _ = dirlock.Take(ctx, dataDir.fd, wait)
 	names, _ := dataDir.names()
 	for _, name := range names {
 		if n := Network(name); n.Valid() && n != tx.side.store.network {

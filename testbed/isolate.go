@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"os/signal"
@@ -68,7 +69,9 @@ func Main(run func() int) {
 	case roleInit:
 		status, err = beInit()
 	default:
-		status, err = isolate()
+		if err = build(); err == nil {
+			status, err = isolate(os.Stdout, os.Stderr)
+		}
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "testbed:", err)
@@ -85,16 +88,18 @@ func self(role string) *exec.Cmd {
 	return cmd
 }
 
-func isolate() (int, error) {
-	if err := build(); err != nil {
-		return 0, err
-	}
+// isolate runs this program again in namespaces of its own, with more arguments, and returns its exit status.
+func isolate(stdout, stderr io.Writer, args ...string) (int, error) {
+	runtime.LockOSThread() // the child is killed when the thread that started it ends
+	defer runtime.UnlockOSThread()
 	tmp, err := os.MkdirTemp("", "ipam")
 	if err != nil {
 		return 0, err
 	}
 	defer os.RemoveAll(tmp)
 	cmd := self(roleInit)
+	cmd.Args = append(cmd.Args, args...)
+	cmd.Stdout, cmd.Stderr = stdout, stderr
 	cmd.Env = append(cmd.Env, "TMPDIR="+tmp, "CONTAINER_RUNTIME_ENDPOINT=", "CRI_CONFIG_FILE=",
 		"GORACE=atexit_sleep_ms=0")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID,

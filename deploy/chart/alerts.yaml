@@ -15,7 +15,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "An address of {{ $labels.network }} has two users on {{ $labels.instance }}. Run ipam-gc list there."
-          description: "Run: kubectl ipam list conflict --node {{ $labels.instance }}"
+          description: "Run: kubectl ipam check --node {{ $labels.instance }}"
       - alert: IPAMLastingOrphans
         # A run that cannot ask the runtime counts none.
         expr: max_over_time(ipam_gc_orphans[5m]) > 0
@@ -23,7 +23,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Forgotten sandboxes hold addresses of {{ $labels.network }} on {{ $labels.instance }}. Run ipam-gc --teardown-orphans there."
-          description: "Run: kubectl ipam collect --teardown-orphans --node {{ $labels.instance }}"
+          description: "Run: kubectl ipam status --node {{ $labels.instance }}\nAn admin removes them with: kubectl ipam collect --teardown-orphans --node {{ $labels.instance }}"
       - alert: IPAMCollectorStopped
         expr: time() - ipam_gc_last_success_timestamp_seconds > 900
         for: 5m
@@ -48,14 +48,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "DELs of {{ $labels.network }} keep being lost on {{ $labels.instance }}. Run ipam-gc history --since 3h there."
-          description: "Run: kubectl ipam history --since 3h --node {{ $labels.instance }}"
+          description: "Run: kubectl ipam check --node {{ $labels.instance }}\nAn admin sees whose with: kubectl ipam history --since 3h --node {{ $labels.instance }}"
       - alert: IPAMPluginDrift
         # The agent mends it within a run, so the second part tells of drift that is over.
         expr: ipam_gc_plugin_drift > 0 or time() - (ipam_gc_plugin_last_drift_timestamp_seconds > 0) < 1800
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "Something put stock host-local back on {{ $labels.instance }}. Run ipam-gc plugin status there."
+          summary: "Something put host-local back on {{ $labels.instance }}. Run ipam-gc plugin status there."
           description: "Run: kubectl ipam check --node {{ $labels.instance }}"
       - alert: IPAMLeaksPileUp
         # A collector frees each leak within a run, so these are on a node that only observes.
@@ -64,7 +64,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Nothing frees the leaked addresses of {{ $labels.network }} on {{ $labels.instance }}."
-          description: "Set the chart's mode to collect, or run: kubectl ipam collect --node {{ $labels.instance }}"
+          description: "Run: kubectl ipam status --node {{ $labels.instance }}\nAn admin frees them by setting the chart's mode to collect."
       - alert: IPAMDefaultsIgnored
         expr: ipam_gc_defaults_file_broken > 0
         for: 10m
@@ -72,6 +72,20 @@ groups:
         annotations:
           summary: "The defaults file on {{ $labels.instance }} is broken, so the plugin ignores it."
           description: "Run: kubectl ipam check --node {{ $labels.instance }}"
+      - alert: IPAMNodeFull
+        expr: max by (node) (ipam_monitor_pod_address_pressure) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.node }} has no address for a new pod."
+          description: "Run: kubectl ipam check --node {{ $labels.node }}"
+      - alert: IPAMRangesOverlap
+        expr: max by (node) (ipam_monitor_range_overlap) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.node }} and another node hand out the same addresses."
+          description: "Run: kubectl ipam check"
       - alert: IPAMAgentGone
         # The agent's own series go with it, so the monitor tells.
         expr: max by (node) (ipam_monitor_agent_up) == 0
@@ -86,14 +100,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No monitor hears from the agents, so the IPAMNodes and taints are out of date."
-          description: "Run: kubectl get pods -A -l 'app.kubernetes.io/name in (ipam-monitor, ipam-agent)'"
+          description: "Run: kubectl ipam check"
       - alert: IPAMNodesWaiting
         expr: max(ipam_controller_waiting_nodes) > 0
         for: 10m
         labels: {severity: critical}
         annotations:
           summary: "Nodes are waiting for pod CIDRs, and can start no pod."
-          description: "Run: kubectl get events -n default --field-selector reportingComponent=ipam-controller,type=Warning"
+          description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs\nAn admin sees why with: kubectl get events -n default --field-selector reportingComponent=ipam-controller,type=Warning"
       - alert: IPAMNodesOverlap
         expr: max(ipam_controller_overlapping_nodes) > 0
         for: 2m
@@ -109,4 +123,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Less than 15% of pool {{ $labels.pool }} is left for new Nodes."
-          description: "Add one after it, for the same Nodes, to the chart's controller.pools. To see the Nodes' blocks, run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"
+          description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs\nAn admin adds a pool after it, for the same Nodes, to the chart's controller.pools."

@@ -1,5 +1,5 @@
 # observe changes nothing on the nodes. collect frees leaked addresses. replace also
-# keeps ipam-local in host-local's place.
+# keeps ipam-local in host-local's place. leave undoes it all, before a removal without Helm.
 mode: observe
 
 # In replace, each node's /etc/cni/ipam-local/defaults.json, such as {cooldownPolicy: bestEffort}.
@@ -24,6 +24,7 @@ agent:
   enabled: true
   interval: 1m
   # The node's own port for /metrics, the monitor and the probes, since the pod is on the host network.
+  # OpenShift lets only 9000 to 9999 through between nodes.
   port: 10382
   # Also remove sandboxes that the runtime has forgotten. It does nothing in observe.
   teardownOrphans: false
@@ -67,7 +68,7 @@ monitor:
     requests: {cpu: 10m, memory: 200Mi}
 
 uninstall:
-  # Whether `helm uninstall` puts stock host-local back. Without it, each node keeps the plugin that it has.
+  # Whether `helm uninstall` puts host-local back. Without it, each node keeps the plugin that it has.
   restoreStock: true
   # How long it waits for a node. Helm's own --timeout must be longer.
   timeout: 3m

@@ -247,11 +247,3 @@ func (h *Host) pinnedNSIDs() (ids []nsid, _ error) {
 	}
 	return ids, errs.Err()
 }
-
-// CanAsk returns an error if [Host.Holders] can never be answered in this process.
-func (h *Host) CanAsk() error {
-	if err := onNewSocket(h.allowTargets); isLasting(err) {
-		return err
-	}
-	return nil
-}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
@@ -23,7 +24,7 @@ const marker = "ipamHistory"
 type Line struct {
 	// Format is 1.
 	Format int `json:"ipamHistory"`
-	Source
+	output.Source
 	At          time.Time         `json:"at"`
 	Event       eventlog.Kind     `json:"event"`
 	By          eventlog.Actor    `json:"by"`
@@ -36,7 +37,7 @@ type Line struct {
 }
 
 // LineOf returns the same line whenever it is called, so that a reader can drop repeats.
-func LineOf(s Source, e eventlog.Event) Line {
+func LineOf(s output.Source, e eventlog.Event) Line {
 	pod := ident.FullName(e.Pod)
 	return Line{1, s, e.Wall.UTC(), e.Kind, e.By, e.Addr, e.Owner.ID, e.Owner.IfName, pod, e.Held.Seconds(), e.Why}
 }
@@ -66,45 +67,35 @@ func (l Line) String() string {
 	}, "  ")))
 }
 
-// Each of these undoes the quoting of text that a shipper has put in a JSON string, or in a field of CSV.
-var unquoteJSON, unquoteCSV = strings.NewReplacer(`\\`, `\`, `\"`, `"`), strings.NewReplacer(`""`, `"`)
+// mostWrappers is how many shippers may each have put a line into a record of their own.
+const mostWrappers = 3
 
-// findLines visits the lines in text, whatever stands around them, and counts those that are damaged.
-func findLines(text []byte, visit func(Line)) (damaged int) {
-	for {
-		at := bytes.Index(text, []byte(marker))
-		if at < 0 {
-			return damaged
+// decodeLine reads one line of a saved log. What stands before its first brace is a prefix, such as a time.
+// The rest is a [Line], or a shipper's record that has one in a field.
+func decodeLine(text []byte, wrappers int) (line Line, found bool) {
+	start := bytes.IndexByte(text, '{')
+	if start < 0 || wrappers > mostWrappers || !bytes.Contains(text, []byte(marker)) {
+		return line, false
+	}
+	if json.Unmarshal(text[start:], &line) == nil && line.isWhole() {
+		return line, true
+	}
+	var record map[string]json.RawMessage
+	_ = json.Unmarshal(text[start:], &record) // what is no record has no field
+	for _, field := range record {
+		var quoted string
+		if json.Unmarshal(field, &quoted) == nil {
+			field = []byte(quoted)
 		}
-		switch after := text[at+len(marker):]; {
-		case bytes.HasPrefix(bytes.TrimLeft(after, `\`), []byte(`"`)) && after[0] == '\\':
-			text = []byte(unquoteJSON.Replace(string(text)))
-		case bytes.HasPrefix(after, []byte(`""`)):
-			text = []byte(unquoteCSV.Replace(string(text)))
-		case !bytes.HasPrefix(after, []byte(`"`)) || at == 0 || text[at-1] != '"': // someone merely mentions the word
-			text = after
-		default:
-			line, end, found := decodeAround(text, at)
-			if text = text[end:]; found {
-				visit(line)
-			} else {
-				damaged++
-			}
+		if line, found := decodeLine(field, wrappers+1); found {
+			return line, true
 		}
 	}
+	return line, false
 }
 
-// decodeAround reads the object that has the marker at an offset. A shipper may have put keys of its own first.
-func decodeAround(text []byte, at int) (line Line, end int, found bool) {
-	const mostTries = 32
-	for start, tries := at, 0; tries < mostTries; tries++ {
-		if start = bytes.LastIndexByte(text[:start], '{'); start < 0 {
-			break
-		}
-		decoder, line := json.NewDecoder(bytes.NewReader(text[start:])), Line{}
-		if decoder.Decode(&line) == nil && line.isWhole() && start+int(decoder.InputOffset()) > at {
-			return line, start + int(decoder.InputOffset()), true
-		}
-	}
-	return line, at + len(marker), false
+// hasMarkerKey reports whether text was meant to be a [Line], and does not just mention the word.
+func hasMarkerKey(text []byte) bool {
+	_, after, _ := bytes.Cut(text, []byte(marker))
+	return bytes.HasPrefix(bytes.TrimLeft(after, `\`), []byte(`"`))
 }

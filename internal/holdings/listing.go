@@ -14,58 +14,10 @@ import (
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/spool"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
-
-// Source is the network that a holding is of. Node is set only in answers from a saved log.
-type Source struct {
-	Node    string        `json:"node,omitempty"`
-	Network ident.Network `json:"network"`
-	DataDir string        `json:"dataDir"`
-}
-
-// The types here are the documented output. Fields may be added, never changed.
-type (
-	holdingJSON struct {
-		Source
-		Address     netip.Addr        `json:"address"`
-		Owner       ident.ContainerID `json:"owner"`
-		IfName      ident.IfName      `json:"ifName"`
-		Pod         *podJSON          `json:"pod"`
-		From        time.Time         `json:"from"`
-		To          *time.Time        `json:"to"`
-		Approximate bool              `json:"approximate"`
-		Observed    bool              `json:"observed"`
-		EndedBy     eventlog.Actor    `json:"endedBy"`
-		Why         string            `json:"why"`
-	}
-	refusalJSON struct {
-		Source
-		Time  time.Time         `json:"time"`
-		Owner ident.ContainerID `json:"owner"`
-		Pod   *podJSON          `json:"pod"`
-		Cause string            `json:"cause"`
-	}
-	podJSON struct {
-		Namespace string       `json:"namespace"`
-		Name      string       `json:"name"`
-		UID       ident.PodUID `json:"uid"`
-	}
-	headJSON struct {
-		Complete bool       `json:"complete"`
-		Errors   []string   `json:"errors"`
-		At       *time.Time `json:"at"`
-		Notes    []string   `json:"notes"`
-	}
-)
-
-func podOf(pod ident.Pod) *podJSON {
-	if pod == (ident.Pod{}) {
-		return nil
-	}
-	return (*podJSON)(&pod)
-}
 
 // Listing is the output of history. It sorts its rows on the disk, so there may be any number.
 type Listing struct {
@@ -85,7 +37,7 @@ type Listing struct {
 // keySize is that of a row's time and address.
 const keySize = 8 + 16
 
-func add[T holdingJSON | refusalJSON](
+func add[T output.Holding | output.Refusal](
 	l *Listing, to *spool.Spool, at time.Time, addr netip.Addr, row T, cells []string,
 ) {
 	key := addr.As16()
@@ -112,45 +64,58 @@ func appendTime(b []byte, t time.Time) []byte {
 // endings says in words what an actor did, where its name does not.
 var endings = map[eventlog.Actor]string{
 	eventlog.ByDel: "DEL", eventlog.ByReclaim: "reclaim in ADD", eventlog.ByGCVerb: "GC verb",
-	eventlog.ByAdd: "failed ADD", "": "-",
+	eventlog.ByAdd: "failed ADD",
 }
 
-func (l *Listing) addHolding(to *spool.Spool, s Source, h Holding) {
-	row := holdingJSON{
-		s, h.Addr, h.Owner.ID, h.Owner.IfName, podOf(h.Pod), h.From.In(l.Zone), nil,
-		h.Approximate, h.Observed, h.EndedBy, h.Why,
+func (l *Listing) addHolding(to *spool.Spool, s output.Source, h Holding) {
+	row := output.Holding{
+		Source: s, Address: h.Addr, Owner: h.Owner.ID, IfName: h.Owner.IfName, Pod: output.PodOf(h.Pod),
+		From: h.From.In(l.Zone), Approximate: h.Approximate, Observed: h.Observed, EndedBy: h.EndedBy, Why: h.Why,
 	}
-	end := "still held"
 	if !h.To.IsZero() {
 		row.To = new(h.To.In(l.Zone))
-		end = row.To.Format(TimeLayout)
-	} else if l.WithNodes {
-		end = "not in the log"
+	}
+	noEnd := "still held"
+	if l.WithNodes {
+		noEnd = "not in the log"
+	}
+	add(l, to, h.From, h.Addr, row, Cells(row, l.Zone, noEnd))
+}
+
+// Header names the [Cells] that follow the node's.
+const Header = "NETWORK,ADDRESS,POD,OWNER,FROM,TO,ENDED BY,WHY"
+
+// Cells returns a holding's row in a table. noEnd stands in place of an end that it lacks.
+func Cells(h output.Holding, zone *time.Location, noEnd string) []string {
+	end := noEnd
+	if h.To != nil {
+		end = h.To.In(zone).Format(TimeLayout)
 	}
 	if h.Approximate {
 		end = "by " + end
 	}
-	add(l, to, h.From, h.Addr, row, []string{
-		s.Node, string(s.Network), h.Addr.String(), cmp.Or(ident.FullName(h.Pod), "-"), l.Style.Owner(h.Owner.ID),
-		row.From.Format(TimeLayout), end, cmp.Or(endings[h.EndedBy], string(h.EndedBy)), cmp.Or(h.Why, "-"),
-	})
+	return []string{
+		h.Node, string(h.Network), h.Address.String(), h.Pod.FullName(), table.Owner(h.Owner),
+		h.From.In(zone).Format(TimeLayout), end, cmp.Or(endings[h.EndedBy], string(h.EndedBy)), h.Why,
+	}
 }
 
 // Add takes a holding that answers the query.
-func (l *Listing) Add(s Source, h Holding) { l.addHolding(&l.holdings, s, h) }
+func (l *Listing) Add(s output.Source, h Holding) { l.addHolding(&l.holdings, s, h) }
 
 // AddNearest takes those that are shown if none does.
-func (l *Listing) AddNearest(s Source, found Found) {
+func (l *Listing) AddNearest(s output.Source, found Found) {
 	for _, h := range found.Nearest() {
 		l.addHolding(&l.nearest, s, h)
 	}
 }
 
 // AddRefusal takes an ADD that was refused.
-func (l *Listing) AddRefusal(s Source, e eventlog.Event) {
+func (l *Listing) AddRefusal(s output.Source, e eventlog.Event) {
 	at := e.Wall.In(l.Zone)
-	add(l, &l.refusals, at, netip.Addr{}, refusalJSON{s, at, e.Owner.ID, podOf(e.Pod), e.Why}, []string{
-		s.Node, string(s.Network), cmp.Or(ident.FullName(e.Pod), "-"), l.Style.Owner(e.Owner.ID),
+	row := output.Refusal{Source: s, Time: at, Owner: e.Owner.ID, Pod: output.PodOf(e.Pod), Cause: e.Why}
+	add(l, &l.refusals, at, netip.Addr{}, row, []string{
+		s.Node, string(s.Network), cmp.Or(ident.FullName(e.Pod), "-"), table.Owner(e.Owner.ID),
 		at.Format(TimeLayout), e.Why,
 	})
 }
@@ -171,7 +136,8 @@ func (l *Listing) Write(w io.Writer) error {
 }
 
 func (l *Listing) writeJSON(out *bufio.Writer) error {
-	head := headJSON{l.Complete, append([]string{}, l.Errors...), nil, append([]string{}, l.Notes...)}
+	head := output.History{Notes: append([]string{}, l.Notes...)}
+	head.Complete, head.Errors = l.Complete, append([]string{}, l.Errors...)
 	if !l.At.IsZero() {
 		head.At = new(l.At.In(l.Zone))
 	}
@@ -207,14 +173,13 @@ func (l *Listing) writeTables(out *bufio.Writer) error {
 			}
 		})
 	}
-	const header = "NETWORK,ADDRESS,POD,OWNER,FROM,TO,ENDED BY,WHY"
-	err := write(&l.holdings, header)
+	err := write(&l.holdings, Header)
 	for _, note := range l.Notes {
 		fmt.Fprintln(out, table.Escape(note))
 	}
 	if l.IsEmpty() && l.HasNearest() {
-		fmt.Fprintln(out, "the nearest holdings, before and after:")
-		err = cmp.Or(err, write(&l.nearest, header))
+		fmt.Fprintln(out, "the nearest holders, before and after:")
+		err = cmp.Or(err, write(&l.nearest, Header))
 	}
 	if l.refusals.Len() > 0 {
 		fmt.Fprintln(out, "\nrefused ADDs:")

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/spool"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
@@ -38,7 +39,7 @@ func (q Saved) Answer(ctx context.Context, l *Listing) (err error) {
 		}
 		defer in.Close()
 	}
-	r := savedReader{Saved: q, numbers: map[Source]int{}}
+	r := savedReader{Saved: q, numbers: map[output.Source]int{}}
 	if err := r.read(ctx, transform.NewReader(in, unicode.BOMOverride(transform.Nop))); err != nil {
 		return errors.Join(fmt.Errorf("--from: %w", err), r.sorted.Close())
 	} else if r.whole == 0 {
@@ -63,22 +64,26 @@ type savedReader struct {
 	Saved
 	sorted         spool.Spool
 	sources        []savedSource
-	numbers        map[Source]int
+	numbers        map[output.Source]int
 	whole, damaged int
 	first, last    time.Time
 }
 
 type savedSource struct {
-	Source
+	output.Source
 	// last is the time of its latest line.
 	last time.Time
 }
 
 func (r *savedReader) read(ctx context.Context, in io.Reader) error {
-	const longestLine = 4 << 20 // a longer one is read in pieces
+	const longestLine = 4 << 20 // a longer one is read in pieces, and so counts as damaged
 	for lines := bufio.NewReaderSize(in, longestLine); ctx.Err() == nil; {
 		text, err := lines.ReadSlice('\n')
-		r.damaged += findLines(text, r.add)
+		if line, found := decodeLine(text, 0); found {
+			r.add(line)
+		} else if hasMarkerKey(text) {
+			r.damaged++
+		}
 		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil && !errors.Is(err, bufio.ErrBufferFull) {

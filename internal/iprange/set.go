@@ -1,7 +1,6 @@
 package iprange
 
 import (
-	"iter"
 	"net/netip"
 	"slices"
 	"strings"
@@ -60,38 +59,25 @@ func (s Set) Usable(a netip.Addr) bool {
 	return in && !excluded && a != r.Gateway
 }
 
-// UsableSpans yields the usable addresses. For each range it visits only the excluded
-// spans that lie in it.
-func (s Set) UsableSpans() iter.Seq[Span] {
-	return func(yield func(Span) bool) {
-		for _, r := range s.Ranges {
-			emit := func(span Span) bool {
-				if !span.Contains(r.Gateway) {
-					return yield(span)
-				}
-				return !slices.ContainsFunc(Spans{span}.Without(r.Gateway),
-					func(part Span) bool { return !yield(part) })
-			}
-			next := r.First
-			for _, gap := range s.Exclude[s.Exclude.search(r.First):] {
-				if r.Last.Less(gap.First) {
-					break
-				}
-				if next.Less(gap.First) && !emit(Span{next, gap.First.Prev()}) {
-					return
-				}
-				next = gap.Last.Next()
-			}
-			if next.IsValid() && r.Contains(next) && !emit(Span{next, r.Last}) {
-				return
-			}
+// UsableSpans returns the addresses that are handed out in turn.
+func (s Set) UsableSpans() Spans {
+	var ranges, removed []Span
+	for _, r := range s.Ranges {
+		ranges = append(ranges, r.Span)
+		if r.Contains(r.Gateway) {
+			removed = append(removed, One(r.Gateway))
+		}
+		// All the range sets of a network share one list, so take only the part that lies in this range.
+		for i := s.Exclude.search(r.First); i < len(s.Exclude) && s.Exclude[i].Overlaps(r.Span); i++ {
+			removed = append(removed, s.Exclude[i])
 		}
 	}
+	return Difference(ranges, removed)
 }
 
 // Capacity is the number of usable addresses. It is exact up to 2^53.
 func (s Set) Capacity() (n float64) {
-	for span := range s.UsableSpans() {
+	for _, span := range s.UsableSpans() {
 		n += span.Size()
 	}
 	return n

@@ -42,22 +42,27 @@ func (s Span) Overlaps(o Span) bool { return s.Contains(o.First) || o.Contains(s
 // String has the form that host-local's error messages use.
 func (s Span) String() string { return s.First.String() + "-" + s.Last.String() }
 
-// Spans is a set of addresses, as sorted spans that neither overlap nor touch.
+// Spans is the ranges of a [netipx.IPSet]: sorted, and neither overlapping nor touching. They are kept as
+// a list because a search must skip a whole span at once, and an IPSet cannot say which holds an address.
 type Spans []Span
 
-// Merge builds the set that covers all of spans. It reuses their storage.
-func Merge(spans []Span) Spans {
-	slices.SortFunc(spans, func(a, b Span) int { return a.First.Compare(b.First) })
-	merged := spans[:0]
+// Merge returns the set that covers all of spans.
+func Merge(spans []Span) Spans { return Difference(spans, nil) }
+
+// Difference returns the addresses of spans that are not in removed.
+func Difference(spans, removed []Span) (rest Spans) {
+	var b netipx.IPSetBuilder
 	for _, s := range spans {
-		n := len(merged)
-		if n == 0 || (merged[n-1].Last.Less(s.First) && merged[n-1].Last.Next() != s.First) {
-			merged = append(merged, s)
-		} else if merged[n-1].Last.Less(s.Last) {
-			merged[n-1].Last = s.Last
-		}
+		b.AddRange(netipx.IPRangeFrom(s.First, s.Last))
 	}
-	return merged
+	for _, s := range removed {
+		b.RemoveRange(netipx.IPRangeFrom(s.First, s.Last))
+	}
+	set, _ := b.IPSet() // it fails only for a span that is invalid, and leaves that out
+	for _, r := range set.Ranges() {
+		rest = append(rest, Span{r.From(), r.To()})
+	}
+	return rest
 }
 
 // search returns the position of the first span that ends at or after a.
@@ -81,7 +86,7 @@ func (ss Spans) Overlapping(s Span) (Span, bool) {
 	return Span{}, false
 }
 
-// With returns the set with a added. It reuses the storage of ss.
+// With returns the set with a added. It reuses the storage of ss, since the index calls it for each file of a scan.
 func (ss Spans) With(a netip.Addr) Spans {
 	i := ss.search(a)
 	if i < len(ss) && ss[i].Contains(a) {
@@ -113,30 +118,14 @@ func (ss Spans) Without(a netip.Addr) Spans {
 	return slices.Replace(ss, i, i+1, rest...)
 }
 
-// Minus returns a new set, of the addresses that other lacks.
-func (ss Spans) Minus(other Spans) (rest Spans) {
-	for _, s := range ss {
-		for _, gap := range other[other.search(s.First):] {
-			if !s.First.IsValid() || s.Last.Less(gap.First) {
-				break
-			} else if s.First.Less(gap.First) {
-				rest = append(rest, Span{s.First, gap.First.Prev()})
-			}
-			s.First = gap.Last.Next()
-		}
-		if s.First.IsValid() && !s.Last.Less(s.First) {
-			rest = append(rest, s)
-		}
-	}
-	return rest
-}
-
 // HostsOf returns a subnet less its network and broadcast addresses. One of up to two addresses has neither.
 func HostsOf(subnet netip.Prefix) Span {
 	s := SpanOf(subnet)
 	if subnet.Bits() > s.First.BitLen()-2 {
 		return s
-	} else if s.First = s.First.Next(); s.First.Is4() {
+	}
+	s.First = s.First.Next()
+	if s.First.Is4() {
 		s.Last = s.Last.Prev()
 	}
 	return s

@@ -88,24 +88,24 @@ func SetPodArg(pod *ident.Pod, key, value string) {
 }
 
 // requested gathers args.cni.ips and runtimeConfig.ips.
-func requested(top, runtimeConfig object) ([]netip.Addr, error) {
-	args, err := asObject("args", top.get("args"))
+func requested(top pluginKeys, runtimeConfig callKeys) ([]netip.Addr, error) {
+	args, err := asObject[callKeys]("args", top.Args)
 	if err != nil {
 		return nil, err
 	}
-	cni, err := asObject("args.cni", args.get("cni"))
+	cni, err := asObject[callKeys]("args.cni", args.CNI)
 	if err != nil {
 		return nil, err
 	}
-	first, err := readRequests("args.cni.ips", cni.get("ips"))
+	first, err := readRequests("args.cni.ips", cni.IPs)
 	if err != nil {
 		return nil, err
 	}
-	second, err := readRequests("runtimeConfig.ips", runtimeConfig.get("ips"))
+	second, err := readRequests("runtimeConfig.ips", runtimeConfig.IPs)
 	return append(first, second...), err
 }
 
-func readRequests(key string, raw rawJSON) ([]netip.Addr, error) {
+func readRequests(key string, raw value) ([]netip.Addr, error) {
 	list, err := asList(key, raw, MaxRanges)
 	if err != nil {
 		return nil, err
@@ -126,16 +126,20 @@ func readRequests(key string, raw rawJSON) ([]netip.Addr, error) {
 	return addrs, nil
 }
 
-// ValidAttachments reads the attachments that a GC call wants kept. The spec
-// has had two names for the key, and libcni sends both.
+// gcKeys are the two names that the spec has had for one list. libcni sends both.
+type gcKeys struct {
+	Valid       value `json:"cni.dev/valid-attachments"`
+	Attachments value `json:"cni.dev/attachments"`
+}
+
+// ValidAttachments reads the attachments that a GC call wants kept.
 func ValidAttachments(data []byte) ([]ident.Owner, error) {
-	top, err := asObject("network config", data)
+	top, err := asObject[gcKeys]("network config", data)
 	if err != nil {
 		return nil, err
 	}
 	var owners []ident.Owner
-	for _, key := range []string{"cni.dev/valid-attachments", "cni.dev/attachments"} {
-		raw := top.get(key)
+	for key, raw := range map[string]value{"cni.dev/valid-attachments": top.Valid, "cni.dev/attachments": top.Attachments} {
 		if raw == nil {
 			continue
 		}

@@ -29,8 +29,8 @@ func (e *Error) Error() string {
 func refuse(key, msg, remedy string) *Error { return &Error{msg, remedy, Fault{key, msg, remedy}} }
 
 // invalid names a key, its value and what would be right.
-func invalid(key string, value rawJSON, want string) *Error {
-	what, remedy := fmt.Sprintf("invalid %s %s", key, clip(value)), want
+func invalid(key string, v value, want string) *Error {
+	what, remedy := fmt.Sprintf("invalid %s %s", key, clip(v)), want
 	if form, ok := strings.CutPrefix(want, "want "); ok {
 		remedy = "write " + form
 	}

@@ -22,7 +22,7 @@ func FuzzConfig(f *testing.F) {
 		_, _ = ValidAttachments(data)
 		uses, _ := Uses(data)
 		for _, use := range uses {
-			_, _ = use.Settings(nil, []netip.Prefix{netip.MustParsePrefix("10.1.0.0/24")}, Defaults{})
+			_, _ = use.Settings(Filling{PodCIDRs: SamplePodCIDRs()}, Defaults{})
 			_, _, _ = use.Problems(), use.IgnoredKeys(), use.OurKeysInUse()
 		}
 		c, err := Parse(data, Defaults{})

@@ -12,7 +12,7 @@ const noGateway = "none"
 
 // checkNoGateway refuses a range with no gateway under a main plugin that needs one.
 // bridge would not fail: it would give itself an address that a pod can have too.
-func checkNoGateway(plugin object, sets []iprange.Set) error {
+func checkNoGateway(plugin pluginKeys, sets []iprange.Set) error {
 	for _, set := range sets {
 		for _, r := range set.Ranges {
 			if r.Gateway.IsValid() {
@@ -20,11 +20,11 @@ func checkNoGateway(plugin object, sets []iprange.Set) error {
 			}
 			own := r.Subnet.Addr().Next()
 			isUsable := func(s iprange.Set) bool { return s.Usable(own) }
-			switch main := plugin.text("type"); {
+			switch main := plugin.Type.text(); {
 			case main == "ptp":
 				return refuse("ipam", fmt.Sprintf(`ptp needs a gateway, and %s has "gateway": "none"`, r.Subnet),
 					"remove that key")
-			case main == "bridge" && (plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway")) &&
+			case main == "bridge" && (plugin.IsGateway.isTrue() || plugin.IsDefaultGateway.isTrue()) &&
 				slices.ContainsFunc(sets, isUsable):
 				return refuse("ipam",
 					fmt.Sprintf(

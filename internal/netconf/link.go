@@ -17,30 +17,31 @@ import (
 const defaultBridge = "cni0"
 
 // linkOf returns what a main plugin attaches its pods to.
-func linkOf(plugin object) link.Link {
-	number := func(key string) int {
-		n, _ := strconv.Atoi(string(plugin.get(key)))
+func linkOf(plugin pluginKeys) link.Link {
+	number := func(v value) int {
+		n, _ := strconv.Atoi(string(v))
 		return n
 	}
-	switch main := plugin.text("type"); {
+	switch main := plugin.Type.text(); {
 	case main == "" || main == "host-local" || main == "ipam-local": // there is no main plugin
 		return link.Link{}
 	case main == "ptp" || main == "calico":
 		return link.Link{Kind: link.Routed}
 	case main == "bridge":
 		return link.Link{
-			Kind: link.Bridge, Name: cmp.Or(clip(plugin.text("bridge")), defaultBridge), VLAN: number("vlan"),
+			Kind: link.Bridge, Name: cmp.Or(clip(plugin.Bridge.text()), defaultBridge), VLAN: number(plugin.VLAN),
 			// The bridge gets its address only after the first pod has got its own.
-			HostRoutes: plugin.isTrue("isGateway") || plugin.isTrue("isDefaultGateway"),
+			HostRoutes: plugin.IsGateway.isTrue() || plugin.IsDefaultGateway.isTrue(),
 		}
-	case (main == "macvlan" || main == "ipvlan" || main == "vlan") && !plugin.isTrue("linkInContainer"):
-		return link.Link{Kind: link.Parent, Name: clip(plugin.text("master")), VLAN: number("vlanId")}
+	case (main == "macvlan" || main == "ipvlan" || main == "vlan") && !plugin.LinkInContainer.isTrue():
+		return link.Link{Kind: link.Parent, Name: clip(plugin.Master.text()), VLAN: number(plugin.VLANID)}
 	}
 	// Two configs that differ only in these keys may be one network under two names.
 	ignored := []string{"name", "cniVersion", "ipam", "args", "runtimeConfig", "capabilities", "prevResult", "deviceID"}
-	digest := fnv.New64a()
-	for _, key := range slices.Sorted(maps.Keys(plugin)) {
-		if text := bytes.NewBufferString(key); !containsFold(ignored, key) && json.Compact(text, plugin[key]) == nil {
+	digest, keys := fnv.New64a(), keysOf[anyKeys](plugin.whole)
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		text := bytes.NewBufferString(key)
+		if !containsFold(ignored, key) && json.Compact(text, keys[key]) == nil {
 			digest.Write(text.Bytes())
 		}
 	}
@@ -58,11 +59,15 @@ type Attachment struct {
 func (u Usage) Attachment() Attachment {
 	plugin := u.plugin
 	if u.Main == "flannel" {
-		delegate, _ := asObject("delegate", u.plugin.get("delegate"))
-		plugin = object{"type": rawJSON(`"bridge"`), "isGateway": rawJSON("true")}
-		maps.Copy(plugin, delegate)
+		plugin, _ = asPlugin("delegate", u.plugin.Delegate)
+		if plugin.Type == nil {
+			plugin.Type = value(`"bridge"`)
+		}
+		if plugin.IsGateway == nil {
+			plugin.IsGateway = value("true")
+		}
 	}
-	a := Attachment{Link: linkOf(plugin), ForcesAddress: plugin.isTrue("forceAddress")}
+	a := Attachment{Link: linkOf(plugin), ForcesAddress: plugin.ForceAddress.isTrue()}
 	a.Routed = a.Link.Kind == link.Routed || a.Link.HostRoutes
 	return a
 }

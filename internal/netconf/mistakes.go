@@ -5,26 +5,24 @@ import (
 	"maps"
 	"slices"
 	"strconv"
-
-	"github.com/ipamlocal/ipam-local/internal/iprange"
 )
 
 // Mistakes returns the parts of a config that are well formed, and cannot do what they
 // were written for. ipam-gc check reports these, and the plugin does not look for them.
 func (u Usage) Mistakes() (found []Fault) {
-	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
-	if !u.Named && passesIPAMOn(u.Main) && len(ipam) > 0 {
+	ipam := u.ipam
+	if !u.Named && passesIPAMOn(u.Main) && len(namesIn(u.plugin.IPAM)) > 0 {
 		found = append(found, Fault{"ipam.type", "it is missing, so no IPAM plugin is run", `add "type": "ipam-local"`})
 	}
 	for _, key := range []string{"rangeStart", "rangeEnd", "gateway"} {
-		if ipam.get(key) != nil && ipam.get("subnet") == nil && passesIPAMOn(u.Main) {
+		if containsFold(namesIn(u.plugin.IPAM), key) && ipam.Subnet == nil && passesIPAMOn(u.Main) {
 			found = append(found, Fault{"ipam." + key, "it is ignored, as there is no subnet beside it",
 				"move it into the range that it is for"})
 		}
 	}
-	routes, _ := asList("", ipam.get("routes"), MaxRoutes)
+	routes, _ := asList("", ipam.Routes, MaxRoutes)
 	for i, raw := range routes {
-		if route, _ := asObject("", raw); route != nil && route.get("dst") == nil {
+		if route, err := asObject[routeKeys]("", raw); err == nil && raw != nil && route.Dst == nil {
 			found = append(found, Fault{"ipam.routes[" + strconv.Itoa(i) + "]",
 				"it has no dst, so the main plugin cannot read the result", `write it as {"dst": "0.0.0.0/0"}`})
 		}
@@ -34,19 +32,19 @@ func (u Usage) Mistakes() (found []Fault) {
 
 // StrayRouters returns the routes that the main plugin cannot add, as the pod's link does not lead to their gw.
 func (u Usage) StrayRouters() (found []Fault) {
-	sets := iprange.Sets(u.OwnRanges())
+	sets := u.OwnRanges()
 	if len(sets) == 0 || !u.ShowsEverySubnet() || !slices.Contains([]string{"bridge", "macvlan", "ipvlan"}, u.Main) {
 		return nil
 	}
 	subnets := sets.Subnets()
-	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
-	routes, _ := asList("", ipam.get("routes"), MaxRoutes)
+	ipam := u.ipam
+	routes, _ := asList("", ipam.Routes, MaxRoutes)
 	for i, raw := range routes {
-		route, _ := asObject("", raw)
-		if route.get("scope") != nil { // it may put a later gw on the link
+		route := keysOf[routeKeys](raw)
+		if route.Scope != nil { // it may put a later gw on the link
 			break
 		}
-		gw, _ := parseAddr(route.text("gw"))
+		gw, _ := parseAddr(route.GW.text())
 		if _, onLink := subnets.Find(gw); gw.IsGlobalUnicast() && !onLink {
 			found = append(found, Fault{itemKey("routes", i),
 				"its gw " + gw.String() + " is in none of the network's subnets, so every ADD fails",
@@ -56,7 +54,7 @@ func (u Usage) StrayRouters() (found []Fault) {
 	return found
 }
 
-func (u Usage) mistakesInExclude(ipam object) (found []Fault) {
+func (u Usage) mistakesInExclude(ipam ipamKeys) (found []Fault) {
 	sets := u.OwnRanges()
 	for _, set := range sets {
 		if set.Capacity() == 0 && len(set.RequestOnly) == 0 {
@@ -69,8 +67,8 @@ func (u Usage) mistakesInExclude(ipam object) (found []Fault) {
 	if len(sets) == 0 || !u.ShowsEverySubnet() {
 		return found
 	}
-	known := iprange.Sets(sets).Subnets()
-	excludes, _ := asList("", ipam.get("exclude"), MaxExcludes)
+	known := sets.Subnets()
+	excludes, _ := asList("", ipam.Exclude, MaxExcludes)
 	for i, item := range excludes {
 		if span, err := addressSpan("", item); err == nil {
 			if _, inside := known.Overlapping(span); !inside {
@@ -86,24 +84,15 @@ func (u Usage) mistakesInExclude(ipam object) (found []Fault) {
 }
 
 // IPAMType returns the type under the plugin's ipam key, or "".
-func (u Usage) IPAMType() string {
-	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
-	return ipam.text("type")
-}
+func (u Usage) IPAMType() string { return u.ipam.Type.text() }
 
 // MisnamedIPAM returns a key other than ipam that has a host-local or ipam-local object, or "".
 func (u Usage) MisnamedIPAM() string {
-	for _, key := range slices.Sorted(maps.Keys(u.plugin)) {
-		if value, _ := asObject(key, u.plugin[key]); value.text("type") == "host-local" ||
-			value.text("type") == "ipam-local" {
+	keys := keysOf[anyKeys](u.plugin.whole)
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		if kind := keysOf[ipamKeys](keys[key]).Type.text(); kind == "host-local" || kind == "ipam-local" {
 			return key
 		}
 	}
 	return ""
-}
-
-// ResolvConf returns the file that each ADD reads its DNS settings from, or "".
-func (u Usage) ResolvConf() string {
-	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
-	return ipam.text("resolvConf")
 }

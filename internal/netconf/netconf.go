@@ -83,35 +83,36 @@ type Settings struct {
 // document is a config with its location read and the rest untouched.
 type document struct {
 	Location
-	top, ipam object
+	top  pluginKeys
+	ipam ipamKeys
 }
 
 func open(data []byte) (doc document, err error) {
-	if doc.top, err = asObject("network config", data); err != nil {
+	if doc.top, err = asPlugin("network config", data); err != nil {
 		return doc, err
 	}
-	if doc.ipam, err = asObject("ipam", doc.top.get("ipam")); err != nil {
-		return doc, err
-	}
-	if doc.ipam == nil {
+	if doc.top.IPAM == nil {
 		return doc, refuse("ipam", "IPAM config missing 'ipam' key", "")
 	}
-	name, err := asString("name", doc.top.get("name"))
+	if doc.ipam, err = asObject[ipamKeys]("ipam", doc.top.IPAM); err != nil {
+		return doc, err
+	}
+	name, err := asString("name", doc.top.Name)
 	if err != nil {
 		return doc, err
 	}
 	if len(name) > unix.NAME_MAX {
-		return doc, invalid("name", doc.top.get("name"), "want at most 255 bytes, since it names a directory")
+		return doc, invalid("name", doc.top.Name, "want at most 255 bytes, since it names a directory")
 	}
 	doc.Network = ident.Network(name)
 	doc.DataDir, err = dataDir(doc.ipam)
 	return doc, err
 }
 
-func dataDir(ipam object) (string, error) {
-	dir, err := asString("ipam.dataDir", ipam.get("dataDir"))
+func dataDir(ipam ipamKeys) (string, error) {
+	dir, err := asString("ipam.dataDir", ipam.DataDir)
 	if len(dir) > unix.PathMax {
-		err = invalid("ipam.dataDir", ipam.get("dataDir"), "want a shorter path")
+		err = invalid("ipam.dataDir", ipam.DataDir, "want a shorter path")
 	}
 	return cmp.Or(dir, ident.DefaultDataDir), err
 }
@@ -123,7 +124,7 @@ func Locate(data []byte, defaults Defaults) (Location, error) {
 	if err != nil {
 		return Location{}, err
 	}
-	tuning, _ := readTuning(doc.ipam, defaults, doc.Network)
+	tuning, _ := readTuning(doc.ipam.tuningKeys, defaults, doc.Network)
 	doc.LockTimeout, doc.Options = tuning.LockWait, tuning.Keeping
 	return doc.Location, nil
 }
@@ -137,9 +138,8 @@ func ParseForStatus(data []byte, defaults Defaults) (*Config, error) {
 		return new(Config), nil
 	}
 	c := &Config{Location: doc.Location}
-	runtimeConfig, _ := asObject("runtimeConfig", doc.top.get("runtimeConfig"))
-	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig, "1.1.0"); err != nil {
-		c.Sets = nil
+	if sets, err := rangeSets(doc.ipam, keysOf[callKeys](doc.top.RuntimeConfig).IPRanges, "1.1.0"); err == nil {
+		c.Sets = sets
 	}
 	return c, firstError(c.readOurKeys(doc.ipam, defaults))
 }
@@ -152,17 +152,17 @@ func Parse(data []byte, defaults Defaults) (*Config, error) {
 	}
 	c := &Config{Location: doc.Location}
 	c.Link = linkOf(doc.top)
-	if c.CNIVersion, err = asString("cniVersion", doc.top.get("cniVersion")); err != nil {
+	if c.CNIVersion, err = asString("cniVersion", doc.top.CNIVersion); err != nil {
 		return nil, err
 	}
-	runtimeConfig, err := asObject("runtimeConfig", doc.top.get("runtimeConfig"))
+	runtimeConfig, err := asObject[callKeys]("runtimeConfig", doc.top.RuntimeConfig)
 	if err != nil {
 		return nil, err
 	}
 	if c.Requested, err = requested(doc.top, runtimeConfig); err != nil {
 		return nil, err
 	}
-	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig, c.CNIVersion); err != nil {
+	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig.IPRanges, c.CNIVersion); err != nil {
 		return nil, err
 	}
 	errs := slices.Concat(c.readOurKeys(doc.ipam, defaults), c.readResultKeys(doc.ipam),

@@ -22,24 +22,24 @@ func OurKeys() []string {
 }
 
 // readOurKeys returns an error or nil for each of them, so that a check can list all that is wrong.
-func (c *Config) readOurKeys(ipam object, defaults Defaults) (errs []error) {
-	c.Tuning, errs = readTuning(ipam, defaults, c.Network)
+func (c *Config) readOurKeys(ipam ipamKeys, defaults Defaults) (errs []error) {
+	c.Tuning, errs = readTuning(ipam.tuningKeys, defaults, c.Network)
 	c.LockTimeout, c.Options = c.LockWait, c.Keeping
 	var err error
-	c.StatusFailsWhenFull, err = boolean("statusFailsWhenFull", ipam.get("statusFailsWhenFull"), false)
-	exclude, excludeErrs := addressList(ipam, "exclude")
-	requestOnly, requestErrs := addressList(ipam, "requestOnly")
-	skipped := iprange.Merge(slices.Concat(exclude, requestOnly))
-	onRequest := iprange.Merge(requestOnly).Minus(iprange.Merge(exclude))
+	c.StatusFailsWhenFull, err = boolean("statusFailsWhenFull", ipam.StatusFailsWhenFull, false)
+	exclude, excludeErrs := addressList("exclude", ipam.Exclude)
+	requestOnly, requestErrs := addressList("requestOnly", ipam.RequestOnly)
+	notInTurn := iprange.Merge(slices.Concat(exclude, requestOnly))
+	onRequest := iprange.Difference(requestOnly, exclude)
 	for i := range c.Sets {
-		c.Sets[i].Exclude, c.Sets[i].RequestOnly = skipped, onRequest
+		c.Sets[i].Exclude, c.Sets[i].RequestOnly = notInTurn, onRequest
 	}
 	return slices.Concat(errs, []error{err}, excludeErrs, requestErrs)
 }
 
 // strayRequestOnly refuses each entry that lies in none of the subnets, if those are known.
-func strayRequestOnly(ipam object, sets []iprange.Set) (errs []error) {
-	list, _ := asList("", ipam.get("requestOnly"), MaxExcludes)
+func strayRequestOnly(ipam ipamKeys, sets []iprange.Set) (errs []error) {
+	list, _ := asList("", ipam.RequestOnly, MaxExcludes)
 	if len(list) == 0 || len(sets) == 0 {
 		return nil
 	}
@@ -55,23 +55,28 @@ func strayRequestOnly(ipam object, sets []iprange.Set) (errs []error) {
 	return errs
 }
 
-// readResultKeys reads host-local's keys that only go into the result.
-func (c *Config) readResultKeys(ipam object) []error {
-	const wantRoutes = `want a list such as [{"dst": "0.0.0.0/0"}]`
-	var errs [2]error
-	c.ResolvConf, errs[0] = asString("ipam.resolvConf", ipam.get("resolvConf"))
-	routes := ipam.get("routes")
-	if errs[1] = checkLength("ipam.routes", routes, MaxRoutes); errs[1] == nil {
-		c.Routes, errs[1] = decode[[]*types.Route]("ipam.routes", routes, wantRoutes)
+// readResultKeys reads host-local's keys that only go into the result. It returns an error or nil for each.
+func (c *Config) readResultKeys(ipam ipamKeys) []error {
+	var resolvConfErr, routesErr error
+	c.ResolvConf, resolvConfErr = asString("ipam.resolvConf", ipam.ResolvConf)
+	c.Routes, routesErr = readRoutes(ipam.Routes)
+	return []error{resolvConfErr, routesErr}
+}
+
+func readRoutes(v value) ([]*types.Route, error) {
+	const key, want = "ipam.routes", `want a list such as [{"dst": "0.0.0.0/0"}]`
+	if err := checkLength(key, v, MaxRoutes); err != nil {
+		return nil, err
 	}
-	if errs[1] == nil && slices.Contains(c.Routes, nil) {
-		errs[1] = invalid("ipam.routes", routes, wantRoutes)
+	routes, err := decode[[]*types.Route](key, v, want)
+	if err == nil && slices.Contains(routes, nil) {
+		return nil, invalid(key, v, want)
 	}
-	return errs[:]
+	return routes, err
 }
 
 // textOrNumber returns a string's text, or any other value as it is written.
-func textOrNumber(raw rawJSON) string {
+func textOrNumber(raw value) string {
 	if text, err := asString("", raw); err == nil {
 		return text
 	}
@@ -80,7 +85,7 @@ func textOrNumber(raw rawJSON) string {
 
 // duration reads a Go duration, or a number of seconds with or without quotes. With
 // an error it returns fallback.
-func duration(key string, raw rawJSON, fallback time.Duration) (time.Duration, error) {
+func duration(key string, raw value, fallback time.Duration) (time.Duration, error) {
 	if raw == nil {
 		return fallback, nil
 	}
@@ -97,7 +102,7 @@ func duration(key string, raw rawJSON, fallback time.Duration) (time.Duration, e
 
 // historySize reads a size in the forms that Kubernetes and people use. With an error
 // it returns the default.
-func historySize(raw rawJSON) (int64, error) {
+func historySize(raw value) (int64, error) {
 	if raw == nil {
 		return eventlog.DefaultSize, nil
 	}
@@ -114,14 +119,14 @@ func historySize(raw rawJSON) (int64, error) {
 		`want a size from "64KiB" to "4GiB", such as "16MiB", "16MB" or a number of bytes, or 0 for none`)
 }
 
-func boolean(key string, raw rawJSON, fallback bool) (bool, error) {
+func boolean(key string, raw value, fallback bool) (bool, error) {
 	if raw == nil {
 		return fallback, nil
 	}
 	return decode[bool]("ipam."+key, raw, "want true or false, without quotes")
 }
 
-func policy(raw rawJSON) (Policy, error) {
+func policy(raw value) (Policy, error) {
 	if raw == nil {
 		return Strict, nil
 	}
@@ -135,8 +140,8 @@ func policy(raw rawJSON) (Policy, error) {
 func itemKey(list string, i int) string { return "ipam." + list + "[" + strconv.Itoa(i) + "]" }
 
 // addressList reads a list of addresses and CIDRs, and returns an error for each entry that is wrong.
-func addressList(ipam object, key string) (spans []iprange.Span, errs []error) {
-	list, err := asList("ipam."+key, ipam.get(key), MaxExcludes)
+func addressList(key string, v value) (spans []iprange.Span, errs []error) {
+	list, err := asList("ipam."+key, v, MaxExcludes)
 	for i, item := range list {
 		if span, err := addressSpan(itemKey(key, i), item); err != nil {
 			errs = append(errs, err)
@@ -147,7 +152,7 @@ func addressList(ipam object, key string) (spans []iprange.Span, errs []error) {
 	return spans, append(errs, err)
 }
 
-func addressSpan(key string, item rawJSON) (iprange.Span, error) {
+func addressSpan(key string, item value) (iprange.Span, error) {
 	text, err := asString(key, item)
 	if a, ok := parseAddr(text); ok || err != nil {
 		return iprange.One(a), err

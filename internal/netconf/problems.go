@@ -1,13 +1,11 @@
 package netconf
 
 import (
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
-	"strconv"
 	"strings"
-
-	"github.com/ipamlocal/ipam-local/internal/iprange"
 )
 
 // This file serves ipam-gc check, which lists all that is wrong with a config where
@@ -18,22 +16,23 @@ func (u Usage) Problems() (problems []error) {
 	var samples []netip.Prefix
 	// Documentation prefixes stand in for the node's. Calico fills them in only for host-local.
 	if u.Main == "flannel" || (u.NeedsPodCIDRs() && !u.Ours && (u.Main == "calico" || !passesIPAMOn(u.Main))) {
-		samples = samplePodCIDRs()
+		samples = SamplePodCIDRs()
 	}
-	ipam, err := u.ipamWith(samples)
-	if err != nil {
-		return []error{err}
-	}
-	var c Config
-	if problems = rangeProblems(ipam); len(problems) == 0 {
+	var (
+		c   Config
+		err error
+	)
+	ipam := u.ipamWith(samples)
+	problems = rangeProblems(ipam)
+	if len(problems) == 0 {
 		c.Sets, err = rangeSets(ipam, nil, u.CNIVersion)
 		problems = append(problems, err)
 		// A plugin that we do not know may fill the ranges in, as Antrea does.
-		if err == nil && len(c.Sets) == 0 && !u.takesRuntimeRanges() && passesIPAMOn(u.Main) {
+		if err == nil && len(c.Sets) == 0 && !u.TakesRuntimeRanges() && passesIPAMOn(u.Main) {
 			problems = append(problems, NoRanges())
 		}
 	}
-	_, err = requested(u.plugin, nil)
+	_, err = requested(u.plugin, callKeys{})
 	problems = slices.Concat(problems, []error{err}, c.readResultKeys(ipam), c.readOurKeys(ipam, Defaults{}))
 	problems = append(problems, checkNoGateway(u.plugin, c.Sets))
 	if u.ShowsEverySubnet() {
@@ -49,54 +48,41 @@ func (u Usage) Problems() (problems []error) {
 	})
 }
 
-func (u Usage) takesRuntimeRanges() bool {
-	capabilities, _ := asObject("capabilities", u.plugin.get("capabilities"))
-	return capabilities.isTrue("ipRanges")
+// listedRange is one object in ipam.ranges, with the key that leads to it.
+type listedRange struct {
+	key    string
+	object value
 }
 
-// ShowsEverySubnet is false if the runtime or the main plugin adds some to each call.
-func (u Usage) ShowsEverySubnet() bool { return !u.takesRuntimeRanges() && !u.NeedsPodCIDRs() }
-
-// OwnRanges returns the range sets that the config itself spells out, if they are valid.
-func (u Usage) OwnRanges() []iprange.Set {
-	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
-	var (
-		c   Config
-		err error
-	)
-	if c.Sets, err = rangeSets(ipam, nil, "1.0.0"); err != nil {
-		return nil
-	}
-	c.readOurKeys(ipam, Defaults{}) // for exclude; Problems reports what is wrong
-	return c.Sets
-}
-
-// writtenRanges returns each range's object by its key, as far as they can be read.
-func writtenRanges(ipam object) (keys []string, ranges []object) {
-	keys, ranges = []string{"ipam"}, []object{ipam}
-	sets, _ := asList("", ipam.get("ranges"), MaxRanges)
+// listedRanges returns them as far as they can be read.
+func listedRanges(ipam ipamKeys) (ranges []listedRange) {
+	sets, _ := asList("", ipam.Ranges, MaxRanges)
 	for i, set := range sets {
 		items, _ := asList("", set, MaxRanges)
 		for j, item := range items {
-			if fields, err := asObject("", item); err == nil && len(ranges) <= MaxRanges {
-				keys = append(keys, "ipam.ranges["+strconv.Itoa(i)+"]["+strconv.Itoa(j)+"]")
-				ranges = append(ranges, fields)
+			if _, err := asObject[rangeKeys]("", item); err == nil && len(ranges) < MaxRanges {
+				ranges = append(ranges, listedRange{fmt.Sprintf("ipam.ranges[%d][%d]", i, j), item})
 			}
 		}
 	}
-	return keys, ranges
+	return ranges
 }
 
 // rangeProblems checks each range by itself.
-func rangeProblems(ipam object) (problems []error) {
-	keys, ranges := writtenRanges(ipam)
-	for i, fields := range ranges {
-		w, err := readRange(keys[i], fields)
+func rangeProblems(ipam ipamKeys) (problems []error) {
+	check := func(key string, keys rangeKeys, needsSubnet bool) {
+		written, err := readRange(key, keys)
 		if err != nil {
 			problems = append(problems, err)
-		} else if _, problem := w.check(); problem != nil && (i > 0 || w.subnet.IsValid()) {
+			return
+		}
+		if _, problem := written.check(); problem != nil && (needsSubnet || written.subnet.IsValid()) {
 			problems = append(problems, problem)
 		}
+	}
+	check("ipam", ipam.rangeKeys, false)
+	for _, r := range listedRanges(ipam) {
+		check(r.key, keysOf[rangeKeys](r.object), true)
 	}
 	return problems
 }
@@ -112,22 +98,20 @@ type IgnoredKey struct {
 // IgnoredKeys returns those of the ipam object and its ranges, and any of our keys
 // that stands beside ipam and not inside it.
 func (u Usage) IgnoredKeys() (ignored []IgnoredKey) {
-	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
-	inRange := []string{"subnet", "rangeStart", "rangeEnd", "gateway"}
-	inIPAM := slices.Concat(inRange, OurKeys(), []string{"type", "name", "ranges", "routes", "dataDir", "resolvConf"})
-	keys, ranges := writtenRanges(ipam)
-	for i, fields := range ranges {
-		known := inRange
-		if i == 0 {
-			known = inIPAM
-		}
-		for _, name := range slices.Sorted(maps.Keys(fields)) {
+	addUnknown := func(parent string, object value, known []string) {
+		for _, name := range namesIn(object) {
 			if !containsFold(known, name) {
-				ignored = append(ignored, IgnoredKey{keys[i], name, known})
+				ignored = append(ignored, IgnoredKey{parent, name, known})
 			}
 		}
 	}
-	for _, name := range slices.Sorted(maps.Keys(u.plugin)) {
+	inRange := []string{"subnet", "rangeStart", "rangeEnd", "gateway"}
+	inIPAM := slices.Concat(inRange, OurKeys(), []string{"type", "name", "ranges", "routes", "dataDir", "resolvConf"})
+	addUnknown("ipam", u.plugin.IPAM, inIPAM)
+	for _, r := range listedRanges(u.ipam) {
+		addUnknown(r.key, r.object, inRange)
+	}
+	for _, name := range namesIn(u.plugin.whole) {
 		if containsFold(OurKeys(), name) {
 			ignored = append(ignored, IgnoredKey{Name: name})
 		}
@@ -137,13 +121,19 @@ func (u Usage) IgnoredKeys() (ignored []IgnoredKey) {
 
 // OurKeysInUse returns the keys of the ipam object that stock host-local would ignore.
 func (u Usage) OurKeysInUse() []string {
-	ipam, _ := asObject("ipam", u.plugin.get("ipam"))
-	used := slices.DeleteFunc(OurKeys(), func(key string) bool { return ipam.get(key) == nil })
-	_, ranges := writtenRanges(ipam)
-	if slices.ContainsFunc(ranges, func(fields object) bool { return fields.text("gateway") == noGateway }) {
+	names := namesIn(u.plugin.IPAM)
+	used := slices.DeleteFunc(OurKeys(), func(key string) bool { return !containsFold(names, key) })
+	hasNoGateway := func(r listedRange) bool { return keysOf[rangeKeys](r.object).Gateway.text() == noGateway }
+	if u.ipam.Gateway.text() == noGateway || slices.ContainsFunc(listedRanges(u.ipam), hasNoGateway) {
 		used = append(used, `gateway: "none"`)
 	}
 	return used
+}
+
+// namesIn returns in order the keys of an object that are not null.
+func namesIn(object value) []string {
+	keys := keysOf[anyKeys](object)
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(keys)), func(name string) bool { return keys[name] == nil })
 }
 
 func containsFold(list []string, word string) bool {

@@ -22,13 +22,13 @@ type writtenRange struct {
 
 // rangeSets gathers the range sets in host-local's order, which numbers the
 // cursor files: the runtime's, then the top-level subnet, then ranges.
-func rangeSets(ipam, runtimeConfig object, cniVersion string) ([]iprange.Set, error) {
+func rangeSets(ipam ipamKeys, runtimeRanges value, cniVersion string) ([]iprange.Set, error) {
 	budget := MaxRanges
-	written, err := readSets("runtimeConfig.ipRanges", runtimeConfig.get("ipRanges"), &budget)
+	written, err := readSets("runtimeConfig.ipRanges", runtimeRanges, &budget)
 	if err != nil {
 		return nil, err
 	}
-	single, err := readRange("ipam", ipam)
+	single, err := readRange("ipam", ipam.rangeKeys)
 	if err != nil {
 		return nil, err
 	}
@@ -36,7 +36,7 @@ func rangeSets(ipam, runtimeConfig object, cniVersion string) ([]iprange.Set, er
 		written = append(written, []writtenRange{single})
 		budget--
 	}
-	listed, err := readSets("ipam.ranges", ipam.get("ranges"), &budget)
+	listed, err := readSets("ipam.ranges", ipam.Ranges, &budget)
 	if err != nil {
 		return nil, err
 	}
@@ -54,7 +54,7 @@ func rangeSets(ipam, runtimeConfig object, cniVersion string) ([]iprange.Set, er
 	return sets, checkTogether(sets, cniVersion)
 }
 
-func readSets(key string, raw rawJSON, budget *int) ([][]writtenRange, error) {
+func readSets(key string, raw value, budget *int) ([][]writtenRange, error) {
 	list, err := asList(key, raw, MaxRanges)
 	if err != nil {
 		return nil, err
@@ -65,18 +65,19 @@ func readSets(key string, raw rawJSON, budget *int) ([][]writtenRange, error) {
 		if err := checkLength(setKey, rawSet, MaxRanges); err != nil {
 			return nil, err
 		}
-		items, err := decode[[]rawJSON](setKey, rawSet,
+		items, err := decode[[]value](setKey, rawSet,
 			`want a list of ranges, as in "ranges": [[{"subnet": "10.0.0.0/24"}]]`)
 		if err != nil {
 			return nil, err
 		}
-		if *budget -= max(len(items), 1); *budget < 0 {
+		*budget -= max(len(items), 1)
+		if *budget < 0 {
 			return nil, refuse(key, fmt.Sprintf("%s has too many ranges; the limit is %d in all", key, MaxRanges), "")
 		}
 		set := make([]writtenRange, len(items))
 		for j, item := range items {
 			rangeKey := setKey + "[" + strconv.Itoa(j) + "]"
-			fields, err := asObject(rangeKey, item)
+			fields, err := asObject[rangeKeys](rangeKey, item)
 			if err != nil {
 				return nil, err
 			}
@@ -89,9 +90,9 @@ func readSets(key string, raw rawJSON, budget *int) ([][]writtenRange, error) {
 	return sets, nil
 }
 
-func readRange(key string, fields object) (w writtenRange, err error) {
+func readRange(key string, fields rangeKeys) (w writtenRange, err error) {
 	w.key = key
-	if raw := fields.get("subnet"); raw != nil {
+	if raw := fields.Subnet; raw != nil {
 		text, err := asString(key+".subnet", raw)
 		if err != nil {
 			return w, err
@@ -100,30 +101,29 @@ func readRange(key string, fields object) (w writtenRange, err error) {
 			return w, unparsable(key+".subnet", "invalid CIDR address: "+clip(text), `a subnet such as "10.0.0.0/24"`)
 		}
 	}
-	if w.start, err = readAddr(key, fields, "rangeStart"); err != nil {
+	const anAddress = `an address such as "10.0.0.1"`
+	if w.start, err = readAddr(key+".rangeStart", fields.RangeStart, anAddress); err != nil {
 		return w, err
 	}
-	if w.end, err = readAddr(key, fields, "rangeEnd"); err != nil {
+	if w.end, err = readAddr(key+".rangeEnd", fields.RangeEnd, anAddress); err != nil {
 		return w, err
 	}
-	if w.noGateway = fields.text("gateway") == noGateway; !w.noGateway {
-		w.gateway, err = readAddr(key, fields, "gateway")
+	w.noGateway = fields.Gateway.text() == noGateway
+	if !w.noGateway {
+		w.gateway, err = readAddr(key+".gateway", fields.Gateway, anAddress+`, or "none"`)
 	}
 	return w, err
 }
 
-func readAddr(key string, fields object, name string) (netip.Addr, error) {
-	text, err := asString(key+"."+name, fields.get(name))
+// readAddr returns the zero Addr for an empty string, as host-local does.
+func readAddr(key string, v value, want string) (netip.Addr, error) {
+	text, err := asString(key, v)
 	if err != nil || text == "" {
 		return netip.Addr{}, err
 	}
 	a, ok := parseAddr(text)
 	if !ok {
-		want := `an address such as "10.0.0.1"`
-		if name == "gateway" {
-			want += `, or "none"`
-		}
-		return a, unparsable(key+"."+name, "invalid IP address: "+clip(text), want)
+		return a, unparsable(key, "invalid IP address: "+clip(text), want)
 	}
 	return a, nil
 }

@@ -74,7 +74,7 @@ func SavedLinks(saved []byte) []link.Link {
 func (s Settings) Encode() []byte {
 	var b []byte
 	for _, setting := range s.List() {
-		b = append(b, "setting "+setting.Key+" "+setting.Value+" "+string(setting.Origin)+"\n"...)
+		b = append(b, "setting "+setting.Key+" "+setting.Value+" "+setting.Origin+"\n"...)
 	}
 	if l := s.Link; l.Kind != link.Unknown {
 		b = append(b, "link "+linkKinds[l.Kind]+" "+oneField(l.Name)+" "+strconv.Itoa(l.VLAN)+"\n"...)
@@ -107,13 +107,14 @@ func (t *Tuning) decodeSetting(fields []string) error {
 	i := slices.IndexFunc(tunables[:], func(t tunable) bool { return t.key == fields[0] })
 	if i < 0 {
 		return errors.New("unknown setting")
-	} else if len(fields) > 2 {
+	}
+	if len(fields) > 2 {
 		t.Origins[i] = Origin(fields[2])
 	}
 	if fields[0] == "reclaim" {
-		return tunables[i].read(t, rawJSON(fields[1]))
+		return tunables[i].read(t, value(fields[1]))
 	}
-	return tunables[i].read(t, rawJSON(strconv.Quote(fields[1])))
+	return tunables[i].read(t, value(strconv.Quote(fields[1])))
 }
 
 // lastTuning reads the last ADD's settings but for the ranges, which take longer.

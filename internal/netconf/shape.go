@@ -20,15 +20,15 @@ type Shape struct {
 
 // ShapeOf returns the zero Shape for what is no JSON object.
 func ShapeOf(data []byte) Shape {
-	top, _ := asObject("network config", data)
+	top, _ := asPlugin("network config", data)
 	s := Shape{
-		Name: ident.Network(top.text("name")), Version: top.text("cniVersion"),
-		IsList: top.get("plugins") != nil, IsPlugin: top.text("type") != "",
+		Name: ident.Network(top.Name.text()), Version: top.CNIVersion.text(),
+		IsList: top.Plugins != nil, IsPlugin: top.Type.text() != "",
 	}
-	plugins, _ := asList("", top.get("plugins"), maxPlugins)
+	plugins, _ := asList("", top.Plugins, maxPlugins)
 	for _, raw := range append(plugins, data) {
-		if plugin, _ := asObject("", raw); plugin.text("type") != "" {
-			s.Plugins, s.Main = append(s.Plugins, plugin.text("type")), cmp.Or(s.Main, plugin.text("type"))
+		if plugin := keysOf[pluginKeys](raw); plugin.Type.text() != "" {
+			s.Plugins, s.Main = append(s.Plugins, plugin.Type.text()), cmp.Or(s.Main, plugin.Type.text())
 		}
 	}
 	return s
@@ -36,8 +36,8 @@ func ShapeOf(data []byte) Shape {
 
 // LooksLikeDefaults tells a defaults file from a network config.
 func LooksLikeDefaults(data []byte) bool {
-	top, _ := asObject("", data)
-	has := func(key string) bool { return top.get(key) != nil }
+	names := namesIn(data)
+	has := func(key string) bool { return containsFold(names, key) }
 	return slices.ContainsFunc(append(TuningKeys(), "networks"), has) &&
 		!slices.ContainsFunc([]string{"cniVersion", "name", "type", "plugins", "ipam", "kind"}, has)
 }

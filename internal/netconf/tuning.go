@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // Origin is where the value of a setting came from.
@@ -36,7 +37,7 @@ type Tuning struct {
 type tunable struct {
 	key string
 	// read sets the key's default if raw is nil or wrong.
-	read func(t *Tuning, raw rawJSON) error
+	read func(t *Tuning, raw value) error
 	text func(t Tuning) string
 }
 
@@ -44,27 +45,27 @@ type tunable struct {
 const policyAt, historyAt, tunableCount = 1, 3, 6
 
 var tunables = [tunableCount]tunable{
-	{"cooldown", func(t *Tuning, raw rawJSON) (err error) {
+	{"cooldown", func(t *Tuning, raw value) (err error) {
 		t.Cooldown, err = duration("cooldown", raw, DefaultCooldown)
 		return err
 	}, func(t Tuning) string { return t.Cooldown.String() }},
-	policyAt: {"cooldownPolicy", func(t *Tuning, raw rawJSON) (err error) {
+	policyAt: {"cooldownPolicy", func(t *Tuning, raw value) (err error) {
 		t.Policy, err = policy(raw)
 		return err
 	}, func(t Tuning) string { return string(t.Policy) }},
-	{"sticky", func(t *Tuning, raw rawJSON) (err error) {
+	{"sticky", func(t *Tuning, raw value) (err error) {
 		t.Sticky, err = duration("sticky", raw, 0)
 		return err
 	}, func(t Tuning) string { return t.Sticky.String() }},
-	historyAt: {"history", func(t *Tuning, raw rawJSON) (err error) {
+	historyAt: {"history", func(t *Tuning, raw value) (err error) {
 		t.HistorySize, err = historySize(raw)
 		return err
 	}, func(t Tuning) string { return strconv.FormatInt(t.HistorySize, 10) }},
-	{"reclaim", func(t *Tuning, raw rawJSON) (err error) {
+	{"reclaim", func(t *Tuning, raw value) (err error) {
 		t.Reclaim, err = boolean("reclaim", raw, true)
 		return err
 	}, func(t Tuning) string { return strconv.FormatBool(t.Reclaim) }},
-	{"lockTimeout", func(t *Tuning, raw rawJSON) (err error) {
+	{"lockTimeout", func(t *Tuning, raw value) (err error) {
 		t.LockWait, err = duration("lockTimeout", raw, DefaultLockTimeout)
 		return err
 	}, func(t Tuning) string { return t.LockWait.String() }},
@@ -78,17 +79,15 @@ func TuningKeys() (keys []string) {
 	return keys
 }
 
-// Setting is one key of a [Tuning], for reports. The fields are documented output.
-type Setting struct {
-	Key    string `json:"key"`
-	Value  string `json:"value"`
-	Origin Origin `json:"from"`
+// inOrder returns the values in the order of the tunables.
+func (k tuningKeys) inOrder() [tunableCount]value {
+	return [...]value{k.Cooldown, k.CooldownPolicy, k.Sticky, k.History, k.Reclaim, k.LockTimeout}
 }
 
-// List returns each setting.
-func (t Tuning) List() (all []Setting) {
+// List returns each setting, for reports.
+func (t Tuning) List() (all []output.Setting) {
 	for i, key := range tunables {
-		all = append(all, Setting{key.key, key.text(t), t.Origins[i]})
+		all = append(all, output.Setting{Key: key.key, Value: key.text(t), Origin: string(t.Origins[i])})
 	}
 	return all
 }
@@ -97,24 +96,27 @@ func (t Tuning) List() (all []Setting) {
 func (t Tuning) PolicyIsSet() bool { return t.Origins[policyAt] != BuiltIn }
 
 // readTuning returns an error or nil for each key. A key that is wrong gets its built-in value.
-func readTuning(ipam object, defaults Defaults, network ident.Network) (t Tuning, errs []error) {
-	for i, key := range tunables {
-		raw, origin := ipam.get(key.key), FromConfig
-		if raw == nil {
-			raw, origin = defaults.get(network, key.key)
+func readTuning(config tuningKeys, defaults Defaults, network ident.Network) (t Tuning, errs []error) {
+	for i, v := range config.inOrder() {
+		t.Origins[i] = FromConfig
+		if v == nil {
+			v, t.Origins[i] = defaults.get(network, i)
 		}
-		t.Origins[i], errs = origin, append(errs, key.read(&t, raw))
+		errs = append(errs, tunables[i].read(&t, v))
 	}
 	return t, errs
 }
 
 // Under returns what the config that gave t would give now, under these defaults.
 func (t Tuning) Under(defaults Defaults, network ident.Network) Tuning {
-	for i, key := range tunables {
-		raw, origin := defaults.get(network, key.key)
-		if was := t.Origins[i]; was != FromConfig && was != FromLastADD && (was != BuiltIn || origin != BuiltIn) {
-			t.Origins[i], _ = origin, key.read(&t, raw) // the defaults have been checked
+	for i, was := range t.Origins {
+		v, origin := defaults.get(network, i)
+		// A built-in value stays as it was saved, since the built-in policy depends on the caller.
+		if was == FromConfig || was == FromLastADD || (was == BuiltIn && origin == BuiltIn) {
+			continue
 		}
+		t.Origins[i] = origin
+		_ = tunables[i].read(&t, v) // the defaults have been checked
 	}
 	return t
 }

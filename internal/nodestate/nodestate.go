@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
@@ -17,11 +18,24 @@ const Path = "/node"
 
 // Limits keep one node from filling the monitor's memory, or the cluster's database.
 const (
-	MaxSize     = 256 << 10
-	maxNetworks = 32
-	maxItems    = 16
-	maxName     = 128
-	maxText     = 600
+	MaxSize        = 256 << 10
+	maxNetworks    = 32
+	maxItems       = 16
+	maxName        = 128
+	maxText        = 600
+	maxRemedyLines = 4
+)
+
+// Mode is how much the agent changes on its node.
+type Mode string
+
+// The modes. Collect does what Observe does and more, and Replace more than that.
+const (
+	Observe Mode = "observe"
+	Collect Mode = "collect"
+	Replace Mode = "replace"
+	// Leave is the last before an uninstall. It puts host-local back, unless the node's config needs ipam-local.
+	Leave Mode = "leave"
 )
 
 // Supply is what a new pod would meet.
@@ -37,7 +51,7 @@ const (
 	None    Supply = "none"
 )
 
-// Worse returns the one that is.
+// Worse returns the worse of a and b.
 func Worse(a, b Supply) Supply {
 	order := []Supply{Available, Unknown, Cooling, None}
 	return order[max(slices.Index(order, a), slices.Index(order, b), 0)]
@@ -47,16 +61,18 @@ func Worse(a, b Supply) Supply {
 type State struct {
 	// Version is the agent's.
 	Version string `json:"version"`
-	Mode    string `json:"mode"`
+	Mode    Mode   `json:"mode"`
 	Plugin  Plugin `json:"plugin"`
 	// Supply is that of the runtime's own pod network.
 	Supply Supply `json:"supply"`
 	// LastGrant is when the newest reservation of that network was made, by the node's clock.
 	// It is set if Supply is None.
-	LastGrant time.Time `json:"lastGrant,omitzero"`
-	Networks  []Network `json:"networks"`
-	Problems  []Problem `json:"problems"`
-	Warnings  []Problem `json:"warnings"`
+	LastGrant time.Time        `json:"lastGrant,omitzero"`
+	Networks  []Network        `json:"networks"`
+	Problems  []output.Problem `json:"problems"`
+	Warnings  []output.Problem `json:"warnings"`
+	// Skipped says what check could not look at.
+	Skipped []string `json:"skipped,omitempty"`
 }
 
 // Plugin is what the runtime runs as host-local.
@@ -76,19 +92,14 @@ type Network struct {
 	Name    string `json:"network"`
 	DataDir string `json:"dataDir"`
 	// ForPods is whether it is the runtime's own pod network.
-	ForPods  bool           `json:"forPods"`
-	Supply   Supply         `json:"supply"`
-	Settings []Setting      `json:"settings,omitempty"`
-	Sets     []Set          `json:"rangeSets"`
-	Verdicts map[string]int `json:"verdicts"`
-	Orphans  int            `json:"orphans"`
-}
-
-// Setting is a key of ipam-local's, and where its value came from.
-type Setting struct {
-	Key    string `json:"key"`
-	Value  string `json:"value"`
-	Origin string `json:"from"`
+	ForPods bool `json:"forPods"`
+	// Local is whether its link stays inside the node, so that other nodes may use the same range.
+	Local    bool             `json:"local,omitempty"`
+	Supply   Supply           `json:"supply"`
+	Settings []output.Setting `json:"settings,omitempty"`
+	Sets     []Set            `json:"rangeSets"`
+	Verdicts map[string]int   `json:"verdicts"`
+	Orphans  int              `json:"orphans"`
 }
 
 // Set is one range set. Capacity and Free are decimal numbers, which for IPv6 are too large for JSON's.
@@ -108,15 +119,6 @@ func (s Set) Usage() float64 {
 	return 0
 }
 
-// Problem is one that ipam-gc check finds.
-type Problem struct {
-	Code    string `json:"code"`
-	File    string `json:"file"`
-	Key     string `json:"key"`
-	Message string `json:"message"`
-	Remedy  string `json:"remedy"`
-}
-
 // Clip cuts text short, and leaves nothing in it that a terminal would act on.
 func Clip(text string) string { return clip(text, maxText) }
 
@@ -133,16 +135,21 @@ func clipNames(names ...*string) {
 	}
 }
 
-func first[T Network | Set | Setting | Problem | string](list []T, most int) []T {
+func first[T Network | Set | output.Setting | output.Problem | string](list []T, most int) []T {
 	return append([]T{}, list[:min(len(list), most)]...)
 }
 
 // Clipped returns a copy that is within the limits.
 func (s State) Clipped() State {
-	clipNames(&s.Version, &s.Mode, &s.Plugin.Name, &s.Plugin.Version)
+	s.Mode = Mode(clip(string(s.Mode), maxName))
+	clipNames(&s.Version, &s.Plugin.Name, &s.Plugin.Version)
 	s.Plugin.Failure, s.Plugin.Kept, s.Supply = Clip(s.Plugin.Failure), Clip(s.Plugin.Kept), Worse(s.Supply, Available)
 	s.Networks = first(s.Networks, maxNetworks)
 	s.Problems, s.Warnings = clipProblems(s.Problems), clipProblems(s.Warnings)
+	s.Skipped = first(s.Skipped, maxItems)
+	for i := range s.Skipped {
+		s.Skipped[i] = Clip(s.Skipped[i])
+	}
 	for i := range s.Networks {
 		s.Networks[i].clip()
 	}
@@ -170,12 +177,17 @@ func (n *Network) clip() {
 	n.Verdicts = verdicts
 }
 
-func clipProblems(problems []Problem) []Problem {
+func clipProblems(problems []output.Problem) []output.Problem {
 	problems = first(problems, maxItems)
 	for i := range problems {
 		p := &problems[i]
-		clipNames(&p.Code, &p.File, &p.Key)
-		p.Message, p.Remedy = Clip(p.Message), Clip(p.Remedy)
+		p.Code = output.Code(clip(string(p.Code), maxName))
+		clipNames(&p.File, &p.Key)
+		lines := first(strings.Split(p.Remedy, "\n"), maxRemedyLines)
+		for j := range lines {
+			lines[j] = Clip(lines[j])
+		}
+		p.Message, p.Remedy = Clip(p.Message), strings.Join(lines, "\n")
 	}
 	return problems
 }

@@ -4,11 +4,13 @@ package table
 import (
 	"bufio"
 	"cmp"
+	"errors"
 	"io"
 	"iter"
 	"os"
 	"strconv"
 	"strings"
+	"text/tabwriter"
 	"unicode/utf8"
 
 	"golang.org/x/term"
@@ -18,9 +20,7 @@ import (
 
 // Style is what the output device can take.
 type Style struct {
-	// Terminal shortens IDs as crictl does. A pipe or the journal gets all of them.
-	Terminal bool
-	Colour   bool
+	Terminal, Colour bool
 }
 
 // Escape makes text from files or pods safe to show on one line.
@@ -67,56 +67,51 @@ func Cells(texts ...string) []Cell {
 	return row
 }
 
-// longestCell keeps a name or an ID of any length from flooding a table. JSON has all of it.
-const longestCell = 1024
-
-func cellText(text string) string {
-	if len(text) > longestCell {
-		text = strings.ToValidUTF8(text[:longestCell], "") + "..."
+// Line is [Escape] for text of any length, which must not flood a terminal. JSON has all of it.
+func Line(text string) string {
+	const longest = 1024
+	if len(text) > longest {
+		text = strings.ToValidUTF8(text[:longest], "") + "..."
 	}
 	return Escape(text)
 }
 
-// widestColumn keeps one huge owner from padding every row to its width.
-const widestColumn = 80
+// rowsAligned is how many rows are lined up with each other. The tabwriter holds that many in memory.
+const rowsAligned = 2000
 
-// Write goes over rows twice, for the widths and then the text, so that it holds
-// none of them. text/tabwriter would hold them all, and count colour codes as text.
+// Write writes nothing if there are no rows. An empty cell is a dash.
 func (st Style) Write(w io.Writer, header []string, rows iter.Seq[[]Cell]) error {
-	widths, empty := make([]int, len(header)), true
-	measure := func(row []Cell) {
-		for i, c := range row {
-			widths[i] = min(max(widths[i], utf8.RuneCountInString(cellText(c.Text))), widestColumn)
+	buffered := bufio.NewWriterSize(w, 64<<10) // its Flush reports any error
+	columns := tabwriter.NewWriter(buffered, 0, 0, 2, ' ', 0)
+	written := 0
+	for row := range rows {
+		if written == 0 {
+			_, _ = columns.Write(st.render(Cells(header...)))
+		}
+		_, _ = columns.Write(st.render(row))
+		written++
+		if written%rowsAligned == 0 {
+			_ = columns.Flush()
 		}
 	}
-	measure(Cells(header...))
-	for row := range rows {
-		measure(row)
-		empty = false
-	}
-	if empty {
-		return nil
-	}
-	out, spaces := bufio.NewWriterSize(w, 64<<10), strings.Repeat(" ", widestColumn+2)
-	write := func(row []Cell) {
-		for i, c := range row {
-			text := cellText(c.Text)
-			padding := spaces[:max(widths[i]-utf8.RuneCountInString(text), 0)+2]
-			if st.Colour && c.Colour != "" {
-				text = "\x1b[" + string(c.Colour) + "m" + text + "\x1b[0m"
-			}
-			if i == len(row)-1 {
-				padding = "\n"
-			}
-			_, _ = out.WriteString(text) // Flush reports it
-			_, _ = out.WriteString(padding)
+	return errors.Join(columns.Flush(), buffered.Flush())
+}
+
+func (st Style) render(row []Cell) (line []byte) {
+	const plain, reset = "\x1b[39m", "\x1b[0m"
+	for _, cell := range row {
+		text := cmp.Or(Line(cell.Text), "-")
+		// The tabwriter counts colour codes as text, so every cell gets codes of the same length.
+		switch {
+		case st.Colour && cell.Colour != "":
+			text = "\x1b[" + string(cell.Colour) + "m" + text + reset
+		case st.Colour:
+			text = plain + reset + text
 		}
+		line = append(append(line, text...), '\t')
 	}
-	write(Cells(header...))
-	for row := range rows {
-		write(row)
-	}
-	return out.Flush()
+	line[len(line)-1] = '\n'
+	return line
 }
 
 // Plural counts a noun.
@@ -127,16 +122,18 @@ func Plural(n int, noun string) string {
 	return strconv.Itoa(n) + " " + noun
 }
 
-// Owner is a container's ID as a cell shows it.
-func (st Style) Owner(id ident.ContainerID) string {
-	const crictlWidth, longest = 13, 128
+// Owner shortens a container's ID as crictl does. JSON has all of it.
+func Owner(id ident.ContainerID) string {
+	const crictlWidth, longest = 13, 64
 	switch {
-	case st.Terminal && len(id) == 64:
+	case ident.IsCRI(id):
 		return string(id[:crictlWidth])
+	case ident.IsNerdctl(id) && len(id) < 2*longest:
+		return string(id[:len(id)-64+crictlWidth])
 	case len(id) > longest:
-		return string(id[:longest]) + "..."
+		return strings.ToValidUTF8(string(id[:longest]), "") + "..."
 	}
-	return cmp.Or(string(id), "-")
+	return string(id)
 }
 
 // StyleOf returns what w can take.

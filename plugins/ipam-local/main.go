@@ -5,13 +5,16 @@ package main
 import (
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"syscall"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/version"
+	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
@@ -23,7 +26,6 @@ import (
 )
 
 func main() {
-	growStack()
 	command := os.Getenv("CNI_COMMAND")
 	if len(os.Args) > 1 && (command == "" || os.Args[1] == "gc") {
 		os.Exit(commandLine(os.Args[1:]))
@@ -37,7 +39,10 @@ func main() {
 	verb := func(run func(context.Context, *skel.CmdArgs) error) func(*skel.CmdArgs) error {
 		return func(args *skel.CmdArgs) error { return ipam.CNIError(run(context.Background(), args)) }
 	}
-	failure := limitStdin(command)
+	var failure *types.Error
+	if command != "" && command != "VERSION" { // for those two, skel reads nothing
+		failure = limitStdin()
+	}
 	if failure == nil {
 		failure = skel.PluginMainFuncsWithError(skel.CNIFuncs{
 			Add: verb(func(ctx context.Context, args *skel.CmdArgs) error { return plugin.Add(ctx, args, os.Stdout) }),
@@ -50,4 +55,26 @@ func main() {
 		}
 		os.Exit(1)
 	}
+}
+
+// limitStdin refuses a config beyond the size limit. skel would read one of any size, and
+// only from os.Stdin, so that is replaced by a copy of known size.
+func limitStdin() *types.Error {
+	fd, err := unix.MemfdCreate("config", unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil // a seccomp filter must not stop pods, so skel reads with no limit, as in host-local
+	}
+	config, err := io.ReadAll(io.LimitReader(os.Stdin, netconf.MaxSize+1))
+	if len(config) > netconf.MaxSize {
+		msg := fmt.Sprintf("the network config is larger than the limit of %d MiB", netconf.MaxSize>>20)
+		return types.NewError(types.ErrInvalidNetworkConfig, msg, "")
+	}
+	if err == nil {
+		os.Stdin = os.NewFile(uintptr(fd), "stdin")
+		_, err = os.Stdin.WriteAt(config, 0)
+	}
+	if err != nil {
+		return types.NewError(types.ErrIOFailure, "error reading from stdin: "+err.Error(), "")
+	}
+	return nil
 }

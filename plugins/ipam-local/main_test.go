@@ -11,7 +11,7 @@ import (
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
-func TestMain(m *testing.M) { Main(m.Run) }
+func TestMain(m *testing.M) { MainInShards(m) }
 
 const (
 	// small has the usable addresses .2 to .6.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/store"
 	"github.com/ipamlocal/ipam-local/testbed"
 )
@@ -93,7 +94,7 @@ func (b *bench) longListings(n testbed.Network) {
 		e.Wall = time.Unix(1_700_000_000+int64(i), 0)
 		e.Addr = netip.AddrFrom4([4]byte{10, 0, byte(i >> 9), byte(i >> 1)})
 		e.Owner = store.Owner{ID: store.ContainerID(fmt.Sprintf("%064d", i/2)), IfName: "eth0"}
-		line, err := json.Marshal(holdings.LineOf(holdings.Source{Node: "n1", Network: "net"}, e))
+		line, err := json.Marshal(holdings.LineOf(output.Source{Node: "n1", Network: "net"}, e))
 		testbed.Must(b, err)
 		written, _ := fmt.Fprintf(lines, "%s\n", line) // Flush tells
 		size += written

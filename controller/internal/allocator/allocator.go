@@ -15,8 +15,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
 	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 )
 
 // Cluster is the part of nodes.API that is used here.
@@ -53,7 +53,7 @@ type Allocator struct {
 	cluster Cluster
 	term    Term
 	Plan
-	ledger  pool.Ledger
+	ledger  cidrpool.Ledger
 	enqueue func(name string)
 
 	mu       sync.Mutex
@@ -70,7 +70,7 @@ func New(cluster Cluster, term Term, plan Plan) *Allocator {
 		holdings: map[string]holding{}, waiting: map[string]nodes.Reason{},
 	}
 	a.ledger.Follow(plan.Pools)
-	a.ledger.Record(pool.Services, plan.Services)
+	a.ledger.Record(cidrpool.Services, plan.Services)
 	return a
 }
 
@@ -121,7 +121,7 @@ func (a *Allocator) Reconcile(ctx context.Context, request reconcile.Request) (r
 
 // assign sends the blocks that are in doubt again, or else takes new ones.
 func (a *Allocator) assign(ctx context.Context, node nodes.Node, held holding) error {
-	cidrs, owner := held.cidrs, pool.Owner(node.Name)
+	cidrs, owner := held.cidrs, cidrpool.Owner(node.Name)
 	// Since the Node was read before this check, the next leader will fence it.
 	if !a.term.Current() {
 		return errors.New("the leader's lease has not been renewed in time")
@@ -159,13 +159,13 @@ func (a *Allocator) hold(name string, h holding) {
 func (a *Allocator) record(ctx context.Context, node nodes.Node) {
 	a.hold(node.Name, holding{uid: node.UID, cidrs: node.CIDRs, maxPods: node.MaxPods})
 	for _, cidr := range node.CIDRs {
-		if room := pool.Usable(cidr); room < float64(node.MaxPods) {
+		if room := cidrpool.Usable(cidr); room < float64(node.MaxPods) {
 			note := fmt.Sprintf("pod CIDR %s has room for %.0f pods, and kubelet may start %d; lower its maxPods, "+
 				"or delete the Node and let a pool with larger blocks serve it", cidr, room, node.MaxPods)
 			a.cluster.Tell(node, nodes.TooSmall, note)
 		}
 	}
-	if others := a.ledger.Record(pool.Owner(node.Name), node.CIDRs); len(others) > 0 {
+	if others := a.ledger.Record(cidrpool.Owner(node.Name), node.CIDRs); len(others) > 0 {
 		note := fmt.Sprintf("pod CIDRs %v overlap those of %v; they cannot be changed, so drain and delete a Node",
 			node.CIDRs, others)
 		log.FromContext(ctx).Error(nil, note)
@@ -175,7 +175,7 @@ func (a *Allocator) record(ctx context.Context, node nodes.Node) {
 
 // release frees a Node's blocks, and wakes the Nodes that found the pool empty.
 func (a *Allocator) release(ctx context.Context, name string, held holding) {
-	a.ledger.Release(pool.Owner(name))
+	a.ledger.Release(cidrpool.Owner(name))
 	a.releases.Add(1)
 	log.FromContext(ctx).Info("released", "cidrs", held.cidrs)
 	a.mu.Lock()

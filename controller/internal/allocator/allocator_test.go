@@ -18,9 +18,9 @@ import (
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/lease"
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
+	"github.com/ipamlocal/ipam-local/controller/internal/leader"
 	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 )
 
 // hostile is a cluster that does at random what a real one cannot be made to do on
@@ -106,21 +106,21 @@ func (l sharedLease) Update(_ context.Context, record resourcelock.LeaderElectio
 }
 
 // take does what the elector does with a Lease that is empty or has expired.
-func take(ctx context.Context, lock *lease.Lock) bool {
+func take(ctx context.Context, lock *leader.Lock) bool {
 	_, _, _ = lock.Get(ctx)
 	return lock.Update(ctx, resourcelock.LeaderElectionRecord{HolderIdentity: lock.Identity()}) == nil
 }
 
-func rangeOf(cidr string, bits int) pool.Range {
-	return pool.Range{CIDR: netip.MustParsePrefix(cidr), Bits: bits}
+func rangeOf(cidr string, bits int) cidrpool.Range {
+	return cidrpool.Range{CIDR: netip.MustParsePrefix(cidr), Bits: bits}
 }
 
 // somePools returns up to three that overlap each other and the services, with mixed sizes.
 func somePools(r *rand.Rand) Plan {
 	plan := Plan{Services: []netip.Prefix{netip.MustParsePrefix("10.0.1.64/26")}}
 	for i := range 1 + r.IntN(3) {
-		p := pool.Pool{Name: fmt.Sprint(i), Ranges: []pool.Range{
-			rangeOf([]string{"10.0.0.0/22", "10.0.0.0/23", "10.0.2.0/23"}[r.IntN(3)], []int{pool.Auto, 24, 26}[r.IntN(3)]),
+		p := cidrpool.Pool{Name: fmt.Sprint(i), Ranges: []cidrpool.Range{
+			rangeOf([]string{"10.0.0.0/22", "10.0.0.0/23", "10.0.2.0/23"}[r.IntN(3)], []int{cidrpool.Auto, 24, 26}[r.IntN(3)]),
 			rangeOf("fd00::/61", 64),
 		}}
 		if r.IntN(2) == 0 {
@@ -128,12 +128,12 @@ func somePools(r *rand.Rand) Plan {
 		}
 		plan.Pools = append(plan.Pools, p)
 	}
-	pool.MarkMixed(plan.Pools)
+	cidrpool.MarkMixed(plan.Pools)
 	return plan
 }
 
 // hasRoom tries every aligned block of the size that the Node would get.
-func hasRoom(r pool.Range, node nodes.Node, held []netip.Prefix) bool {
+func hasRoom(r cidrpool.Range, node nodes.Node, held []netip.Prefix) bool {
 	r = r.For(node.MaxPods)
 	for at := r.CIDR.Addr(); r.CIDR.Contains(at); at = netipx.PrefixLastIP(netip.PrefixFrom(at, r.Bits)).Next() {
 		if !slices.ContainsFunc(held, netip.PrefixFrom(at, r.Bits).Overlaps) {
@@ -145,7 +145,7 @@ func hasRoom(r pool.Range, node nodes.Node, held []netip.Prefix) bool {
 
 func TestNoOverlapAndNoLeak(t *testing.T) {
 	// The second family runs out first.
-	fixed := Plan{Pools: []pool.Pool{{Ranges: []pool.Range{rangeOf("10.0.0.0/21", 24), rangeOf("fd00::/62", 64)}}}}
+	fixed := Plan{Pools: []cidrpool.Pool{{Ranges: []cidrpool.Range{rangeOf("10.0.0.0/21", 24), rangeOf("fd00::/62", 64)}}}}
 	synctest.Test(t, func(t *testing.T) { runModel(t, func(*rand.Rand) Plan { return fixed }) })
 	synctest.Test(t, func(t *testing.T) { runModel(t, somePools) })
 }
@@ -159,7 +159,7 @@ func runModel(t *testing.T, plan func(*rand.Rand) Plan) {
 		record, elections := new(resourcelock.LeaderElectionRecord), 0
 		elect := func() *Allocator {
 			elections++
-			lock := &lease.Lock{Interface: sharedLease{identity: fmt.Sprint(elections), record: record}}
+			lock := &leader.Lock{Interface: sharedLease{identity: fmt.Sprint(elections), record: record}}
 			take(ctx, lock)
 			a := New(h, lock, plan(h.Rand))
 			a.enqueue = func(string) {}
@@ -186,8 +186,8 @@ func runModel(t *testing.T, plan func(*rand.Rand) Plan) {
 			}
 			return node
 		}
-		leader := elect()
-		deposed, standbyCache := leader, h.cached
+		acting := elect()
+		deposed, standbyCache := acting, h.cached
 		for range 300 {
 			name := names[h.IntN(len(names))]
 			node, exists := h.live[name]
@@ -199,16 +199,16 @@ func runModel(t *testing.T, plan func(*rand.Rand) Plan) {
 			case action < 4:
 				h.store(label(node)) // a heartbeat; the first brings the labels and the capacity
 			case action == 6:
-				time.Sleep(lease.Duration) // the leader is frozen
-				deposed, leader = leader, elect()
+				time.Sleep(leader.Duration) // the leader is frozen
+				deposed, acting = acting, elect()
 				h.cached, standbyCache = standbyCache, h.cached
-			case action == 7 && deposed != leader:
+			case action == 7 && deposed != acting:
 				// The leader exits cleanly, and the one before it wakes to an empty Lease.
-				_ = leader.term.(*lease.Lock).Update(ctx, resourcelock.LeaderElectionRecord{})
-				if take(ctx, deposed.term.(*lease.Lock)) {
-					leader = deposed
+				_ = acting.term.(*leader.Lock).Update(ctx, resourcelock.LeaderElectionRecord{})
+				if take(ctx, deposed.term.(*leader.Lock)) {
+					acting = deposed
 				} else {
-					leader = elect()
+					acting = elect()
 				}
 				h.cached, standbyCache = standbyCache, h.cached
 			case action < 10 && len(h.late) > 0:
@@ -218,7 +218,7 @@ func runModel(t *testing.T, plan func(*rand.Rand) Plan) {
 			case action < 20:
 				_, _ = deposed.Reconcile(ctx, requestFor(name))
 			default:
-				_, _ = leader.Reconcile(ctx, requestFor(name))
+				_, _ = acting.Reconcile(ctx, requestFor(name))
 			}
 			check()
 		}
@@ -232,19 +232,19 @@ func runModel(t *testing.T, plan func(*rand.Rand) Plan) {
 		for range 3 {
 			h.cached = maps.Clone(h.live)
 			for _, name := range names {
-				_, _ = leader.Reconcile(ctx, requestFor(name))
+				_, _ = acting.Reconcile(ctx, requestFor(name))
 			}
 		}
-		held := append(check(), leader.Services...)
-		var truth pool.Ledger
+		held := append(check(), acting.Services...)
+		var truth cidrpool.Ledger
 		truth.Record("all", held)
-		for _, all := range []pool.Range{rangeOf("10.0.0.0/8", 32), rangeOf("fd00::/48", 64)} {
-			if leader.ledger.Used(all) != truth.Used(all) {
-				t.Fatalf("seed %d: %v of %s are reserved for %v", seed, leader.ledger.Used(all), all.CIDR, h.live)
+		for _, all := range []cidrpool.Range{rangeOf("10.0.0.0/8", 32), rangeOf("fd00::/48", 64)} {
+			if acting.ledger.Used(all) != truth.Used(all) {
+				t.Fatalf("seed %d: %v of %s are reserved for %v", seed, acting.ledger.Used(all), all.CIDR, h.live)
 			}
 		}
 		for _, node := range h.live {
-			for _, p := range leader.Pools {
+			for _, p := range acting.Pools {
 				if len(node.CIDRs) == 0 && p.Selects(node.Labels) && hasRoom(p.Ranges[0], node, held) && hasRoom(p.Ranges[1], node, held) {
 					t.Fatalf("seed %d: %s waits, though %v has room beside %v", seed, node.Name, p, held)
 				}
@@ -254,8 +254,8 @@ func runModel(t *testing.T, plan func(*rand.Rand) Plan) {
 }
 
 func TestNodeWaitsForWhatCouldChangeItsPool(t *testing.T) {
-	a := New(nil, nil, Plan{Pools: []pool.Pool{
-		{Name: "edge", Selector: map[string]string{"tier": "edge"}, Ranges: []pool.Range{rangeOf("10.0.0.0/26", pool.Auto)}},
+	a := New(nil, nil, Plan{Pools: []cidrpool.Pool{
+		{Name: "edge", Selector: map[string]string{"tier": "edge"}, Ranges: []cidrpool.Range{rangeOf("10.0.0.0/26", cidrpool.Auto)}},
 	}})
 	edge := map[string]string{"tier": "edge"}
 	for want, node := range map[nodes.Reason]nodes.Node{

@@ -7,16 +7,16 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
 	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 )
 
 // Source reserves one block for a Node in the ledger, from outside the pools.
-type Source func(context.Context, *pool.Ledger, nodes.Node) (netip.Prefix, error)
+type Source func(context.Context, *cidrpool.Ledger, nodes.Node) (netip.Prefix, error)
 
 // Plan is where blocks come from.
 type Plan struct {
-	Pools    []pool.Pool
+	Pools    []cidrpool.Pool
 	Services []netip.Prefix
 	// IPv6 is nil unless something other than the pools gives that family. IPv6First is whether it is then the primary.
 	IPv6      Source
@@ -69,23 +69,23 @@ func (a *Allocator) takeFromPools(node nodes.Node) ([]netip.Prefix, error) {
 		case p.NeedsCapacity() && node.MaxPods <= 0:
 			return nil, fmt.Errorf("%w, since pool %s sizes its blocks by that", errNoCapacity, p.Name)
 		}
-		blocks, err := a.ledger.Take(p, node.MaxPods, pool.Owner(node.Name))
+		blocks, err := a.ledger.Take(p, node.MaxPods, cidrpool.Owner(node.Name))
 		if err == nil {
 			return blocks, nil
 		}
-		full = append(full, strings.TrimPrefix(err.Error(), pool.ErrExhausted.Error()+" ")+" (pool "+p.Name+")")
+		full = append(full, strings.TrimPrefix(err.Error(), cidrpool.ErrExhausted.Error()+" ")+" (pool "+p.Name+")")
 	}
 	if len(full) == 0 {
 		return nil, fmt.Errorf("%w; label it, or add a pool", errNoPool)
 	}
 	const most = 5
 	return nil, fmt.Errorf("%w %s; delete Nodes that are gone, add a pool, or widen --cluster-cidrs",
-		pool.ErrExhausted, strings.Join(full[:min(len(full), most)], ", nor "))
+		cidrpool.ErrExhausted, strings.Join(full[:min(len(full), most)], ", nor "))
 }
 
 func reasonFor(err error) nodes.Reason {
 	for cause, reason := range map[error]nodes.Reason{
-		ErrNever: nodes.Skipped, ErrNotYet: nodes.Waiting, pool.ErrExhausted: nodes.Exhausted,
+		ErrNever: nodes.Skipped, ErrNotYet: nodes.Waiting, cidrpool.ErrExhausted: nodes.Exhausted,
 		errNoPool: nodes.NoPool, errNoLabels: nodes.AwaitingLabels, errNoCapacity: nodes.AwaitingCapacity,
 	} {
 		if errors.Is(err, cause) {

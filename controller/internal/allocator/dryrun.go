@@ -13,8 +13,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
 	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
@@ -23,13 +23,13 @@ func DryRun(ctx context.Context, plan Plan, all []nodes.Node, w io.Writer) error
 	a := New(nil, nil, plan)
 	slices.SortStableFunc(all, func(x, y nodes.Node) int { return x.Created.Compare(y.Created) })
 	for _, node := range all {
-		a.ledger.Record(pool.Owner(node.Name), node.CIDRs)
+		a.ledger.Record(cidrpool.Owner(node.Name), node.CIDRs)
 	}
 	var pools, waiting [][]table.Cell
 	for _, p := range plan.Pools {
 		for i, use := range a.ledger.UseOf(p) {
 			mask := fmt.Sprint("/", use.Bits)
-			if p.Ranges[i].Bits == pool.Auto {
+			if p.Ranges[i].Bits == cidrpool.Auto {
 				mask = "auto, counted as " + mask
 			}
 			pools = append(pools, table.Cells(p.Name, use.CIDR.String(), mask, strconv.Itoa(use.Nodes),
@@ -40,7 +40,7 @@ func DryRun(ctx context.Context, plan Plan, all []nodes.Node, w io.Writer) error
 	if plan.IPv6 != nil { // so that one call can ask for all of them
 		for _, node := range all {
 			if len(node.CIDRs) == 0 {
-				_, _ = plan.IPv6(ctx, new(pool.Ledger), node)
+				_, _ = plan.IPv6(ctx, new(cidrpool.Ledger), node)
 			}
 		}
 	}
@@ -61,7 +61,7 @@ func DryRun(ctx context.Context, plan Plan, all []nodes.Node, w io.Writer) error
 }
 
 func (a *Allocator) foresee(ctx context.Context, node nodes.Node) string {
-	for owner := pool.Owner(node.Name); ; time.Sleep(firstWait) {
+	for owner := cidrpool.Owner(node.Name); ; time.Sleep(firstWait) {
 		blocks, err := a.take(ctx, node)
 		if err == nil {
 			a.ledger.Record(owner, blocks)

@@ -7,7 +7,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
 )
 
 // Metrics returns the collectors that describe the Allocator and its pools.
@@ -35,12 +35,12 @@ func (a *Allocator) Metrics() []prometheus.Collector {
 	counted := map[netip.Prefix]bool{}
 	for at, p := range a.Pools {
 		hasFallback := 0.0
-		if slices.ContainsFunc(a.Pools[at+1:], func(later pool.Pool) bool { return later.Selects(p.Selector) }) {
+		if slices.ContainsFunc(a.Pools[at+1:], func(later cidrpool.Pool) bool { return later.Selects(p.Selector) }) {
 			hasFallback = 1
 		}
 		byName := prometheus.Labels{"pool": p.Name}
-		fullest := func() pool.Use {
-			return slices.MinFunc(a.ledger.UseOf(p), func(x, y pool.Use) int { return cmp.Compare(x.Left, y.Left) })
+		fullest := func() cidrpool.Use {
+			return slices.MinFunc(a.ledger.UseOf(p), func(x, y cidrpool.Use) int { return cmp.Compare(x.Left, y.Left) })
 		}
 		all = append(all,
 			gauge("pool_has_fallback", "1 if a later pool selects every Node that this one does.", byName,
@@ -56,7 +56,7 @@ func (a *Allocator) Metrics() []prometheus.Collector {
 			}
 			counted[r.CIDR] = true
 			byCIDR := prometheus.Labels{"pool": r.CIDR.String()}
-			cut := func() pool.Range { return a.ledger.UseOf(p)[i].Range }
+			cut := func() cidrpool.Range { return a.ledger.UseOf(p)[i].Range }
 			all = append(all,
 				gauge("capacity_blocks", "Blocks in the pool.", byCIDR, func() float64 { return cut().Capacity() }),
 				gauge("used_blocks", "Blocks of the pool that Nodes or services hold.", byCIDR,

@@ -24,7 +24,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/lease"
+	"github.com/ipamlocal/ipam-local/controller/internal/leader"
 )
 
 // Flags are those that ipam-controller and ipam-monitor share.
@@ -91,17 +91,17 @@ func (f Flags) Cluster() (*rest.Config, error) {
 // Manager returns one that holds the Lease of this name. The lock is nil without --leader-elect.
 func (f Flags) Manager(
 	cluster *rest.Config, name string, watched cache.Options,
-) (m manager.Manager, lock *lease.Lock, err error) {
+) (m manager.Manager, lock *leader.Lock, err error) {
 	options := manager.Options{
 		Cache: watched, Metrics: server.Options{BindAddress: f.MetricsAddress}, HealthProbeBindAddress: f.ProbeAddress,
 	}
 	if f.LeaderElect {
-		if lock, err = lease.New(cluster, f.LeaseNamespace, name); err != nil {
+		if lock, err = leader.New(cluster, f.LeaseNamespace, name); err != nil {
 			return nil, nil, err
 		}
 		options.LeaderElection, options.LeaderElectionReleaseOnCancel = true, true
 		options.LeaderElectionID, options.LeaderElectionResourceLockInterface = name, lock
-		options.LeaseDuration, options.RenewDeadline = new(lease.Duration), new(lease.RenewDeadline)
+		options.LeaseDuration, options.RenewDeadline = new(leader.Duration), new(leader.RenewDeadline)
 	}
 	if m, err = manager.New(cluster, options); err != nil {
 		return nil, nil, err

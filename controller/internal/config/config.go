@@ -14,7 +14,7 @@ import (
 	"strings"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/boot"
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
 )
 
 // Family is a value of --primary-family.
@@ -40,7 +40,7 @@ type Config struct {
 	DryRun bool
 
 	// Pools are those of --pools, and then that of --cluster-cidrs.
-	Pools    []pool.Pool
+	Pools    []cidrpool.Pool
 	Services []netip.Prefix
 	// EC2 means that IPv6 blocks are delegated prefixes.
 	EC2     bool
@@ -98,7 +98,7 @@ func Parse(args []string, help io.Writer) (c Config, err error) {
 	if len(last.Ranges) > 0 {
 		c.Pools = append(c.Pools, last)
 	}
-	pool.MarkMixed(c.Pools)
+	cidrpool.MarkMixed(c.Pools)
 	return c, c.settleFamilies()
 }
 
@@ -133,10 +133,10 @@ func prefixes(flag string, texts []string) (all []netip.Prefix, err error) {
 }
 
 // rangeOf takes "" for the default mask.
-func rangeOf(cidr netip.Prefix, mask string) (pool.Range, error) {
-	r := pool.Range{CIDR: cidr, Bits: map[Family]int{IPv4: 24, IPv6: 64}[FamilyOf(cidr)]}
+func rangeOf(cidr netip.Prefix, mask string) (cidrpool.Range, error) {
+	r := cidrpool.Range{CIDR: cidr, Bits: map[Family]int{IPv4: 24, IPv6: 64}[FamilyOf(cidr)]}
 	if mask == "auto" {
-		r.Bits = pool.Auto
+		r.Bits = cidrpool.Auto
 	} else if mask != "" {
 		bits, err := strconv.ParseUint(strings.TrimPrefix(mask, "/"), 10, 8)
 		if r.Bits = int(bits); err != nil || r.Bits > cidr.Addr().BitLen() {
@@ -152,7 +152,7 @@ func rangeOf(cidr netip.Prefix, mask string) (pool.Range, error) {
 // lastPoolName cannot be that of a pool in a file.
 const lastPoolName = "--cluster-cidrs"
 
-func lastPool(texts, masks []string) (p pool.Pool, _ error) {
+func lastPool(texts, masks []string) (p cidrpool.Pool, _ error) {
 	cidrs, err := prefixes(lastPoolName, texts)
 	if err != nil {
 		return p, err
@@ -182,8 +182,8 @@ func (c *Config) settleFamilies() error {
 	case len(c.Pools) == 0 && c.Primary == IPv4:
 		return errors.New("--primary-family is ipv4, but --cluster-cidrs has no pool of that family")
 	}
-	var ledger pool.Ledger
-	ledger.Record(pool.Services, c.Services)
+	var ledger cidrpool.Ledger
+	ledger.Record(cidrpool.Services, c.Services)
 	for _, p := range c.Pools {
 		name, sources := "pool "+p.Name, map[Family]string{}
 		if p.Name == lastPoolName {

@@ -13,7 +13,7 @@ import (
 	"go.yaml.in/yaml/v3"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
 	"github.com/ipamlocal/ipam-local/internal/table"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
 )
@@ -21,41 +21,71 @@ import (
 // maxPoolsFile is far above a file with a thousand pools, and as much as a ConfigMap holds.
 const maxPoolsFile = 1 << 20
 
-// fault names the line and the key.
-func fault(at *yaml.Node, key, problem string) error {
-	return fmt.Errorf("line %d: %s: %s", at.Line, key, problem)
+// word is a value in the file, with its line for an error. The line is 0 for a key that is absent.
+type word struct {
+	text    string
+	line    int
+	isPlain bool
 }
 
-func readPools(path string) ([]pool.Pool, error) {
+// UnmarshalYAML takes a list or a mapping too, so that the error for it can name its key.
+func (w *word) UnmarshalYAML(n *yaml.Node) error {
+	*w = word{strings.TrimSpace(n.Value), n.Line, n.Kind == yaml.ScalarNode}
+	return nil
+}
+
+// fault names the line and the key.
+func (w word) fault(key, problem string) error {
+	if w.line == 0 {
+		return fmt.Errorf("%s: %s", key, problem)
+	}
+	return fmt.Errorf("line %d: %s: %s", w.line, key, problem)
+}
+
+type poolsFile struct{ Pools []writtenPool }
+
+type writtenPool struct {
+	Name         word
+	CIDRs        []word          `yaml:"cidrs"`
+	MaskSizes    []word          `yaml:"maskSizes"`
+	NodeSelector map[string]word `yaml:"nodeSelector"`
+}
+
+// plainWords takes this package's names out of the decoder's errors.
+var plainWords = strings.NewReplacer(
+	"yaml: ", "", "unmarshal errors:\n  ", "", "\n  ", "; ",
+	"not found in type config.poolsFile", "is unknown; want pools",
+	"not found in type config.writtenPool", "is unknown; want name, cidrs, maskSizes or nodeSelector",
+	"[]config.word", "a list in [ ]", "[]config.writtenPool", "a list of pools",
+	"map[string]config.word", "labels with values", "config.writtenPool", "a pool", "config.poolsFile", "the key pools",
+)
+
+func readPools(path string) ([]cidrpool.Pool, error) {
 	text, err := textfile.Read(path, maxPoolsFile)
 	if err != nil {
 		return nil, fmt.Errorf("--pools: %w", err)
 	}
 	pools, err := parsePools(text)
 	if err != nil {
-		return nil, fmt.Errorf("--pools %s: %s", path, table.Escape(strings.TrimPrefix(err.Error(), "yaml: ")))
+		return nil, fmt.Errorf("--pools %s: %s", path, table.Escape(plainWords.Replace(err.Error())))
 	}
 	return pools, nil
 }
 
-func parsePools(text []byte) (pools []pool.Pool, _ error) {
-	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
-		var document yaml.Node
-		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+func parsePools(text []byte) (pools []cidrpool.Pool, _ error) {
+	decoder := yaml.NewDecoder(bytes.NewReader(text))
+	decoder.KnownFields(true)
+	for {
+		var file poolsFile
+		err := decoder.Decode(&file)
+		if errors.Is(err, io.EOF) {
 			return pools, nil
-		} else if err != nil {
-			return nil, err
 		}
-		top, err := mapping(document.Content[0], "the file", "pools")
 		if err != nil {
 			return nil, err
 		}
-		list, err := sequence(top["pools"], "pools")
-		if err != nil {
-			return nil, err
-		}
-		for _, item := range list {
-			p, err := parsePool(item, fmt.Sprintf("pools[%d]", len(pools)), pools)
+		for _, written := range file.Pools {
+			p, err := written.check(fmt.Sprintf("pools[%d]", len(pools)), pools)
 			if err != nil {
 				return nil, err
 			}
@@ -64,115 +94,62 @@ func parsePools(text []byte) (pools []pool.Pool, _ error) {
 	}
 }
 
-// resolved follows an alias, and returns nil for a null.
-func resolved(n *yaml.Node) *yaml.Node {
-	if n != nil && n.Alias != nil {
-		n = n.Alias
-	}
-	if n == nil || n.Tag == "!!null" {
-		return nil
-	}
-	return n
-}
-
-// mapping refuses a key that is repeated, or that is not among known, if there are any.
-func mapping(n *yaml.Node, key string, known ...string) (map[string]*yaml.Node, error) {
-	fields := map[string]*yaml.Node{}
-	if n = resolved(n); n == nil {
-		return fields, nil
-	} else if n.Kind != yaml.MappingNode {
-		return nil, fault(n, key, "want keys with values")
-	}
-	for pair := range slices.Chunk(n.Content, 2) {
-		name := pair[0].Value
-		path := strings.TrimPrefix(key+"."+name, "the file.")
-		if fields[name] != nil {
-			return nil, fault(pair[0], path, "the key is repeated")
-		} else if len(known) > 0 && !slices.Contains(known, name) {
-			return nil, fault(pair[0], path, "there is no such key; want "+strings.Join(known, ", "))
-		}
-		fields[name] = pair[1]
-	}
-	return fields, nil
-}
-
-func sequence(n *yaml.Node, key string) ([]*yaml.Node, error) {
-	if n = resolved(n); n == nil {
-		return nil, nil
-	} else if n.Kind != yaml.SequenceNode {
-		return nil, fault(n, key, "want a list in [ ]")
-	}
-	return n.Content, nil
-}
-
-// textOf returns "" for anything but a plain value.
-func textOf(n *yaml.Node) string {
-	if n = resolved(n); n == nil {
-		return ""
-	}
-	return strings.TrimSpace(n.Value)
-}
-
-func parsePool(n *yaml.Node, key string, earlier []pool.Pool) (p pool.Pool, _ error) {
-	fields, err := mapping(n, key, "name", "cidrs", "maskSizes", "nodeSelector")
-	if err != nil {
-		return p, err
-	}
-	p.Name = textOf(fields["name"])
-	switch at := cmp.Or(fields["name"], n); {
+func (w writtenPool) check(key string, earlier []cidrpool.Pool) (p cidrpool.Pool, err error) {
+	p.Name = w.Name.text
+	switch {
 	case len(validation.IsValidLabelValue(p.Name)) > 0 || p.Name == "":
-		return p, fault(at, key+".name", "want a name of up to 63 letters, digits, -, _ and .")
-	case slices.ContainsFunc(earlier, func(other pool.Pool) bool { return other.Name == p.Name }):
-		return p, fault(at, key+".name", "another pool is called "+p.Name)
+		return p, w.Name.fault(key+".name", "want a name of up to 63 letters, digits, -, _ and .")
+	case slices.ContainsFunc(earlier, func(other cidrpool.Pool) bool { return other.Name == p.Name }):
+		return p, w.Name.fault(key+".name", "another pool is called "+p.Name)
+	case len(w.CIDRs) == 0:
+		return p, w.Name.fault(key+".cidrs", "want one CIDR, or one of each family")
+	case len(w.MaskSizes) > 0 && len(w.MaskSizes) != len(w.CIDRs):
+		return p, w.MaskSizes[0].fault(key+".maskSizes",
+			fmt.Sprintf("there are %d for %d CIDRs; give one for each", len(w.MaskSizes), len(w.CIDRs)))
 	}
-	if p.Selector, err = parseSelector(fields["nodeSelector"], key+".nodeSelector"); err != nil {
+	if p.Selector, err = w.selector(key + ".nodeSelector"); err != nil {
 		return p, err
 	}
-	cidrs, err := sequence(fields["cidrs"], key+".cidrs")
-	masks, masksErr := sequence(fields["maskSizes"], key+".maskSizes")
-	switch err := cmp.Or(err, masksErr); {
-	case err != nil:
-		return p, err
-	case len(cidrs) == 0:
-		return p, fault(cmp.Or(fields["cidrs"], n), key+".cidrs", "want one CIDR, or one of each family")
-	case len(masks) > 0 && len(masks) != len(cidrs):
-		return p, fault(fields["maskSizes"], key+".maskSizes",
-			fmt.Sprintf("there are %d for %d CIDRs; give one for each", len(masks), len(cidrs)))
-	}
-	for i, item := range cidrs {
-		cidrKey, maskAt, mask := fmt.Sprintf("%s.cidrs[%d]", key, i), item, ""
-		cidr, err := parsePrefix(textOf(item))
+	p.Ranges, err = w.ranges(key)
+	return p, err
+}
+
+func (w writtenPool) ranges(key string) (ranges []cidrpool.Range, _ error) {
+	for i, item := range w.CIDRs {
+		cidrKey := fmt.Sprintf("%s.cidrs[%d]", key, i)
+		cidr, err := parsePrefix(item.text)
 		if err != nil {
-			return p, fault(item, cidrKey, err.Error())
-		} else if slices.ContainsFunc(p.Ranges, func(r pool.Range) bool { return FamilyOf(r.CIDR) == FamilyOf(cidr) }) {
-			return p, fault(item, cidrKey,
+			return nil, item.fault(cidrKey, err.Error())
+		}
+		if slices.ContainsFunc(ranges, func(r cidrpool.Range) bool { return FamilyOf(r.CIDR) == FamilyOf(cidr) }) {
+			return nil, item.fault(cidrKey,
 				fmt.Sprintf("%s is a second CIDR of the family %s; give it a pool of its own", cidr, FamilyOf(cidr)))
 		}
-		if len(masks) > 0 {
-			maskAt, mask = masks[i], cmp.Or(textOf(masks[i]), "null")
+		mask := word{line: item.line}
+		if len(w.MaskSizes) > 0 {
+			mask = w.MaskSizes[i]
+			mask.text = cmp.Or(mask.text, "nothing") // "" would stand for the default
 		}
-		r, err := rangeOf(cidr, mask)
+		r, err := rangeOf(cidr, mask.text)
 		if err != nil {
-			return p, fault(maskAt, fmt.Sprintf("%s.maskSizes[%d]", key, i), err.Error())
+			return nil, mask.fault(fmt.Sprintf("%s.maskSizes[%d]", key, i), err.Error())
 		}
-		p.Ranges = append(p.Ranges, r)
+		ranges = append(ranges, r)
 	}
-	return p, nil
+	return ranges, nil
 }
 
-func parseSelector(n *yaml.Node, key string) (map[string]string, error) {
-	fields, err := mapping(n, key)
+func (w writtenPool) selector(key string) (map[string]string, error) {
 	selector := map[string]string{}
-	for _, name := range slices.Sorted(maps.Keys(fields)) {
-		value := resolved(fields[name])
-		if value == nil || value.Kind != yaml.ScalarNode {
-			return nil, fault(fields[name], key+"."+name, "want a label and its value, as in {tier: edge}")
+	for _, name := range slices.Sorted(maps.Keys(w.NodeSelector)) {
+		value := w.NodeSelector[name]
+		if !value.isPlain {
+			return nil, value.fault(key+"."+name, "want a label and its value, as in {tier: edge}")
 		}
-		bad := append(validation.IsQualifiedName(name), validation.IsValidLabelValue(value.Value)...)
-		if len(bad) > 0 {
-			return nil, fault(value, key+"."+name, bad[0])
+		if bad := append(validation.IsQualifiedName(name), validation.IsValidLabelValue(value.text)...); len(bad) > 0 {
+			return nil, value.fault(key+"."+name, bad[0])
 		}
-		selector[name] = value.Value
+		selector[name] = value.text
 	}
-	return selector, err
+	return selector, nil
 }

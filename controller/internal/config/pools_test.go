@@ -37,7 +37,9 @@ func TestPoolsFileAsPeopleSaveIt(t *testing.T) {
 
 func TestBadPoolsNameTheLineAndTheKey(t *testing.T) {
 	for _, c := range [][3]string{
-		{"maskSizes", "maskSize", "line 6: pools[0].maskSize: there is no such key"},
+		{"maskSizes", "maskSize", "line 6: field maskSize is unknown; want name, cidrs, maskSizes"},
+		{"name: rest", "name: rest\n    name: again", `line 8: mapping key "name" already defined`},
+		{"[10.2.0.0/16]", "10.2.0.0/16", "into a list in [ ]"},
 		{"name: rest", "name: edge", "line 7: pools[1].name: another pool"},
 		{"10.2.0.0/16", "10.2.0.1/16", "line 8: pools[1].cidrs[0]: 10.2.0.1/16 has host bits"},
 		{"auto, 64", "8, 64", "line 6: pools[0].maskSizes[0]: /8 is shorter"},

@@ -18,8 +18,8 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/ec2/types"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/allocator"
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
 	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 )
 
 // timeout covers all pages, and the SDK's own retries.
@@ -43,7 +43,7 @@ func New(ctx context.Context, wake func(node string)) (allocator.Source, error) 
 		return delegated(ctx, api, instances)
 	}
 	go batches.run(ctx)
-	return func(_ context.Context, ledger *pool.Ledger, node nodes.Node) (netip.Prefix, error) {
+	return func(_ context.Context, ledger *cidrpool.Ledger, node nodes.Node) (netip.Prefix, error) {
 		instance, err := instanceOf(node.ProviderID)
 		if err != nil {
 			return netip.Prefix{}, err
@@ -58,7 +58,7 @@ func New(ctx context.Context, wake func(node string)) (allocator.Source, error) 
 		// EC2 can hand on the prefix of a dead instance whose Node is still there.
 		err = errors.New("none is delegated")
 		for _, prefix := range a.prefixes {
-			if err = ledger.Reserve(pool.Owner(node.Name), prefix); err == nil {
+			if err = ledger.Reserve(cidrpool.Owner(node.Name), prefix); err == nil {
 				return prefix, nil
 			}
 		}

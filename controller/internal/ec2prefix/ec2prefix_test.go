@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/allocator"
+	"github.com/ipamlocal/ipam-local/controller/internal/cidrpool"
 	"github.com/ipamlocal/ipam-local/controller/internal/ec2test"
 	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
-	"github.com/ipamlocal/ipam-local/controller/internal/pool"
 )
 
 func TestSource(t *testing.T) {
@@ -57,7 +57,7 @@ func TestSource(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			var ledger pool.Ledger
+			var ledger cidrpool.Ledger
 			ledger.Record("dead", []netip.Prefix{netip.MustParsePrefix("2001:db8:0:1:1::/80")})
 			prefix, err := take(t.Context(), &ledger, nodes.Node{Name: "n", ProviderID: c.providerID})
 			if errors.Is(err, allocator.ErrAsking) {
@@ -85,7 +85,7 @@ func TestAThousandNodesShareAFewCalls(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	var ledger pool.Ledger
+	var ledger cidrpool.Ledger
 	for i := range count {
 		id := fmt.Sprintf("i-%x", i+1)
 		server.Attach(id, ec2test.Interface{Prefixes: []string{fmt.Sprintf("2001:db8:%x::/80", i+1)}})

@@ -7,85 +7,111 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/internal/nodestate"
+	"github.com/ipamlocal/ipam-local/controller/internal/overlap"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // Ignore drops from each answer the problems and warnings that have one of the codes.
 func Ignore(answers []Answer, codes []string) {
 	for i, a := range answers {
-		var (
-			fields map[string]json.RawMessage
-			result checkResult
-		)
+		// An answer from an IPAMNode has the fields of status too, and they stay.
+		var fields map[string]json.RawMessage
+		var result output.Check
 		if len(codes) == 0 || json.Unmarshal(a.Result, &fields) != nil || json.Unmarshal(a.Result, &result) != nil ||
 			fields == nil {
 			continue
 		}
-		lists := map[string][]nodestate.Problem{"problems": result.Problems, "warnings": result.Warnings}
-		for key, list := range lists {
-			list = slices.DeleteFunc(list, func(p nodestate.Problem) bool { return slices.Contains(codes, p.Code) })
-			fields[key], _ = json.Marshal(append([]nodestate.Problem{}, list...)) // it has only text
-		}
+		fields["problems"], _ = json.Marshal(Without(result.Problems, codes)) // they have only text
+		fields["warnings"], _ = json.Marshal(Without(result.Warnings, codes))
 		answers[i].Result, _ = json.Marshal(fields)
 	}
+}
+
+// Without returns the problems that have none of the codes. It is never nil.
+func Without(problems []output.Problem, codes []string) []output.Problem {
+	return slices.DeleteFunc(append([]output.Problem{}, problems...),
+		func(p output.Problem) bool { return slices.Contains(codes, string(p.Code)) })
 }
 
 // folded is one problem, as the first of its nodes has it.
 type folded struct {
 	label string
-	nodestate.Problem
+	output.Problem
 	nodes []string
 }
 
 // particular matches what differs between nodes that have one problem: counts, addresses and IDs.
 var particular = regexp.MustCompile(`[[:xdigit:].:]*\d[[:xdigit:].:]*s?`)
 
+// folder gathers what many nodes say, so that each thing is printed once.
+type folder struct {
+	all   []*folded
+	known map[string]*folded
+}
+
+func (f *folder) add(label, node string, p output.Problem) {
+	key := strings.Join([]string{label, string(p.Code), p.File, p.Key, particular.ReplaceAllString(p.Message, "")}, "\n")
+	// A node's second problem of one kind gets a line of its own.
+	for f.known[key] != nil && f.known[key].nodes[len(f.known[key].nodes)-1] == node {
+		key += "\n"
+	}
+	if f.known[key] == nil {
+		f.known[key] = &folded{label: label, Problem: p}
+		f.all = append(f.all, f.known[key])
+	}
+	f.known[key].nodes = append(f.known[key].nodes, node)
+}
+
+// labels are in the order of the output, which ends with what matters most.
+var labels = []string{"not checked", "warning", "problem"}
+
 // CheckTable lists each problem once, with its nodes and its remedy. It also returns how many should fail the check.
-func CheckTable(answers []Answer, strict bool) (text string, failures int) {
-	var all []*folded
-	known, healthy := map[string]*folded{}, 0
-	for node, result := range results[checkResult](answers) {
-		if failures += len(result.Problems); len(result.Problems) == 0 {
-			healthy++
+func CheckTable(answers []Answer, cluster Cluster, strict bool) (text string, failures int) {
+	said, inOrder := folder{known: map[string]*folded{}}, 0
+	for a, result := range results[output.Check](answers) {
+		for _, skipped := range result.Skipped {
+			said.add("not checked", a.Node, output.Problem{Message: skipped})
 		}
+		for _, p := range result.Warnings {
+			said.add("warning", a.Node, p)
+		}
+		for _, p := range result.Problems {
+			said.add("problem", a.Node, p)
+		}
+		failures += len(result.Problems)
 		if strict {
 			failures += len(result.Warnings)
 		}
-		for i, p := range slices.Concat(result.Warnings, result.Problems) {
-			label := map[bool]string{true: "warning", false: "problem"}[i < len(result.Warnings)]
-			key := strings.Join([]string{label, p.Code, p.File, p.Key,
-				particular.ReplaceAllString(p.Message, "")}, "\n")
-			// A node's second problem of one kind gets a line of its own.
-			for known[key] != nil && known[key].nodes[len(known[key].nodes)-1] == node {
-				key += "\n"
-			}
-			if known[key] == nil {
-				known[key] = &folded{label: label, Problem: p}
-				all = append(all, known[key])
-			}
-			known[key].nodes = append(known[key].nodes, node)
+		if len(result.Problems)+len(a.Errors) == 0 && !cluster.faults(a.Node) {
+			inOrder++
 		}
 	}
-	slices.SortStableFunc(all, func(a, b *folded) int { return strings.Compare(b.label, a.label) })
+	for _, skipped := range cluster.Skipped {
+		said.add("not checked", "", output.Problem{Message: skipped})
+	}
+	for _, p := range cluster.Warnings {
+		said.add("warning", p.Node, p.Problem)
+	}
+	for _, p := range cluster.Problems {
+		said.add("problem", p.Node, p.Problem)
+	}
+	failures += len(cluster.Problems)
+	if strict {
+		failures += len(cluster.Warnings)
+	}
+	slices.SortStableFunc(said.all, func(a, b *folded) int { return slices.Index(labels, a.label) - slices.Index(labels, b.label) })
 	var out strings.Builder
-	for _, f := range all {
+	for _, f := range said.all {
 		out.WriteString(f.String())
 	}
-	fmt.Fprintf(&out, "%d of %d nodes are in order\n", healthy, len(answers))
+	fmt.Fprintf(&out, "%d of %d nodes are in order\n", inOrder, len(answers))
 	return out.String(), failures
 }
 
 func (f *folded) String() string {
-	where, remedy, code := f.nodes[0], "remedy", ""
+	where := f.nodes[0]
 	if len(f.nodes) > 1 {
-		where, remedy = fmt.Sprintf("%d nodes (%s); on %s", len(f.nodes), someOf(f.nodes), where), "remedy, for "+where
+		where = fmt.Sprintf("%d nodes (%s); on %s", len(f.nodes), overlap.SomeOf(f.nodes), where)
 	}
-	if f.Code != "" {
-		code = " [" + f.Code + "]"
-	} else { // an agent of an earlier release gives commands for a shell there
-		remedy = "remedy, on that node"
-	}
-	parts := slices.DeleteFunc([]string{where, f.File, f.Key, f.Message}, func(part string) bool { return part == "" })
-	return fmt.Sprintf("%s: %s%s\n  %s: %s\n", f.label, Escape(strings.Join(parts, ": ")), Escape(code), remedy,
-		Escape(f.Remedy))
+	return f.Text(f.label, where)
 }

@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -17,21 +18,25 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/scheme"
-	typedv1 "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/remotecommand"
 	"k8s.io/streaming/pkg/httpstream"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/ipamlocal/ipam-local/controller/internal/installed"
+	"github.com/ipamlocal/ipam-local/controller/internal/overlap"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // Fleet is the nodes of a cluster that a command is for.
 type Fleet struct {
 	Config *rest.Config
+	API    kubernetes.Interface
 	// Namespace is the agents'.
 	Namespace string
-	// Nodes and Selector narrow the fleet. Without them it is every Linux node.
+	// Nodes and Selector narrow the fleet. Without them it is every node that can run an agent.
 	Nodes    []string
 	Selector string
 	// Parallel is how many nodes are asked at a time, and Timeout how long each may take.
@@ -58,11 +63,7 @@ type Answer struct {
 // Ask runs an ipam-gc command on each node. It fails only if the nodes cannot be listed:
 // a node that cannot be asked has an answer that says so.
 func (f Fleet) Ask(ctx context.Context, args ...string) ([]Answer, error) {
-	core, err := typedv1.NewForConfig(f.Config)
-	if err != nil {
-		return nil, err
-	}
-	answers, err := f.findAgents(ctx, core)
+	answers, err := f.findAgents(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +75,7 @@ func (f Fleet) Ask(ctx context.Context, args ...string) ([]Answer, error) {
 	for i := range answers {
 		calls.Go(func() error {
 			if a := &answers[i]; a.pod != "" {
-				f.askOne(ctx, core, a, args)
+				f.askOne(ctx, a, args)
 			}
 			f.Progress(int(done.Add(1)), len(answers))
 			return nil
@@ -84,22 +85,14 @@ func (f Fleet) Ask(ctx context.Context, args ...string) ([]Answer, error) {
 }
 
 // findAgents returns an answer for each node, in order, with its agent's pod or an error.
-func (f Fleet) findAgents(ctx context.Context, core *typedv1.CoreV1Client) ([]Answer, error) {
+func (f Fleet) findAgents(ctx context.Context) ([]Answer, error) {
 	names, err := f.nodeNames(ctx)
 	if err != nil {
 		return nil, err
 	}
-	pods, err := core.Pods(f.Namespace).List(ctx, metav1.ListOptions{LabelSelector: ipamnode.AgentLabel})
+	agents, err := installed.Agents(ctx, f.API, f.Namespace)
 	if err != nil {
-		return nil, fmt.Errorf("list the agents' pods: %w", err)
-	}
-	agents := map[string]*corev1.Pod{}
-	for i, pod := range pods.Items {
-		// During an upgrade a node can have two.
-		if old := agents[pod.Spec.NodeName]; old == nil || old.Status.Phase != corev1.PodRunning ||
-			old.DeletionTimestamp != nil {
-			agents[pod.Spec.NodeName] = &pods.Items[i]
-		}
+		return nil, err
 	}
 	wanted := names
 	if len(f.Nodes) > 0 {
@@ -109,7 +102,7 @@ func (f Fleet) findAgents(ctx context.Context, core *typedv1.CoreV1Client) ([]An
 	}
 	answers := make([]Answer, len(wanted))
 	for i, name := range wanted {
-		a, pod := Answer{Node: name, Errors: []string{}}, agents[name]
+		a, pod := Answer{Node: name, Errors: []string{}}, bestOf(agents[name])
 		switch _, exists := slices.BinarySearch(names, name); {
 		case !exists:
 			a.Errors = append(a.Errors, "there is no such node, or --selector leaves it out")
@@ -126,15 +119,49 @@ func (f Fleet) findAgents(ctx context.Context, core *typedv1.CoreV1Client) ([]An
 	return answers, nil
 }
 
+// bestOf prefers an agent that runs and is not about to end. It returns nil if there is none at all.
+func bestOf(pods []*corev1.Pod) (best *corev1.Pod) {
+	for _, pod := range pods {
+		if best == nil || best.Status.Phase != corev1.PodRunning || best.DeletionTimestamp != nil {
+			best = pod
+		}
+	}
+	return best
+}
+
+// results yields each answer that has a result, with that result.
+func results[D output.Document](answers []Answer) iter.Seq2[Answer, D] {
+	return func(yield func(Answer, D) bool) {
+		for _, a := range answers {
+			var result D
+			if json.Unmarshal(a.Result, &result) == nil && !yield(a, result) {
+				return
+			}
+		}
+	}
+}
+
+// Overlaps finds them in the answers to status.
+func Overlaps(answers []Answer) []overlap.Overlap {
+	var ranges overlap.Ranges
+	for a, status := range results[output.Status](answers) {
+		for _, network := range status.Networks {
+			for _, set := range network.RangeSets {
+				ranges.Add(a.Node, string(network.Network), set.Ranges)
+			}
+		}
+	}
+	return ranges.Find()
+}
+
 // nodeNames asks for metadata alone, since a whole Node lists all its images.
 func (f Fleet) nodeNames(ctx context.Context) ([]string, error) {
 	client, err := metadata.NewForConfig(f.Config)
 	if err != nil {
 		return nil, err
 	}
-	selector := strings.TrimPrefix(f.Selector+",kubernetes.io/os!=windows", ",")
 	nodes, err := client.Resource(corev1.SchemeGroupVersion.WithResource("nodes")).
-		List(ctx, metav1.ListOptions{LabelSelector: selector})
+		List(ctx, metav1.ListOptions{LabelSelector: installed.Narrowed(f.Selector)})
 	if err != nil {
 		return nil, fmt.Errorf("list the nodes: %w", err)
 	}
@@ -146,22 +173,22 @@ func (f Fleet) nodeNames(ctx context.Context) ([]string, error) {
 	return names, nil
 }
 
-func (f Fleet) askOne(ctx context.Context, core *typedv1.CoreV1Client, a *Answer, args []string) {
+func (f Fleet) askOne(ctx context.Context, a *Answer, args []string) {
 	ctx, cancel := context.WithTimeout(ctx, f.Timeout)
 	defer cancel()
-	type output struct {
+	type printed struct {
 		stdout, stderr bytes.Buffer
 		err            error
 	}
 	// The executor does not always return when its context ends.
-	finished := make(chan *output, 1)
+	finished := make(chan *printed, 1)
 	go func() {
-		out := new(output)
-		out.err = f.exec(ctx, core, a.pod, append([]string{"ipam-gc", "--output=json"}, args...),
+		out := new(printed)
+		out.err = f.exec(ctx, a.pod, append([]string{"ipam-gc", "--output=json"}, args...),
 			remotecommand.StreamOptions{Stdout: &out.stdout, Stderr: &out.stderr})
 		finished <- out
 	}()
-	var out *output
+	var out *printed
 	select {
 	case out = <-finished:
 	case <-ctx.Done():
@@ -171,7 +198,7 @@ func (f Fleet) askOne(ctx context.Context, core *typedv1.CoreV1Client, a *Answer
 		return
 	}
 	// A command that fails on the node exits with 1, and still prints what it could find.
-	var result struct{ Errors []string }
+	var result output.Outcome
 	if json.Unmarshal(out.stdout.Bytes(), &result) == nil {
 		a.Result, a.Errors = out.stdout.Bytes(), append(a.Errors, result.Errors...)
 		return
@@ -183,11 +210,11 @@ func (f Fleet) askOne(ctx context.Context, core *typedv1.CoreV1Client, a *Answer
 
 // exec uses WebSockets, and SPDY with an API server or a proxy that lacks them, as kubectl does.
 func (f Fleet) exec(
-	ctx context.Context, core *typedv1.CoreV1Client, pod string, command []string, streams remotecommand.StreamOptions,
+	ctx context.Context, pod string, command []string, streams remotecommand.StreamOptions,
 ) error {
-	url := core.RESTClient().Post().Namespace(f.Namespace).Resource("pods").Name(pod).SubResource("exec").
+	url := f.API.CoreV1().RESTClient().Post().Namespace(f.Namespace).Resource("pods").Name(pod).SubResource("exec").
 		VersionedParams(&corev1.PodExecOptions{
-			Container: ipamnode.AgentContainer, Command: command, Stdout: true, Stderr: true,
+			Container: installed.AgentContainer, Command: command, Stdout: true, Stderr: true,
 		}, scheme.ParameterCodec).URL()
 	websocket, err := remotecommand.NewWebSocketExecutor(f.Config, "GET", url.String())
 	spdy, spdyErr := remotecommand.NewSPDYExecutor(f.Config, "POST", url)

@@ -25,14 +25,6 @@ var Kind = schema.GroupVersionKind{Group: "ipam-local.dev", Version: "v1alpha1",
 // Path is that of the collection.
 const Path = "/apis/ipam-local.dev/v1alpha1/ipamnodes"
 
-// What the chart gives the agents' pods, and the name of the monitor's Deployment and Lease.
-const (
-	AgentLabel     = "app.kubernetes.io/name=ipam-agent"
-	AgentContainer = "agent"
-	AgentPort      = "metrics"
-	Monitor        = "ipam-monitor"
-)
-
 // Agent is how the monitor fares with a node's.
 type Agent string
 
@@ -41,9 +33,7 @@ const (
 	Answering Agent = "Answering"
 	Absent    Agent = "Absent"
 	Silent    Agent = "Silent"
-	// Outdated is one of a release that has no state to give.
-	Outdated Agent = "Outdated"
-	Garbled  Agent = "Garbled"
+	Garbled   Agent = "Garbled"
 )
 
 // IPAMNode has its Node's name.
@@ -89,7 +79,8 @@ func StatusOf(pod string, state nodestate.State) Status {
 	}
 	status := Status{Agent: Answering, Pod: pod, Message: cmp.Or(state.Plugin.Failure, state.Plugin.Kept),
 		State: &state}
-	if sum.Problems = len(state.Problems); sum.Problems > 0 {
+	sum.Problems = len(state.Problems)
+	if sum.Problems > 0 {
 		status.Message = cmp.Or(status.Message, state.Problems[0].Message)
 	}
 	status.Summary = &sum
@@ -137,7 +128,8 @@ func List(ctx context.Context, api rest.Interface) (map[string]Status, error) {
 		for _, item := range page.Items {
 			all[item.Name] = item.Status
 		}
-		if next = page.Metadata.Continue; next == "" {
+		next = page.Metadata.Continue
+		if next == "" {
 			return all, nil
 		}
 	}

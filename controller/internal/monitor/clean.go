@@ -11,24 +11,21 @@ import (
 	"k8s.io/client-go/util/retry"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/installed"
 	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
-	"github.com/ipamlocal/ipam-local/controller/internal/paged"
 )
 
 // Clean removes our taints from every Node. With everything, it removes our conditions and the IPAMNodes too.
 func Clean(ctx context.Context, api kubernetes.Interface, taintKey string, everything bool) error {
-	nodes, err := paged.List(ctx, api.CoreV1().Nodes().List, slim)
+	nodes, err := installed.Nodes(ctx, api, "")
 	if err != nil {
-		return fmt.Errorf("list the Nodes: %w", err)
+		return err
 	}
 	var errs []error
-	for i := range nodes.Items {
-		n := &nodes.Items[i]
+	for _, n := range nodes {
 		errs = append(errs, client.IgnoreNotFound(untaint(ctx, api, n, taintKey)))
 		if everything && conditionOf(n) != "" {
-			patch := fmt.Sprintf(`{"status":{"conditions":[{"type":%q,"$patch":"delete"}]}}`, Condition)
-			_, err := api.CoreV1().Nodes().PatchStatus(ctx, n.Name, []byte(patch))
-			errs = append(errs, client.IgnoreNotFound(err))
+			errs = append(errs, client.IgnoreNotFound(dropCondition(ctx, api, n.Name)))
 		}
 	}
 	if everything {
@@ -36,6 +33,12 @@ func Clean(ctx context.Context, api kubernetes.Interface, taintKey string, every
 		errs = append(errs, client.IgnoreNotFound(deleted.Error()))
 	}
 	return errors.Join(errs...)
+}
+
+func dropCondition(ctx context.Context, api kubernetes.Interface, node string) error {
+	patch := fmt.Sprintf(`{"status":{"conditions":[{"type":%q,"$patch":"delete"}]}}`, installed.Condition)
+	_, err := api.CoreV1().Nodes().PatchStatus(ctx, node, []byte(patch))
+	return err
 }
 
 func untaint(ctx context.Context, api kubernetes.Interface, n *corev1.Node, key string) error {
@@ -47,7 +50,8 @@ func untaint(ctx context.Context, api kubernetes.Interface, n *corev1.Node, key 
 		_, err := patch.send(ctx, api, n.Name)
 		if err == nil {
 			return nil
-		} else if current, getErr := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{}); getErr == nil {
+		}
+		if current, getErr := api.CoreV1().Nodes().Get(ctx, n.Name, metav1.GetOptions{}); getErr == nil {
 			n = current
 		}
 		return err

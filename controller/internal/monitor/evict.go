@@ -3,13 +3,16 @@ package monitor
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/log"
@@ -71,7 +74,7 @@ func (m *Monitor) evictStuck(ctx context.Context, api *kubernetes.Clientset, n *
 	}
 	for i := range pods.Items {
 		pod := &pods.Items[i]
-		if !mayBeMoved(pod, m.TaintKey) || m.evictionRate.Tokens() < 1 {
+		if !mayBeMoved(pod, m.TaintKey) || n.wasJustRefused(pod) || m.evictionRate.Tokens() < 1 {
 			continue
 		}
 		events, err := api.CoreV1().Events(pod.Namespace).List(ctx, metav1.ListOptions{
@@ -83,13 +86,36 @@ func (m *Monitor) evictStuck(ctx context.Context, api *kubernetes.Clientset, n *
 		n.polling.Lock()
 		m.poll(ctx, n)
 		n.polling.Unlock()
-		if t := n.snapshot(); t.mayEvict(lastRefusal(events.Items), time.Now()) && m.leads() && m.evictionRate.Allow() {
-			if err := m.evict(ctx, api, n, pod); client.IgnoreNotFound(err) != nil {
-				return fmt.Errorf("evict %s/%s: %w", pod.Namespace, pod.Name, err)
-			}
+		t := n.snapshot()
+		if !t.mayEvict(lastRefusal(events.Items), time.Now()) || !m.leads() || !m.evictionRate.Allow() {
+			continue
+		}
+		// A webhook may refuse this pod's eviction for good, and that must not hold up the next pod's.
+		if err := m.evict(ctx, api, n, pod); client.IgnoreNotFound(err) != nil && !apierrors.IsConflict(err) {
+			log.FromContext(ctx).Error(err, "cannot evict", "node", n.name, "pod", pod.Namespace+"/"+pod.Name)
+			n.noteRefusal(pod)
 		}
 	}
 	return nil
+}
+
+// refusalCounts is how long a pod is left alone after its eviction has failed. Each try uses up the cluster's rate.
+const refusalCounts = time.Minute
+
+func (n *node) wasJustRefused(pod *corev1.Pod) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	maps.DeleteFunc(n.refusedAt, func(_ types.UID, at time.Time) bool { return time.Since(at) > refusalCounts })
+	return !n.refusedAt[pod.UID].IsZero()
+}
+
+func (n *node) noteRefusal(pod *corev1.Pod) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.refusedAt == nil {
+		n.refusedAt = map[types.UID]time.Time{}
+	}
+	n.refusedAt[pod.UID] = time.Now()
 }
 
 // evict makes one try, and a short one. A later try would rest on an old answer.
@@ -108,8 +134,10 @@ func (m *Monitor) evict(ctx context.Context, api *kubernetes.Clientset, n *node,
 	if err == nil {
 		m.evicted.Inc()
 		log.FromContext(ctx).Info("evicted", "node", n.name, "pod", pod.Namespace+"/"+pod.Name)
-		m.tell(n, corev1.EventTypeNormal, "EvictedStuckPod",
-			"evicted "+pod.Namespace+"/"+pod.Name+", which never got an address here")
+		// client-go would merge Events that differ only in their note. The related pod keeps them apart.
+		related := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID}
+		m.events.Eventf(n.reference(), related, corev1.EventTypeNormal, "EvictedStuckPod", "Evict",
+			"evicted %s/%s, which never got an address here", pod.Namespace, pod.Name)
 	}
 	return err
 }

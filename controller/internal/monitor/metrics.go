@@ -7,17 +7,23 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
+func nodeGauge(name, help string) *prometheus.Desc {
+	return prometheus.NewDesc("ipam_monitor_"+name, help, []string{"node"}, nil)
+}
+
 var (
-	agentUp = prometheus.NewDesc("ipam_monitor_agent_up",
-		"Whether the node's agent answers. A node that has never had an agent has no series.", []string{"node"}, nil)
-	underPressure = prometheus.NewDesc("ipam_monitor_pod_address_pressure",
-		"Whether a new pod on the node would get no address.", []string{"node"}, nil)
+	agentUp       = nodeGauge("agent_up", "Whether the node's agent answers. A node that has never had an agent has no series.")
+	underPressure = nodeGauge("pod_address_pressure", "Whether a new pod on the node would get no address.")
+	tainted       = nodeGauge("tainted", "Whether the node has the monitor's taint.")
+	rangeOverlap  = nodeGauge("range_overlap", "Whether another node hands out addresses from a range that this node uses.")
 )
 
 // Describe implements prometheus.Collector.
 func (m *Monitor) Describe(to chan<- *prometheus.Desc) {
 	to <- agentUp
 	to <- underPressure
+	to <- tainted
+	to <- rangeOverlap
 	m.evicted.Describe(to)
 }
 
@@ -27,11 +33,15 @@ func (m *Monitor) Collect(to chan<- prometheus.Metric) {
 	all := slices.Collect(maps.Values(m.nodes))
 	m.mu.Unlock()
 	for _, n := range all {
-		t := n.snapshot()
+		n.mu.Lock()
+		t, isTainted := n.tracker, n.isTainted
+		n.mu.Unlock()
 		if t.last.Agent == "" && t.failure.Pod == "" {
 			continue
 		}
-		flags := map[*prometheus.Desc]bool{agentUp: t.failure.Agent == "", underPressure: t.pressure == pressed}
+		flags := map[*prometheus.Desc]bool{
+			agentUp: t.failure.Agent == "", underPressure: t.pressure == pressed, tainted: isTainted, rangeOverlap: t.overlap != "",
+		}
 		for desc, set := range flags {
 			to <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, map[bool]float64{true: 1}[set], n.name)
 		}

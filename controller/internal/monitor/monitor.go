@@ -28,7 +28,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/boot"
-	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
+	"github.com/ipamlocal/ipam-local/controller/internal/installed"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
@@ -53,9 +54,11 @@ type Options struct {
 	TaintKey  string
 	// EvictionsPerMinute is for the whole cluster.
 	EvictionsPerMinute int
+	// Leaving takes every taint and condition off the Nodes, for an uninstall that runs no hook.
+	Leaving bool
 }
 
-// Monitor follows every Linux Node.
+// Monitor follows every Node that can run an agent.
 type Monitor struct {
 	Options
 	cache  cache.Cache
@@ -84,6 +87,10 @@ type node struct {
 	tracker
 	agent   Agent
 	written written
+	// isTainted is as the Node shows it.
+	isTainted bool
+	// refusedAt has when the eviction of each of its pods last failed.
+	refusedAt map[types.UID]time.Time
 }
 
 type lane struct {
@@ -94,9 +101,11 @@ type lane struct {
 // CacheOptions are for the manager that the monitor runs in.
 func CacheOptions(namespace string) cache.Options {
 	options := boot.SlimCache(slim)
-	agents, _ := labels.Parse(ipamnode.AgentLabel) // it is a constant
+	agents, _ := labels.Parse(installed.AgentLabel) // both are constants
+	realNodes, _ := labels.Parse(installed.RealNodes)
 	options.ByObject = map[client.Object]cache.ByObject{
-		&corev1.Pod{}: {Label: agents, Namespaces: map[string]cache.Config{namespace: {}}},
+		&corev1.Node{}: {Label: realNodes},
+		&corev1.Pod{}:  {Label: agents, Namespaces: map[string]cache.Config{namespace: {}}},
 	}
 	return options
 }
@@ -105,9 +114,9 @@ func CacheOptions(namespace string) cache.Options {
 func slim(object runtime.Object) {
 	switch o := object.(type) {
 	case *corev1.Node:
-		o.Labels, o.Annotations = only(o.Labels, corev1.LabelOSStable), only(o.Annotations, taintAnnotation)
+		o.Labels, o.Annotations = nil, only(o.Annotations, installed.TaintAnnotation)
 		conditions := slices.DeleteFunc(o.Status.Conditions,
-			func(c corev1.NodeCondition) bool { return c.Type != Condition })
+			func(c corev1.NodeCondition) bool { return c.Type != installed.Condition })
 		o.ManagedFields = nil
 		o.Status = corev1.NodeStatus{Conditions: append([]corev1.NodeCondition(nil), conditions...)}
 	case *corev1.Pod:
@@ -135,7 +144,7 @@ func only(all map[string]string, key string) map[string]string {
 func New(m manager.Manager, cluster *rest.Config, leads func() bool, options Options) (*Monitor, error) {
 	const evictionBurst = 10
 	monitor := &Monitor{
-		Options: options, cache: m.GetCache(), events: m.GetEventRecorder(ipamnode.Monitor), leads: leads,
+		Options: options, cache: m.GetCache(), events: m.GetEventRecorder(installed.Monitor), leads: leads,
 		nodes: map[string]*node{},
 		evictionRate: rate.NewLimiter(rate.Limit(options.EvictionsPerMinute)/60,
 			min(evictionBurst, options.EvictionsPerMinute)),
@@ -175,6 +184,7 @@ func (m *Monitor) Run(ctx context.Context) error {
 		if err != nil && ctx.Err() == nil {
 			log.FromContext(ctx).Error(err, "cannot read the Nodes and their agents")
 		}
+		markOverlaps(all)
 		// The polls are spread over the round. One that is slow holds up only its own node's next.
 		const batches = 30
 		for i := range batches {
@@ -203,7 +213,10 @@ func (m *Monitor) work(ctx context.Context, l lane, job func(context.Context, *k
 		}
 		if err == nil {
 			l.Forget(name)
-		} else if l.AddRateLimited(name); !apierrors.IsConflict(err) && ctx.Err() == nil {
+		} else {
+			l.AddRateLimited(name)
+		}
+		if err != nil && !apierrors.IsConflict(err) && ctx.Err() == nil {
 			log.FromContext(ctx).Error(err, "will try again", "node", name)
 		}
 		l.Done(name)
@@ -241,17 +254,16 @@ func (m *Monitor) refresh(ctx context.Context) (all []*node, _ error) {
 	present := make(map[string]*node, len(nodes.Items))
 	for i := range nodes.Items {
 		object := &nodes.Items[i]
-		if object.Labels[corev1.LabelOSStable] == "windows" {
-			continue
-		}
 		n := m.nodes[object.Name]
 		if n == nil || n.uid != object.UID {
 			n = &node{name: object.Name, uid: object.UID,
 				tracker: newTracker(time.Now(), conditionOf(object) == corev1.ConditionTrue)}
 		}
 		n.mu.Lock()
-		n.agent, present[n.name], all = agents[n.name], n, append(all, n)
+		n.agent = agents[n.name]
+		_, n.isTainted = installed.TaintOf(object)
 		n.mu.Unlock()
+		present[n.name], all = n, append(all, n)
 	}
 	for name, n := range m.nodes {
 		if present[name] != n {
@@ -296,7 +308,7 @@ func (m *Monitor) plan(ctx context.Context, n *node) {
 	if _, due := m.dueRecord(ctx, n); due {
 		m.records.want(n.name)
 	}
-	if m.OnFull == Evict && t.wantsEvictions(time.Now()) {
+	if m.OnFull == Evict && !m.Leaving && t.wantsEvictions(time.Now()) {
 		m.evictions.want(n.name)
 	}
 }
@@ -313,14 +325,14 @@ func (m *Monitor) cachedNode(ctx context.Context, n *node) *corev1.Node {
 
 // tell posts an Event on the Node in the background.
 func (m *Monitor) tell(n *node, kind, reason, note string) {
-	about := &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: n.name, UID: n.uid}
-	m.events.Eventf(about, nil, kind, reason, "Monitor", "%s", nodestate.Clip(note))
+	m.events.Eventf(n.reference(), nil, kind, reason, "Monitor", "%s", nodestate.Clip(note))
+}
+
+func (n *node) reference() *corev1.ObjectReference {
+	return &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: n.name, UID: n.uid}
 }
 
 // command is advice for a reader who has only kubectl.
 func (m *Monitor) command(words, node string) string {
-	if m.Namespace != "kube-system" {
-		node += " -n " + m.Namespace
-	}
-	return "kubectl ipam " + words + " --node " + node
+	return advice.Reader{Node: node, Namespace: m.Namespace}.Command(words)
 }

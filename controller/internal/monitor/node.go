@@ -13,25 +13,14 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/installed"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
 // This file writes to Nodes. Many pods watch every Node, so it does so only on a transition.
 
-const (
-	// Condition is True while the runtime's pod network can give no address.
-	Condition corev1.NodeConditionType = "PodAddressPressure"
-	// taintAnnotation has the key of our taint, so that it is found after --taint-key has changed.
-	taintAnnotation = "ipam-local.dev/taint"
-)
-
 func conditionOf(n *corev1.Node) corev1.ConditionStatus {
-	for _, c := range n.Status.Conditions {
-		if c.Type == Condition {
-			return c.Status
-		}
-	}
-	return ""
+	return installed.ConditionOf(n, installed.Condition).Status
 }
 
 // change is what a Node lacks. Either part may be nil.
@@ -40,10 +29,12 @@ type change struct {
 	taints    *taintPatch
 	// wasPressed is whether the condition was True.
 	wasPressed bool
+	// dropsCondition is set in place of condition, before an uninstall.
+	dropsCondition bool
 }
 
 func (c change) isUrgent() bool {
-	return c.taints != nil || (c.condition != nil && (c.wasPressed || c.condition.Status == corev1.ConditionTrue))
+	return c.taints != nil || c.dropsCondition || (c.condition != nil && (c.wasPressed || c.condition.Status == corev1.ConditionTrue))
 }
 
 // taintPatch applies only if the Node has not changed since it was read, as it replaces the whole list.
@@ -59,7 +50,7 @@ type taintPatch struct {
 
 // patchTaints returns the patch after which n has our taint or lacks it, or nil if that is so already.
 func patchTaints(n *corev1.Node, key string, wanted bool) *taintPatch {
-	oldKey := n.Annotations[taintAnnotation]
+	oldKey := n.Annotations[installed.TaintAnnotation]
 	isOurs := func(t corev1.Taint) bool {
 		return (t.Key == key || t.Key == oldKey) && t.Effect == corev1.TaintEffectNoSchedule
 	}
@@ -69,9 +60,10 @@ func patchTaints(n *corev1.Node, key string, wanted bool) *taintPatch {
 	}
 	patch := new(taintPatch)
 	patch.Metadata.ResourceVersion = n.ResourceVersion
-	patch.Metadata.Annotations = map[string]*string{taintAnnotation: nil}
-	if patch.Spec.Taints = slices.DeleteFunc(slices.Clone(n.Spec.Taints), isOurs); wanted {
-		patch.Metadata.Annotations[taintAnnotation] = &key
+	patch.Metadata.Annotations = map[string]*string{installed.TaintAnnotation: nil}
+	patch.Spec.Taints = slices.DeleteFunc(slices.Clone(n.Spec.Taints), isOurs)
+	if wanted {
+		patch.Metadata.Annotations[installed.TaintAnnotation] = &key
 		patch.Spec.Taints = append(patch.Spec.Taints, corev1.Taint{Key: key, Effect: corev1.TaintEffectNoSchedule})
 	}
 	return patch
@@ -87,12 +79,15 @@ func (p *taintPatch) send(ctx context.Context, api kubernetes.Interface, name st
 
 func (m *Monitor) changeFor(n *corev1.Node, t tracker) change {
 	was := conditionOf(n)
+	if m.Leaving {
+		return change{taints: patchTaints(n, m.TaintKey, false), dropsCondition: was != ""}
+	}
 	c := change{wasPressed: was == corev1.ConditionTrue}
 	if t.pressure != undecided || m.OnFull == Report {
 		c.taints = patchTaints(n, m.TaintKey, t.pressure == pressed && m.OnFull != Report)
 	}
 	now := metav1.Now()
-	condition := corev1.NodeCondition{Type: Condition, LastHeartbeatTime: now, LastTransitionTime: now}
+	condition := corev1.NodeCondition{Type: installed.Condition, LastHeartbeatTime: now, LastTransitionTime: now}
 	switch {
 	case t.pressure == pressed && was != corev1.ConditionTrue:
 		condition.Status, condition.Reason = corev1.ConditionTrue, "NoPodAddresses"
@@ -131,9 +126,13 @@ func (m *Monitor) markNode(ctx context.Context, api *kubernetes.Clientset, n *no
 	c, version := m.changeFor(object, n.snapshot()), object.ResourceVersion
 	if c.taints != nil {
 		patched, err := c.taints.send(ctx, api, n.name)
-		if errs = err; err == nil {
+		if err == nil {
 			version = patched.ResourceVersion
 		}
+		errs = err
+	}
+	if c.dropsCondition && errs == nil { // it goes last, since its absence tells kubectl ipam wait that all is off
+		errs = dropCondition(ctx, api, n.name)
 	}
 	if c.condition == nil {
 		return client.IgnoreNotFound(errs)
@@ -150,7 +149,7 @@ func (m *Monitor) markNode(ctx context.Context, api *kubernetes.Clientset, n *no
 		_, err = api.CoreV1().Nodes().PatchStatus(ctx, n.name, body)
 	}
 	if err == nil && c.condition.Status == corev1.ConditionTrue {
-		m.tell(n, corev1.EventTypeWarning, string(Condition), c.condition.Message)
+		m.tell(n, corev1.EventTypeWarning, string(installed.Condition), c.condition.Message)
 	} else if err == nil && c.wasPressed {
 		m.tell(n, corev1.EventTypeNormal, c.condition.Reason, c.condition.Message)
 	}

@@ -16,6 +16,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/installed"
 	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
@@ -30,7 +31,7 @@ type Agent struct{ Pod, Address string }
 func AgentOf(pod *corev1.Pod) Agent {
 	for _, container := range pod.Spec.Containers {
 		for _, port := range container.Ports {
-			if port.Name == ipamnode.AgentPort && pod.Status.PodIP != "" {
+			if port.Name == installed.AgentPort && pod.Status.PodIP != "" {
 				return Agent{pod.Name, net.JoinHostPort(pod.Status.PodIP, strconv.Itoa(int(port.ContainerPort)))}
 			}
 		}
@@ -69,7 +70,8 @@ func (p *Poller) Poll(ctx context.Context, agent Agent) Answer {
 	if agent != p.agent {
 		p.Close()
 	}
-	if p.agent = agent; agent == (Agent{}) {
+	p.agent = agent
+	if agent == (Agent{}) {
 		return Answer{Agent: ipamnode.Absent, Why: "the node has no running agent"}
 	}
 	failed := func(kind ipamnode.Agent, why string) Answer {
@@ -85,8 +87,6 @@ func (p *Poller) Poll(ctx context.Context, agent Agent) Answer {
 	switch _, isNetwork := errors.AsType[*net.OpError](err); {
 	case isNetwork, errors.Is(err, io.ErrUnexpectedEOF):
 		return failed(ipamnode.Silent, "its agent does not answer at "+agent.Address)
-	case status == http.StatusNotFound:
-		return failed(ipamnode.Outdated, "its agent is of an older release, which reports to no monitor")
 	case status == http.StatusServiceUnavailable:
 		return failed(ipamnode.Silent, "its agent has yet to finish a run; see its log")
 	case len(body) > nodestate.MaxSize:

@@ -18,11 +18,11 @@ func TestBadAgentsAreNamedForWhatTheyAre(t *testing.T) {
 		agent http.HandlerFunc
 		want  ipamnode.Agent
 	}{
-		"older":      {http.NotFound, ipamnode.Outdated},
-		"rubbish":    {say("\x00<html>"), ipamnode.Garbled},
-		"other JSON": {say(`{"mode":"collect","supply":"plenty"}`), ipamnode.Garbled},
-		"silent":     {func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }, ipamnode.Silent},
-		"hangs up":   {func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }, ipamnode.Silent},
+		"another server": {http.NotFound, ipamnode.Garbled},
+		"rubbish":        {say("\x00<html>"), ipamnode.Garbled},
+		"other JSON":     {say(`{"mode":"collect","supply":"plenty"}`), ipamnode.Garbled},
+		"silent":         {func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }, ipamnode.Silent},
+		"hangs up":       {func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }, ipamnode.Silent},
 		"endless": {func(w http.ResponseWriter, _ *http.Request) {
 			for err := error(nil); err == nil; _, err = w.Write(make([]byte, 1<<16)) {
 			}

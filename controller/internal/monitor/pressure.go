@@ -1,10 +1,13 @@
 package monitor
 
 import (
+	"slices"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
+	"github.com/ipamlocal/ipam-local/controller/internal/overlap"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // This file decides, from a node's answers alone, whether it is under pressure and whether pods may be evicted.
@@ -43,6 +46,8 @@ type tracker struct {
 	// supply is the last that was known, since supplySince. heardAt is when it was last confirmed.
 	supply               nodestate.Supply
 	supplySince, heardAt time.Time
+	// overlap describes a range that other nodes have too, or is "".
+	overlap string
 }
 
 // newTracker starts from what the Node shows, so that a restart of the monitor changes nothing.
@@ -56,11 +61,13 @@ func newTracker(now time.Time, wasPressed bool) tracker {
 
 // note takes the answer to a poll that began at a time.
 func (t *tracker) note(a Answer, asked, now time.Time) {
-	if t.failure = a; a.Agent == ipamnode.Answering {
+	t.failure = a
+	if a.Agent == ipamnode.Answering {
 		t.last, t.failure, t.answeredAt = a, Answer{}, asked
 	}
 	if supply := a.State.Supply; a.Agent == ipamnode.Answering && supply != nodestate.Unknown {
-		if t.heardAt = asked; supply != t.supply {
+		t.heardAt = asked
+		if supply != t.supply {
 			t.supply, t.supplySince = supply, asked
 		}
 	} else if t.supply == nodestate.Available { // room counts only while it is seen
@@ -83,12 +90,16 @@ func (t *tracker) note(a Answer, asked, now time.Time) {
 
 // status returns what the IPAMNode should say. It reports false while that is too early to tell.
 func (t *tracker) status(now time.Time) (ipamnode.Status, bool) {
-	isLasting := now.Sub(t.answeredAt) >= silenceCounts || t.failure.Agent == ipamnode.Outdated ||
-		t.failure.Agent == ipamnode.Garbled
+	isLasting := now.Sub(t.answeredAt) >= silenceCounts || t.failure.Agent == ipamnode.Garbled
 	if t.failure.Agent != "" && isLasting {
 		return ipamnode.Status{Agent: t.failure.Agent, Pod: t.failure.Pod, Message: t.failure.Why}, true
 	}
-	return ipamnode.StatusOf(t.last.Pod, t.last.State), t.last.Agent != ""
+	state := t.last.State
+	if t.overlap != "" {
+		shared := output.Problem{Code: "overlap", Message: nodestate.Clip(t.overlap), Remedy: overlap.Remedy}
+		state.Problems = append(slices.Clone(state.Problems), shared)
+	}
+	return ipamnode.StatusOf(t.last.Pod, state), t.last.Agent != ""
 }
 
 // mayEvict reports whether a pod that was last refused an address at a time, by the node's own clock,

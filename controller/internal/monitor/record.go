@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/ipamlocal/ipam-local/controller/internal/installed"
 	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
 )
 
@@ -71,7 +72,8 @@ func (m *Monitor) dueRecord(ctx context.Context, n *node) (r record, due bool) {
 	}
 	r = record{status, was, was}
 	r.is.At, r.status.Changed = now, metav1.NewTime(now)
-	if r.is.All, r.is.State = status.Digests(); status.State != nil {
+	r.is.All, r.is.State = status.Digests()
+	if status.State != nil {
 		r.is.Conflicts, r.is.Orphans = status.Summary.Conflicts > 0, status.Summary.Orphans > 0
 		r.is.Drifts, r.is.Pod = status.Plugin.Drifts, status.Pod
 	}
@@ -92,7 +94,7 @@ func (m *Monitor) writeRecord(ctx context.Context, api *kubernetes.Clientset, n 
 	body, err := json.Marshal(object)
 	if err == nil {
 		err = api.CoreV1().RESTClient().Patch(types.ApplyPatchType).AbsPath(ipamnode.Path, n.name).
-			Param("fieldManager", ipamnode.Monitor).Param("force", "true").Body(body).Do(ctx).Error()
+			Param("fieldManager", installed.Monitor).Param("force", "true").Body(body).Do(ctx).Error()
 	}
 	if err != nil {
 		return fmt.Errorf("write its IPAMNode: %w", err)
@@ -116,6 +118,6 @@ func (m *Monitor) tellOfChanges(n *node, r record) {
 	}
 	if r.is.Drifts > r.was.Drifts || (r.is.Pod != r.was.Pod && r.is.Drifts > 0) {
 		m.tell(n, corev1.EventTypeWarning, "IPAMPluginDrift",
-			"something put stock host-local back in ipam-local's place; run: "+m.command("check", n.name))
+			"something put host-local back in ipam-local's place; run: "+m.command("check", n.name))
 	}
 }

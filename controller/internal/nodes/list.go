@@ -5,9 +5,9 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-
-	"github.com/ipamlocal/ipam-local/controller/internal/paged"
+	"k8s.io/client-go/tools/pager"
 )
 
 // Slim returns what drops most of a Node's size. It keeps the labels that have one of the keys.
@@ -34,15 +34,17 @@ func Slim(labelKeys []string) func(runtime.Object) {
 	}
 }
 
-// List reads every Node as it is now.
-func (a API) List(ctx context.Context) ([]Node, error) {
-	list, err := paged.List(ctx, a.Client.Nodes().List, a.Slim)
-	if err != nil {
-		return nil, err
-	}
-	all := make([]Node, len(list.Items))
-	for i := range list.Items {
-		all[i] = Of(&list.Items[i])
-	}
-	return all, nil
+// List reads every Node as it is now, a page at a time.
+func (a API) List(ctx context.Context) (all []Node, _ error) {
+	pages := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		options.TimeoutSeconds = new(int64(30))
+		return a.Client.Nodes().List(ctx, options)
+	})
+	pages.PageBufferSize = 0
+	err := pages.EachListItem(ctx, metav1.ListOptions{}, func(object runtime.Object) error {
+		a.Slim(object)
+		all = append(all, Of(object.(*corev1.Node)))
+		return nil
+	})
+	return all, err
 }

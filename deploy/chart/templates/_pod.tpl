@@ -20,7 +20,8 @@ annotations: {{ toJson . }}
 {{- end }}
 
 {{/*
-Where a pod of the controller's image runs. Takes a list of the chart's context and a workload's values.
+Where a pod of the controller's image runs. Takes a list of the chart's context, a workload's values, and
+"any node" or "a ready node". The controller needs any, since a node is not ready until it has its CIDRs.
 It is on the host network, since the cluster may have no pod network yet, or no address left in it.
 */}}
 {{- define "ipam.placement" -}}
@@ -39,7 +40,11 @@ tolerations:
   - {key: node-role.kubernetes.io/master, operator: Exists}
   - {key: node-role.kubernetes.io/etcd, operator: Exists}
   - {key: CriticalAddonsOnly, operator: Exists}
+  {{- if eq (index . 2) "any node" }}
   - {key: node.kubernetes.io/not-ready, operator: Exists}
+  {{- else }}
+  - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+  {{- end }}
   - {key: node.kubernetes.io/network-unavailable, operator: Exists}
   - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
   - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
@@ -112,4 +117,19 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ index $role 0 }}, name: 
 subjects: [{kind: ServiceAccount, name: {{ $.name }}, namespace: {{ $namespace }}}]
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* Takes a list of an affinity and labels. Gives, as JSON, that affinity without the nodes that have all those labels. */}}
+{{- define "ipam.excluding" -}}
+{{- $affinity := deepCopy (index . 0) -}}
+{{- $labels := index . 1 -}}
+{{- $terms := list -}}
+{{- range $term := dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" (list dict) $affinity -}}
+{{- range $key, $value := $labels -}}
+{{- $lacks := dict "key" $key "operator" "NotIn" "values" (list $value) -}}
+{{- $terms = append $terms (set (deepCopy $term) "matchExpressions" (append ($term.matchExpressions | default list) $lacks)) -}}
+{{- end -}}
+{{- end -}}
+{{- $required := dict "nodeSelectorTerms" $terms -}}
+{{- set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) "requiredDuringSchedulingIgnoredDuringExecution" $required) | toJson -}}
 {{- end }}

@@ -10,23 +10,14 @@ Gives each value that is missing or null its default, and refuses what the schem
 {{- end -}}
 {{- include "ipam.checkDefaults" (list "pluginDefaults" .pluginDefaults) -}}
 {{- include "ipam.checkDefaults" (list "canary.pluginDefaults" .canary.pluginDefaults) -}}
-{{- if include "ipam.hasFirstImages" $ -}}
-{{- if or .pluginDefaults .canary.pluginDefaults .agent.logHistory .controller.pools -}}
-{{- fail "pluginDefaults, agent.logHistory and controller.pools need newer images; set image.tag to this release's" -}}
-{{- end -}}
-{{- $_ := set .monitor "enabled" false -}}
-{{- $_ := set .uninstall "restoreStock" false -}}
+{{- if eq .mode "leave" -}}
+{{- $_ := set .canary "mode" "" -}}
 {{- end -}}
 {{- $taken := append (ternary (list 10380 10381) list .controller.enabled) (int .agent.port) -}}
 {{- if and .agent.enabled .monitor.enabled (or (has (int .monitor.port) $taken) (has (int (add1 .monitor.port)) $taken)) -}}
 {{- fail "monitor.port or the port after it is the agent's or the controller's, and they share a node; choose another" -}}
 {{- end -}}
 {{- end -}}
-{{- end }}
-
-{{/* `--reuse-values` keeps an image.tag of 1.0.0. Those images lack ipam-monitor, which the hooks run too. */}}
-{{- define "ipam.hasFirstImages" -}}
-{{- if regexMatch "^1\\.0\\.0(_|$)" .Values.image.tag }}true{{ end -}}
 {{- end }}
 
 {{- define "ipam.fill" -}}

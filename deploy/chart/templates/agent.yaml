@@ -5,7 +5,13 @@
 
 {{- /* A dead node's pod is never ready, and would use up maxUnavailable. So each one adds to it. */ -}}
 {{- $dead := 0 -}}
-{{- $nodes := (lookup "v1" "Node" "" "").items | default list -}}
+{{- $nodes := list -}}
+{{- range (lookup "v1" "Node" "" "").items -}}
+{{- $labels := .metadata.labels | default dict -}}
+{{- if and (ne (get $labels "eks.amazonaws.com/compute-type") "fargate") (ne (get $labels "type") "virtual-kubelet") -}}
+{{- $nodes = append $nodes . -}}
+{{- end -}}
+{{- end -}}
 {{- range $nodes -}}
 {{- range .status.conditions -}}
 {{- if and (eq .type "Ready") (eq .status "Unknown") }}{{ $dead = add1 $dead }}{{ end -}}
@@ -18,18 +24,12 @@
 {{- $unavailable = add $dead $unavailable -}}
 {{- end -}}
 
-{{- /* The other nodes are those that lack one of the canary's labels. */ -}}
-{{- $others := deepCopy $agent.affinity -}}
+{{- /* A DaemonSet's pod never starts on a Fargate or virtual Node, and would hold up every update. */ -}}
+{{- $real := include "ipam.excluding" (list $agent.affinity (dict "eks.amazonaws.com/compute-type" "fargate")) | fromJson -}}
+{{- $real = include "ipam.excluding" (list $real (dict "type" "virtual-kubelet")) | fromJson -}}
+{{- $others := $real -}}
 {{- if $canary.nodeSelector -}}
-{{- $terms := list -}}
-{{- range $term := dig "nodeAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" (list dict) $others -}}
-{{- range $key, $value := $canary.nodeSelector -}}
-{{- $lacks := dict "key" $key "operator" "NotIn" "values" (list $value) -}}
-{{- $terms = append $terms (set (deepCopy $term) "matchExpressions" (append ($term.matchExpressions | default list) $lacks)) -}}
-{{- end -}}
-{{- end -}}
-{{- $required := dict "nodeSelectorTerms" $terms -}}
-{{- $_ := set $others "nodeAffinity" (set ($others.nodeAffinity | default dict) "requiredDuringSchedulingIgnoredDuringExecution" $required) -}}
+{{- $others = include "ipam.excluding" (list $real $canary.nodeSelector) | fromJson -}}
 {{- end -}}
 
 {{- $sets := list (dict "name" "ipam-agent" "mode" .Values.mode "defaults" .Values.pluginDefaults "affinity" $others "selector" dict "labels" dict) -}}
@@ -40,7 +40,7 @@
 {{- end -}}
 {{- end -}}
 {{- $sets = append $sets (dict "name" "ipam-agent-canary" "mode" ($canary.mode | default .Values.mode)
-  "defaults" ($canary.pluginDefaults | default .Values.pluginDefaults) "affinity" $agent.affinity
+  "defaults" ($canary.pluginDefaults | default .Values.pluginDefaults) "affinity" $real
   "selector" (deepCopy $canary.nodeSelector) "labels" (dict "app.kubernetes.io/component" "canary")) -}}
 {{- end -}}
 
@@ -105,7 +105,7 @@ spec:
             - {name: IPAM_GC_ON_HOST, value: "1"}
             - {name: IPAM_GC_NODE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
             - {name: IPAM_GC_NAMESPACE, value: {{ quote $.Release.Namespace }}}
-            - {name: IPAM_GC_AGENT, value: "127.0.0.1:{{ int $agent.port }}"}
+            - {name: IPAM_GC_MODE, value: {{ .mode }}}
             {{- with $agent.hostFlags }}
             - {name: IPAM_GC_FLAGS, value: {{ join " " . | quote }}}
             {{- end }}

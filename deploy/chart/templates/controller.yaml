@@ -56,7 +56,7 @@ spec:
       {{- include "ipam.metadata" (list . (dict "app.kubernetes.io/name" "ipam-controller") $checksum) | nindent 6 }}
     spec:
       serviceAccountName: ipam-controller
-      {{- include "ipam.placement" (list $ .) | nindent 6 }}
+      {{- include "ipam.placement" (list $ . "any node") | nindent 6 }}
       {{- if .pools }}
       volumes: [{name: pools, configMap: {name: ipam-controller}}]
       {{- end }}

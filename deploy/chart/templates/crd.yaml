@@ -42,7 +42,7 @@ spec:
               type: object
               x-kubernetes-map-type: atomic
               properties:
-                agent: {type: string, enum: [Answering, Absent, Silent, Outdated, Garbled], description: The rest is set only while it is Answering.}
+                agent: {type: string, enum: [Answering, Absent, Silent, Garbled], description: The rest is set only while it is Answering.}
                 pod: {type: string, description: The agent's.}
                 message: {type: string, description: What most needs an admin's eye.}
                 changed: {type: string, format: date-time, description: When the monitor last wrote this.}
@@ -79,6 +79,7 @@ spec:
                       network: {type: string}
                       dataDir: {type: string}
                       forPods: {type: boolean, description: Whether it is the runtime's own pod network.}
+                      local: {type: boolean, description: Whether its pods can be reached only from this node.}
                       supply: {{ $supply }}
                       orphans: {type: integer}
                       verdicts: {type: object, additionalProperties: {type: integer}}
@@ -97,4 +98,5 @@ spec:
                             free: {type: string}
                 problems: {{ $problems }}
                 warnings: {{ $problems }}
+                skipped: {type: array, items: {type: string}, description: What check could not look at.}
 {{- end }}

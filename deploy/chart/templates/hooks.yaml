@@ -7,18 +7,22 @@
   `{apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list, deletecollection]}`
   `{apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [ipam-monitor], verbs: [delete]}`) -}}
 {{- $ownPods := list `{apiGroups: [""], resources: [pods], verbs: [list, delete]}` -}}
+{{- $ownClean := concat $ownPods (list
+  `{apiGroups: [rbac.authorization.k8s.io], resources: [rolebindings], resourceNames: [ipam-monitor], verbs: [delete]}`
+  `{apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-monitor], verbs: [delete]}`) -}}
 {{- $hooks := list -}}
 
 {{- if .Values.agent.enabled -}}
 {{- $hooks = append $hooks (dict "command" "wait" "events" list "when" "test"
   "cluster" (list `{apiGroups: [""], resources: [nodes], verbs: [list]}` `{apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list]}`)
-  "own" (list `{apiGroups: [""], resources: [pods], verbs: [list]}` `{apiGroups: [apps], resources: [daemonsets], verbs: [list]}`)) -}}
+  "own" (list `{apiGroups: [""], resources: [pods], verbs: [list]}` `{apiGroups: [apps], resources: [daemonsets], verbs: [list]}`
+    `{apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-monitor], verbs: [get]}`)) -}}
 {{- end -}}
 
 {{- if and .Values.agent.enabled (or .Values.uninstall.restoreStock $monitored) -}}
 {{- $hooks = append $hooks (dict "command" (ternary "uninstall" "clean" .Values.uninstall.restoreStock) "when" "pre-delete"
   "cluster" $clean
-  "own" (concat $ownPods (list `{apiGroups: [apps], resources: [daemonsets], verbs: [list]}`
+  "own" (concat $ownClean (list `{apiGroups: [apps], resources: [daemonsets], verbs: [list]}`
     `{apiGroups: [apps], resources: [daemonsets], resourceNames: [ipam-agent, ipam-agent-canary], verbs: [patch]}`))
   "events" (list `{apiGroups: [events.k8s.io], resources: [events], verbs: [create]}`)) -}}
 {{- end -}}
@@ -31,16 +35,16 @@
   "cluster" $untaint "own" $ownPods) -}}
 {{- else if not $monitored -}}
 {{- $hooks = append $hooks (dict "command" "clean" "when" (ternary "post-upgrade,post-rollback" "post-rollback" (not (empty $running)))
-  "cluster" $clean "own" $ownPods) -}}
+  "cluster" $clean "own" $ownClean) -}}
 {{- end -}}
 
-{{- range ternary $hooks list (empty (include "ipam.hasFirstImages" .)) }}
+{{- /* `helm template` prints a hook like any other object, and kubectl would run the uninstall. lookup finds nothing there. */ -}}
+{{- range ternary list $hooks (empty (lookup "v1" "Namespace" "" "kube-system")) }}
 {{- $name := printf "ipam-%s" (last (splitList "," .when)) }}
 {{- $hook := dict "helm.sh/hook" .when "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 ---
 {{ include "ipam.rights" (merge (dict "root" $ "name" $name "annotations" (set (deepCopy $hook) "helm.sh/hook-weight" "-1")) .) }}
 ---
-{{- $_ := set $hook "helm.sh/hook-output-log-policy" "hook-succeeded,hook-failed" }}
 {{- if eq .when "test" }}
 {{- /* `helm test --logs` reads the log of a Pod, and only of one that is still there. */}}
 apiVersion: v1
@@ -70,7 +74,7 @@ spec:
 {{- $ := index . 0 -}}
 restartPolicy: Never
 serviceAccountName: {{ index . 1 }}
-{{ include "ipam.placement" (list $ $.Values.monitor) }}
+{{ include "ipam.placement" (list $ $.Values.monitor "any node") }}
 containers:
   - name: hook
     {{- include "ipam.unprivileged" (list $ dict) | nindent 4 }}

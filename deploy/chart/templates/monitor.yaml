@@ -5,7 +5,7 @@
   `{apiGroups: [""], resources: [nodes], verbs: [list, watch]}`
   `{apiGroups: [""], resources: [nodes/status], verbs: [patch]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list, watch, create, patch]}` -}}
-{{- if ne .onFull "report" -}}
+{{- if or (ne .onFull "report") (eq $.Values.mode "leave") -}}
 {{- $cluster = append $cluster `{apiGroups: [""], resources: [nodes], verbs: [patch]}` -}}
 {{- end -}}
 {{- if eq .onFull "evict" -}}
@@ -41,13 +41,16 @@ spec:
       {{- include "ipam.metadata" (list . (dict "app.kubernetes.io/name" "ipam-monitor") dict) | nindent 6 }}
     spec:
       serviceAccountName: ipam-monitor
-      {{- include "ipam.placement" (list $ .) | nindent 6 }}
+      {{- include "ipam.placement" (list $ . "a ready node") | nindent 6 }}
       containers:
         - name: ipam-monitor
           {{- include "ipam.unprivileged" (list $ dict) | nindent 10 }}
           command: [/usr/bin/ipam-monitor]
           args:
             - --on-full={{ .onFull }}
+            {{- if eq $.Values.mode "leave" }}
+            - --leave
+            {{- end }}
             - --taint-key={{ .taintKey }}
             - --namespace={{ $.Release.Namespace }}
             - --leader-elect-namespace={{ $.Release.Namespace }}

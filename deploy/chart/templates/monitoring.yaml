@@ -14,7 +14,7 @@ spec:
     - port: metrics
       relabelings:
         # The alerts name the node by this label.
-        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
+        - {action: replace, sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
 {{- end }}
 {{- if .Values.alerts.enabled }}
 ---

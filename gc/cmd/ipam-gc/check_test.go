@@ -144,7 +144,7 @@ func TestWhatTheHostsLinksShow(t *testing.T) {
 		{"subnet-clash/", one(onBridge("new0", "192.168.7.0/24"))}, {"subnet-clash/", one(onBridge("new0", "192.168.0.0/16"))},
 		{"subnet-clash/", one(onBridge("new0", "fd07::/80"))},
 		{"subnet-clash/", one(`{"type":"ptp","ipam":{"type":"host-local","subnet":"192.168.7.128/25"}}`)},
-		{"no-link/", one(strings.Replace(fmt.Sprintf(macvlan, 9), "lan0", "eth9", 1))}, {"no-link/", one(onBridge("lo", "10.9.0.0/24"))},
+		{"no-link/", one(strings.Replace(fmt.Sprintf(macvlan, 9), "lan0", "eth9", 1))},
 		{"no-file/", files{"10-flannel.conflist": flannelList}}, {"no-range/", files{"10-kuberouter.conflist": kubeRouter}},
 	} {
 		got, out := codesOf(t, checkNode(t, c.files, "--no-runtime"))
@@ -192,6 +192,8 @@ func TestRemediesDoNoHarm(t *testing.T) {
 	check := func(all files) *exec.Cmd { return checkNode(t, all, "--no-runtime") }
 
 	Equal(t, "the machine's own bridge", mend(t, "bridge-address", check(files{"a.conflist": list("a", onBridge("br0", "10.88.0.0/24"))})), "bridge-address/")
+	Equal(t, "an interface that is no bridge", mend(t, "bridge-address", check(files{"a.conflist": list("a", onBridge("lo", "10.88.0.0/24"))})), "/")
+	Contains(t, Run(t, exec.Command("cat", "/proc/net/fib_trie")).Stdout, "127.0.0.1")
 	good := list("a", onBridge("a", "10.1.0.0/24"))
 	beside := check(files{"a.conf": list("b", onBridge("b", "10.2.0.0/24")), "a.conflist": good})
 	Equal(t, "a list named .conf", mend(t, "not-loaded", beside), "/")
@@ -213,7 +215,7 @@ func TestRangeIsNotFullOnceItsConfigIsLarger(t *testing.T) {
 	running(t, n, "second")
 	for end, want := range map[string]string{"10.0.0.3": "full/", "10.0.0.9": "/"} {
 		config := fmt.Sprintf(`{"type":"macvlan","ipam":{"type":"host-local","dataDir":%q,"subnet":"10.0.0.0/24","rangeEnd":%q}}`, n.DataDir, end)
-		got, out := codesOf(t, checkNode(t, files{"a.conflist": list(n.Name, config)}, "--no-runtime", "--ignore=no-collector"))
+		got, out := codesOf(t, checkNode(t, files{"a.conflist": list(n.Name, config)}, "--no-runtime", "--ignore=no-collector,cooldown"))
 		Equal(t, out.String(), got, want)
 	}
 }

@@ -18,7 +18,7 @@ import (
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
-func TestMain(m *testing.M) { Main(m.Run) }
+func TestMain(m *testing.M) { MainInShards(m) }
 
 const (
 	subnet = `"subnet":"10.0.0.0/24"`

@@ -192,7 +192,7 @@ func TestStatusSaysHowToEndTheCooldownsRefusals(t *testing.T) {
 		n.Del(t, fmt.Sprint("job", i))
 	}
 	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "refused ADDs so far: 4 cooling",
-		`4 ADDs lately refused because of the cooldown; set "cooldownPolicy": "bestEffort", or "cooldown": "30m0s"`, "at least 17 addresses, as a /27 has")
+		`4 ADDs lately refused because of the cooldown`, `set "cooldownPolicy": "bestEffort"`, `or "cooldown": "30m0s"`, "at least 17 addresses, as a /27 has")
 	Contains(t, Run(t, n.Collector("check", "--no-runtime")).String(), "exit 1", "room for 13, and needs room for 9 running pods and for the 8 that have ended")
 
 	n.With(n.IPAM+`,"cooldownPolicy":"bestEffort"`).Add(t, "after-the-advice", nil)

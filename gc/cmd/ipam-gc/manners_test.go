@@ -42,7 +42,7 @@ func TestScripts(t *testing.T) {
 				Files: []string{script},
 				Setup: func(env *testscript.Env) error {
 					env.Vars = append(env.Vars, "PATH="+BinDir()+":"+env.Getenv("PATH"), "DATA="+n.DataDir, "CONTAINER_RUNTIME_ENDPOINT="+socket,
-						"WEB="+ID("web-1"), "JOB="+ID("job-1"), "GORACE=atexit_sleep_ms=0")
+						"WEB="+ID("web-1"), "SHORT_WEB="+ID("web-1")[:13], "SHORT_JOB="+ID("job-1")[:13], "GORACE=atexit_sleep_ms=0")
 					return nil
 				},
 				Cmds: map[string]func(*testscript.TestScript, bool, []string){

@@ -251,7 +251,7 @@ func TestCheckOfTheNode(t *testing.T) {
 	Contains(t, check("--runtime-endpoint=/run/none.sock").String(), "exit 1", "problem: nothing can be freed: the runtime at /run/none.sock")
 	runtime := NewRuntime(t, live).Flag()
 	out := check(runtime)
-	Contains(t, out.String(), "exit 1", "found 2 problems", "stock host-local serves this config, and does not know exclude", "no collector has run")
+	Contains(t, out.String(), "exit 1", "found 2 problems", "host-local serves this config, and does not know exclude", "no collector has run")
 	Equal(t, "the remedy", suggested(t, out.Stdout).Status, 0)
 	Run(t, n.Collector(runtime))
 	Contains(t, check(runtime).String(), "exit 0", "ok: network net is served by ipam-local, version 1.", "has room for its 1 pod", "a collector has run")

@@ -64,9 +64,9 @@ func TestHistoryFromASavedLog(t *testing.T) {
 	for name, wrap := range map[string]func(string) string{
 		"CRI's prefix": func(line string) string { return "2026-12-24T14:05:00Z stdout F " + line + "\r" },
 		"in a string":  func(line string) string { return `{"log":` + quote(line+"\n") + `,"k8s":{"pod":"x"}}` },
-		"in two":       func(line string) string { return `ts=1 line=` + quote(`{"log":`+quote(line)+`}`) },
+		"in two":       func(line string) string { return `ts=1 {"line":` + quote(`{"log":`+quote(line)+`}`) + `}` },
 		"merged":       func(line string) string { return `{"k8s":{"a":"{"},"time":3,` + line[1:] },
-		"CSV":          func(line string) string { return `1,"` + strings.ReplaceAll(line, `"`, `""`) + `"` },
+		"in an object": func(line string) string { return `{"level":"info","body":` + line + `}` },
 	} {
 		log := "\ufeffipam-gc: agent: {started} ipamHistory\n"
 		for _, line := range slices.Backward(slices.Concat(lines, lines)) {

@@ -71,21 +71,29 @@ func TestLeavingKeepsOursWhereTheConfigNeedsIt(t *testing.T) {
 		a := startAgent(t, n, append(flags, "--mode=replace")...)
 		a.await("/node", `"name":"ipam-local"`)
 		a.stop()
-		a = startAgent(t, n, append(flags, "--mode=replace", "--leave")...)
+		a = startAgent(t, n, append(flags, "--mode=replace", "--mode=leave")...)
 		a.await("/node", want)
 		a.stop()
 	}
 }
 
+// The warning rests on the range alone, so a restart of the agent cannot erase it.
 func TestCooldownIsForeseenUnderStock(t *testing.T) {
-	n := NewNetwork(t, `"subnet":"10.0.0.0/29"`).Using(HostLocal).WithTop(`"type":"bridge"`)
-	n.Add(t, "first", nil)
-	_, flags := podNetwork(t, n)
-	a := startAgent(t, n, flags...)
-	Equal(t, "a warning with no churn", strings.Contains(a.await("/node", `"used":1`), `"code":"cooldown"`), false)
-	for i := range 8 {
-		n.Add(t, fmt.Sprint("job", i), nil)
-		n.Del(t, fmt.Sprint("job", i))
+	for _, c := range []struct {
+		ipam  string
+		pods  int
+		warns bool
+	}{
+		{`"subnet":"10.0.0.0/29"`, 1, true}, {`"subnet":"10.0.0.0/26"`, 30, false}, {`"subnet":"10.0.0.0/26"`, 32, true},
+		{`"subnet":"10.0.0.0/25"`, 62, false}, {`"subnet":"10.0.0.0/25"`, 63, true},
+		{`"subnet":"10.0.0.0/29","cooldownPolicy":"bestEffort"`, 1, false},
+	} {
+		n := NewNetwork(t, c.ipam).Using(HostLocal).WithTop(`"type":"ptp"`)
+		for i := range c.pods {
+			n.Write(t, fmt.Sprint("10.0.0.", 2+i), "kept by hand")
+		}
+		_, flags := podNetwork(t, n)
+		out := Run(t, n.Collector(append(flags, "check")...)).Stdout
+		Equal(t, fmt.Sprint(c, " warns in ", out), strings.Contains(out, "its cooldown of 30s could make pods wait"), c.warns)
 	}
-	a.await("/node", `"code":"cooldown"`, "its cooldown of 30s would refuse pods", "bestEffort")
 }

@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"net/http"
 	"os"
 	"os/exec"
 	"runtime/debug"
@@ -22,9 +21,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
-	"github.com/ipamlocal/ipam-local/gc/internal/turnover"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 const (
@@ -36,7 +33,7 @@ const (
 
 // Agent runs collections and serves their metrics.
 type Agent struct {
-	Mode Mode
+	Mode nodestate.Mode
 	// RunArgs make this program do one run and print an [Outcome].
 	RunArgs              []string
 	Interval, RunTimeout time.Duration
@@ -44,11 +41,7 @@ type Agent struct {
 	// History gets a line for each event, if it is set.
 	History io.Writer
 
-	// address is where the agent's own children reach it.
-	address  string
-	clock    store.Clock
-	turnover turnover.Watcher
-	probes   chan struct{}
+	probes chan struct{}
 
 	unfinished atomic.Int32
 
@@ -61,18 +54,16 @@ type Agent struct {
 	ready bool
 	// lastTurn is when the loop last went round.
 	lastTurn time.Time
-	// These are from the last run or probe, which ended at lastLook.
-	watched            []Watched
-	problems, warnings []nodestate.Problem
-	lastLook           time.Time
-	counts             counts
+	// found is from the last run or probe, which ended at lastLook.
+	found    Findings
+	lastLook time.Time
+	counts   counts
 }
 
 // Run serves on listener and collects until ctx ends. It leaves the plugin as it is
 // then, so that a restart or an upgrade of the agent changes nothing for pods.
 func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
-	a.lastTurn, a.clock, a.probes = time.Now(), store.SystemClock(), make(chan struct{}, 1)
-	a.address = listener.Addr().String()
+	a.lastTurn, a.probes = time.Now(), make(chan struct{}, 1)
 	if a.History != nil {
 		ctx, stop := context.WithCancel(ctx)
 		var printing sync.WaitGroup
@@ -80,18 +71,13 @@ func (a *Agent) Run(ctx context.Context, listener net.Listener) error {
 		defer printing.Wait()
 		defer stop()
 	}
-	server := &http.Server{
-		Handler:           a.handler(),
-		ReadHeaderTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 5 * time.Minute,
-	}
+	server := a.server()
 	served := make(chan error, 1)
 	go func() { served <- server.Serve(listener) }()
 	defer server.Close()
 	for {
 		start := time.Now()
-		a.turnover.Paused.Store(a.Mode != Observe)
 		outcome, err := a.runOnce(ctx, a.RunArgs)
-		a.turnover.Paused.Store(false)
 		if err != nil && ctx.Err() == nil {
 			fmt.Fprintln(a.Log, "ipam-gc: agent:", err)
 		}
@@ -126,14 +112,16 @@ func (a *Agent) probe(ctx context.Context) {
 	outcome, err := a.runOnce(ctx, append(slices.Clone(a.RunArgs), "--"+ProbeFlag))
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.lastLook = time.Now(); err == nil {
+	a.lastLook = time.Now()
+	if err == nil {
 		a.take(outcome.Findings)
 	}
 }
 
 // take is called with a.mu held.
 func (a *Agent) take(f Findings) {
-	a.watched, a.problems, a.warnings, a.lastLook, a.counts = f.Watched, f.Problems, f.Warnings, time.Now(), counts{}
+	a.found = f
+	a.lastLook, a.counts = time.Now(), counts{}
 	select {
 	case <-a.probes: // it was asked for before these findings
 	default:
@@ -151,7 +139,9 @@ func (a *Agent) runOnce(ctx context.Context, args []string) (outcome Outcome, er
 	var stdout bytes.Buffer
 	cmd := exec.CommandContext(ctx, "/proc/self/exe", args...)
 	cmd.Args[0], cmd.Stdout, cmd.Stderr = os.Args[0], &stdout, a.Log
-	cmd.Env = append(os.Environ(), OnHostVariable+"=1", addressVariable+"="+a.address)
+	rehearsals, _ := json.Marshal(Findings{Rehearsals: a.found.Rehearsals}) // only this goroutine changes them
+	cmd.Stdin = bytes.NewReader(rehearsals)
+	cmd.Env = append(os.Environ(), OnHostVariable+"=1")
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, min(stopTime, a.RunTimeout)
 
 	ended := make(chan error, 1)
@@ -164,7 +154,8 @@ func (a *Agent) runOnce(ctx context.Context, args []string) (outcome Outcome, er
 	}
 	if json.Unmarshal(stdout.Bytes(), &outcome) == nil {
 		return outcome, nil
-	} else if ctx.Err() != nil {
+	}
+	if ctx.Err() != nil {
 		return Outcome{}, fmt.Errorf("a run took over --run-timeout %s, and was ended", a.RunTimeout)
 	}
 	return Outcome{}, fmt.Errorf("a run ended with no outcome: %w", err)

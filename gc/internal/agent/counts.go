@@ -1,7 +1,9 @@
 package agent
 
 import (
+	"context"
 	"encoding/json"
+	"fmt"
 	"net/netip"
 	"path/filepath"
 	"slices"
@@ -9,10 +11,11 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
-	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/release"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -34,9 +37,11 @@ type Watched struct {
 	Network store.Network
 	// RealDataDir is DataDir with no links in it, which would lead out of the host's mounts.
 	DataDir, RealDataDir string
-	// Next is what the next ADD will go by, and Last what the metrics do.
-	Next, Last node.Ranges
-	ForPods    bool
+	Ranges               node.Ranges
+	ForPods, Local       bool
+	// WasFull is whether a range set had no free address. FullRemedy is for one that has filled since.
+	WasFull    bool
+	FullRemedy string
 	Verdicts   map[gc.Verdict]int
 	Orphans    int
 	Unreserved []netip.Addr
@@ -46,12 +51,12 @@ type Watched struct {
 	Dead     []netip.Addr
 }
 
-// Watch describes a network after a run. findDead is called only if a range is full.
-func Watch(u node.Usage, findDead func() []store.Reservation) Watched {
+// watch describes a network after a run. It asks the healer only if a range is full.
+func watch(ctx context.Context, u node.Usage, healer gc.Healer) Watched {
 	w := Watched{
 		Network: u.Store.Network(), DataDir: u.Store.DataDir(), RealDataDir: u.Store.DataDir(),
-		Next: u.Next, Last: u.Ranges,
-		ForPods: u.Configured, Verdicts: u.Verdicts, Orphans: u.Orphans,
+		Ranges: u.Ranges, ForPods: u.Configured, Verdicts: u.Verdicts, Orphans: u.Orphans,
+		WasFull: slices.ContainsFunc(u.Sets, isFull),
 	}
 	if resolved, err := filepath.EvalSymlinks(w.DataDir); err == nil {
 		w.RealDataDir = resolved
@@ -59,19 +64,30 @@ func Watch(u node.Usage, findDead func() []store.Reservation) Watched {
 	for _, inUse := range u.Unreserved {
 		w.Unreserved = append(w.Unreserved, inUse.Addr)
 	}
-	next := node.Recount(u.Store, w.Next, w.Unreserved)
-	if w.Next.Reclaim && slices.ContainsFunc(next.Sets, func(s node.SetUsage) bool { return s.Free.Sign() <= 0 }) {
+	if w.Ranges.Reclaim && w.WasFull {
 		w.Reserved, _ = u.Store.Newest()
-		for _, r := range findDead() {
+		for _, r := range healer.Dead(ctx, func(store.Reservation) bool { return true }) {
 			w.Dead = append(w.Dead, r.Addr)
 		}
 	}
 	return w
 }
 
-func (w Watched) open(clock store.Clock) *store.Store {
-	s, _ := store.Open(hostRoot+w.RealDataDir, w.Network, clock) // the run has checked the name
+func isFull(s node.SetUsage) bool { return s.Free.Sign() <= 0 }
+
+func (w Watched) open(boot store.BootID) *store.Store {
+	s, _ := store.Open(hostRoot+w.RealDataDir, w.Network, clockOfBoot(boot)) // the run has checked the name
 	return s
+}
+
+// clockOfBoot has the node's boot ID in place of the pod's, since cooling stamps count only in the boot that wrote them.
+func clockOfBoot(boot store.BootID) store.Clock {
+	machine := store.SystemClock()
+	return func() store.Instant {
+		now := machine()
+		now.Boot = boot
+		return now
+	}
 }
 
 // supply says what a new pod would meet in a range set. isCurrent is whether Dead is of the files as they are now.
@@ -79,13 +95,13 @@ func (w Watched) supply(s node.SetUsage, isCurrent bool) nodestate.Supply {
 	switch {
 	case s.Free.Sign() > 0,
 		s.Capacity.Sign() == 0 && len(s.RequestOnly) > 0,
-		s.Cooling > 0 && !w.Next.CooldownRefuses():
+		s.Cooling > 0 && !w.Ranges.CooldownRefuses():
 		return nodestate.Available
-	case w.Next.Reclaim && slices.ContainsFunc(w.Dead, s.Usable) && isCurrent:
+	case w.Ranges.Reclaim && slices.ContainsFunc(w.Dead, s.Usable) && isCurrent:
 		return nodestate.Available
 	case s.Cooling > 0:
 		return nodestate.Cooling
-	case w.Next.Reclaim && !isCurrent:
+	case w.Ranges.Reclaim && !isCurrent:
 		return nodestate.Unknown
 	}
 	return nodestate.None
@@ -104,47 +120,58 @@ func (a *Agent) recount() counts {
 		return a.counts
 	}
 	fresh, state := counts{at: time.Now()}, a.describe()
-	for _, w := range a.watched {
-		s := w.open(a.clock)
-		if w.Next.Stock {
-			a.turnover.Watch(filepath.Join(w.DataDir, string(w.Network)), s.Dir())
-		}
-		next := node.Recount(s, w.Next, w.Unreserved)
-		last := next
-		if !slices.EqualFunc(w.Next.Sets, w.Last.Sets,
-			func(a, b iprange.Set) bool { return a.String() == b.String() }) {
-			last = node.Recount(s, w.Last, w.Unreserved)
-		}
-		last.Verdicts, last.Orphans = w.Verdicts, w.Orphans
-		described := metrics.Networks([]node.Usage{last})[0]
+	for _, w := range a.found.Watched {
+		u := node.Recount(w.open(a.found.Boot), w.Ranges, w.Unreserved)
+		u.Verdicts, u.Orphans = w.Verdicts, w.Orphans
+		described := metrics.Networks([]node.Usage{u})[0]
 		described.DataDir = metrics.Label(w.DataDir)
 		fresh.metrics = append(fresh.metrics, described)
-		a.addNetwork(&state, w, next)
+		a.addNetwork(&state, w, u)
+		state.Problems = append(state.Problems, a.fullness(w, u)...)
 	}
 	fresh.state, _ = json.Marshal(state.Clipped()) // it has nothing that could fail
 	a.counts = fresh
 	return fresh
 }
 
+// fullness returns the problems that agree with a fresh count, so that the node's state is that of one moment.
+func (a *Agent) fullness(w Watched, u node.Usage) []output.Problem {
+	full := slices.IndexFunc(u.Sets, isFull)
+	switch {
+	case full < 0:
+		return nil
+	case w.WasFull:
+		return a.found.WhileFull[filepath.Join(w.DataDir, string(w.Network))]
+	case u.Sets[full].Used <= 1: // it pins one container's address
+		return nil
+	}
+	message := fmt.Sprintf("range set %s of network %s is full", u.Sets[full], w.Network)
+	if cooling := u.Sets[full].Cooling; cooling > 0 {
+		if !w.Ranges.CooldownRefuses() {
+			return nil
+		}
+		message += fmt.Sprintf(", with %d of its addresses cooling", cooling)
+	}
+	return []output.Problem{{Code: check.Full, Message: message, Remedy: w.FullRemedy}}
+}
+
 func (a *Agent) addNetwork(state *nodestate.State, w Watched, u node.Usage) {
-	n := nodestate.Network{Name: string(w.Network), DataDir: w.DataDir, ForPods: w.ForPods, Orphans: w.Orphans}
+	n := nodestate.Network{Name: string(w.Network), DataDir: w.DataDir, ForPods: w.ForPods, Local: w.Local, Orphans: w.Orphans}
 	n.Supply, n.Verdicts = nodestate.Available, map[string]int{}
 	for verdict, count := range w.Verdicts {
 		n.Verdicts[string(verdict)] = count
 	}
-	for _, s := range w.Next.List() {
-		if !w.Next.Stock && w.Next.Source != "" {
-			n.Settings = append(n.Settings, nodestate.Setting{Key: s.Key, Value: s.Value, Origin: string(s.Origin)})
-		}
+	if !w.Ranges.Stock && w.Ranges.Source != "" {
+		n.Settings = w.Ranges.List()
 	}
 	var (
 		reserved  string
 		lastGrant time.Time
 	)
-	if w.ForPods && slices.ContainsFunc(u.Sets, func(s node.SetUsage) bool { return s.Free.Sign() <= 0 }) {
+	if w.ForPods && slices.ContainsFunc(u.Sets, isFull) {
 		reserved, lastGrant = u.Store.Newest()
 		if since := time.Since(a.lastLook); since > probeAgain ||
-			(since > probeSoon && w.Next.Reclaim && reserved != w.Reserved) {
+			(since > probeSoon && w.Ranges.Reclaim && reserved != w.Reserved) {
 			a.askForProbe()
 		}
 	}
@@ -168,8 +195,8 @@ func (a *Agent) addNetwork(state *nodestate.State, w Watched, u node.Usage) {
 func (a *Agent) describe() nodestate.State {
 	plugin := a.last.Plugin.HostLocal
 	return nodestate.State{
-		Version: release.Version, Mode: string(a.Mode), Supply: nodestate.Available,
-		Problems: a.problems, Warnings: a.warnings,
+		Version: release.Version, Mode: a.Mode, Supply: nodestate.Available,
+		Problems: slices.Clone(a.found.Problems), Warnings: a.found.Warnings, Skipped: a.found.Skipped,
 		Plugin: nodestate.Plugin{
 			Name: string(plugin.Kind), Version: plugin.Version, Drifts: int(a.drifts),
 			Failure: a.last.PluginFailure, Kept: a.last.Kept,

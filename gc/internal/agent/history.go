@@ -10,19 +10,20 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // printHistory prints each network's events as lines of JSON until ctx ends. It notes its place in the
 // network's side state only after a line is out, so a restart repeats some lines at worst.
 func (a *Agent) printHistory(ctx context.Context) {
-	places, out := map[holdings.Source]history.Place{}, json.NewEncoder(a.History)
+	places, out := map[output.Source]history.Place{}, json.NewEncoder(a.History)
 	for stopping := false; !stopping; {
 		stopping = gc.Sleep(ctx, time.Second) != nil
 		a.mu.Lock()
-		watched := a.watched
+		watched, boot := a.found.Watched, a.found.Boot
 		a.mu.Unlock()
 		for _, w := range watched {
-			s, source := w.open(a.clock), holdings.Source{Node: NodeName(), Network: w.Network, DataDir: w.DataDir}
+			s, source := w.open(boot), output.Source{Node: NodeName(), Network: w.Network, DataDir: w.DataDir}
 			from, known := places[source]
 			if !known {
 				from = history.SavedPlace(s)

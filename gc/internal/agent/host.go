@@ -16,6 +16,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
 // The variables that the agent's pod sets.
@@ -26,8 +27,8 @@ const (
 	flagsVariable = "IPAM_GC_FLAGS"
 	// nodeVariable is the Node's name, and namespaceVariable the pod's namespace.
 	nodeVariable, namespaceVariable = "IPAM_GC_NODE", "IPAM_GC_NAMESPACE"
-	// addressVariable is where the agent listens.
-	addressVariable = "IPAM_GC_AGENT"
+	// modeVariable is the mode of the pod's agent.
+	modeVariable = "IPAM_GC_MODE"
 )
 
 const (
@@ -44,6 +45,9 @@ func NodeName() string {
 
 // Pod returns the node and the namespace of the agent's pod, if this process is in one.
 func Pod() (node, namespace string) { return os.Getenv(nodeVariable), os.Getenv(namespaceVariable) }
+
+// ModeOfPod returns the mode of the agent in whose pod this process is, or "".
+func ModeOfPod() nodestate.Mode { return nodestate.Mode(os.Getenv(modeVariable)) }
 
 // CheckPod names the settings that this pod lacks.
 func CheckPod() error {

@@ -7,10 +7,10 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/ipamlocal/ipam-local/gc/advice"
-	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/link"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // This file finds the pods' addresses that the host, its routes or its routers use too.
@@ -94,28 +94,29 @@ func (r *Result) subnetClash(n *network, clashes clashFinder) {
 	}
 }
 
+const keepOutOfRange = "move rangeStart or rangeEnd past that address\nwith ipam-local, it can go in exclude instead"
+
 // addressesOfOthers reports a range that would give a pod the address of a router on its link. Under stock
 // host-local it also warns of the host's own addresses, which ipam-local passes over.
 func (r *Result) addressesOfOthers(n *network) {
-	const remedy = "move rangeStart or rangeEnd past it; with ipam-local, it can go in exclude"
 	host, dev := r.facts.Host, n.Link.GatewayLink()
 	if n.Link.Kind == link.Parent && dev == "" {
 		dev = host.defaultLink
 	}
-	isStock := !n.Ours && r.facts.Plugin.HostLocal.Kind == swap.Stock
+	isStock := !n.Ours && r.facts.Plugin.HostLocal.Kind == output.HostLocal
 	for _, set := range n.sets {
 		// On a network that the host routes, a next hop is one of the pods.
 		for _, a := range usableAmong(set, host.routers) {
 			if hop := host.nextHop[a]; !n.Routed && hop.dev == dev {
 				r.fail(n.problem(AddressTaken, "ipam",
-					fmt.Sprintf("network %s can give a pod %s, which is the router of %s", n.Network, a, hop), remedy))
+					fmt.Sprintf("network %s can give a pod %s, which is the router of %s", n.Network, a, hop), keepOutOfRange))
 			}
 		}
 		for _, a := range usableAmong(set, host.own) {
 			isOnLink := slices.ContainsFunc(host.addrs[dev], func(p netip.Prefix) bool { return p.Addr() == a })
 			if isStock && (n.Routed || isOnLink) {
 				r.warn(n.problem(AddressTaken, "ipam",
-					fmt.Sprintf("network %s can give a pod %s, which this node has", n.Network, a), remedy))
+					fmt.Sprintf("network %s can give a pod %s, which this node has", n.Network, a), keepOutOfRange))
 			}
 		}
 	}
@@ -123,7 +124,7 @@ func (r *Result) addressesOfOthers(n *network) {
 
 // usableAmong returns those of the sorted addresses that set hands out.
 func usableAmong(set iprange.Set, sorted []netip.Addr) (found []netip.Addr) {
-	for span := range set.UsableSpans() {
+	for _, span := range set.UsableSpans() {
 		i, _ := slices.BinarySearchFunc(sorted, span.First, netip.Addr.Compare)
 		for ; i < len(sorted) && span.Contains(sorted[i]); i++ {
 			found = append(found, sorted[i])
@@ -154,7 +155,8 @@ func (r *Result) withFreeSubnet(p Problem, n *network, pods iprange.Range, clash
 		if _, routed := clashes.find(free, ""); routed || configured || free != free.Masked() {
 			continue
 		}
-		p.Remedy += ", and then restart them; if no other node or router knows " + free.String() + ","
+		p.Remedy = "that moves the pods to " + free.String() + ", which no other node or router may be using\n" +
+			"then restart the network's pods"
 		p.Steps = []advice.Step{replaceIn(n.file, old, `"`+free.String()+`"`)}
 		gateway := netip.PrefixFrom(pods.Gateway, pods.Subnet.Bits())
 		if slices.Contains(r.hostAddresses(n.Link), gateway) {

@@ -11,6 +11,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/ipamlocal/ipam-local/internal/link"
 )
 
 // Host is the node's own network.
@@ -91,4 +93,9 @@ func ReadHost() (*Host, error) {
 		err = nil
 	}
 	return h, err
+}
+
+// StaysInside reports whether a link is known to reach no other machine.
+func (h *Host) StaysInside(l link.Link) bool {
+	return l.Kind == link.Routed || (l.Kind == link.Bridge && h.leadsOut[l.Name] == "")
 }

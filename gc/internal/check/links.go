@@ -2,18 +2,27 @@ package check
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 
-	"github.com/ipamlocal/ipam-local/gc/advice"
+	"github.com/vishvananda/netlink"
+
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/link"
 )
 
 // This file compares the networks with the host's interfaces.
 
+// hostAddresses returns those that a bridge has for its network.
 func (r *Result) hostAddresses(l link.Link) []netip.Prefix {
 	if r.facts == nil {
+		return nil
+	}
+	// No remedy may take an address off an interface that only has the bridge's name.
+	if _, isBridge := r.facts.Host.links[l.Name].(*netlink.Bridge); !isBridge {
 		return nil
 	}
 	return r.facts.Host.addrs[l.GatewayLink()]
@@ -27,7 +36,9 @@ func (r *Result) links() {
 			continue
 		}
 		before := r.found
-		if r.masterExists(n); n.Routed {
+		r.masterExists(n)
+		r.bridgeHasRoom(n)
+		if n.Routed {
 			r.subnetClash(n, clashes)
 			r.ipv6IsOn(n)
 		}
@@ -40,21 +51,32 @@ func (r *Result) links() {
 	}
 }
 
+// masterExists is left to no rehearsal, since the remedy can list the interfaces that the admin may have meant.
 func (r *Result) masterExists(n *network) {
+	const mostNamed = 8
+	host := r.facts.Host
+	if n.Link.Kind != link.Parent || n.Link.Name == "" {
+		return
+	}
+	if _, err := netlink.LinkByName(n.Link.Name); err == nil { // it may be an alternative name
+		return
+	}
+	isPods := func(name string) bool { return name == "lo" || host.links[name].Type() == "veth" }
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(host.links)), isPods)
+	remedy := "name one that ip link lists"
+	if len(names) > 0 {
+		remedy += ", such as " + strings.Join(names[:min(len(names), mostNamed)], ", ")
+	}
+	r.fail(n.problem(NoLink, "master", "this node has no interface "+n.Link.Name+", so no pod can start", remedy))
+}
+
+func (r *Result) bridgeHasRoom(n *network) {
 	const mostPorts = 1023
-	master, exists := r.facts.Host.links[n.Link.Name]
-	switch {
-	case n.Link.Kind == link.Parent && n.Link.Name != "" && !exists:
-		r.fail(n.problem(NoLink, "master", "this node has no interface "+n.Link.Name+", so no pod can start",
-			"name one that ip link lists"))
-	case n.Link.Kind != link.Bridge || !exists:
-	case master.Type() != "bridge":
-		r.fail(n.problem(NoLink, "bridge", fmt.Sprintf("%s is a %s interface and no bridge, so no pod can start",
-			n.Link.Name, master.Type()), "give the bridge another name"))
-	case r.facts.Host.ports[master.Attrs().Index] >= mostPorts:
-		r.fail(n.problem(BridgeFull, "bridge", fmt.Sprintf("bridge %s has %d ports, and Linux allows no more",
-			n.Link.Name, mostPorts), "use ptp, or fewer pods; if some are orphans,").
-			then(r.reader.Step("--teardown-orphans")))
+	bridge, exists := r.facts.Host.links[n.Link.Name]
+	if n.Link.Kind == link.Bridge && exists && r.facts.Host.ports[bridge.Attrs().Index] >= mostPorts {
+		r.fail(n.problem(BridgeFull, "bridge",
+			fmt.Sprintf("bridge %s has %d ports, and Linux allows no more", n.Link.Name, mostPorts),
+			"that removes any orphans\nif it is still full, use ptp or fewer pods").then(advice.Own("--teardown-orphans")))
 	}
 }
 
@@ -75,7 +97,7 @@ func (r *Result) ipv6IsOn(n *network) {
 	if v4Err == nil && v6Err != nil {
 		r.fail(n.problem(NoIPv6, "ipam", message, "remove the range, or boot without ipv6.disable=1"))
 	} else if string(value) == "1\n" {
-		r.fail(n.problem(NoIPv6, "ipam", message, "remove the range, or take the setting out of /etc/sysctl.d and").
+		r.fail(n.problem(NoIPv6, "ipam", message, "also take the setting out of /etc/sysctl.d\nor remove the IPv6 range instead").
 			then(advice.Step{"sysctl", "-w", setting + "=0"}))
 	}
 }
@@ -98,13 +120,12 @@ func (r *Result) bridgeAddress(n *network) {
 			fmt.Sprintf("bridge %s has the address %s, and network %s needs it to have %s, "+
 				"so every ADD fails", dev, present[stale], n.Network, g.Prefix), "")
 		if present[stale].Addr() != g.Addr() {
-			p.Remedy = "restart any pods in " + present[stale].Masked().String() +
-				" afterwards, as they lose their gateway;"
+			p.Remedy = "then restart any pods in " + present[stale].Masked().String() + ", as they lose their gateway"
 		}
 		// The address of such a bridge is the machine's own, and deleting it would cut the machine off.
 		if out, found := r.facts.Host.leadsOut[dev]; found {
 			p.Remedy = fmt.Sprintf(
-				`%s needs that address; remove "isGateway", or give the network a bridge of its own`, out)
+				"remove \"isGateway\", or give the network a bridge of its own\nkeep that address: %s needs it", out)
 			r.fail(p)
 			continue
 		}

@@ -13,10 +13,10 @@ import (
 	"github.com/containernetworking/cni/pkg/utils"
 	"github.com/containernetworking/cni/pkg/version"
 
-	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // network is a user of host-local's files, with the ranges that its next ADD would use.
@@ -30,14 +30,14 @@ type network struct {
 }
 
 // problem takes a key that starts at the network's plugin.
-func (n *network) problem(code Code, key, message, remedy string) Problem {
+func (n *network) problem(code output.Code, key, message, remedy string) Problem {
 	return n.source.problem(code, n.Key+key, message, remedy)
 }
 
 // lint checks one config by itself.
 func (r *Result) lint(s *source) {
 	if text := s.syntaxError(); text != "" {
-		r.fail(s.problem(Syntax, "", text, "mend the JSON"))
+		r.fail(s.problem(Syntax, "", text, syntaxRemedy(s.text, "JSON")))
 		return
 	}
 	before := r.found
@@ -48,8 +48,8 @@ func (r *Result) lint(s *source) {
 	r.misspeltIPAM(s)
 	for _, use := range uses {
 		n := network{Usage: use, Attachment: use.Attachment(), source: s, sets: use.OwnRanges()}
-		if len(n.sets) == 0 && r.facts != nil {
-			n.sets = r.rangesOnNode(use)
+		if r.facts != nil {
+			n.sets = r.facts.SetsOf(use)
 		}
 		r.networks = append(r.networks, n)
 		r.lintNetwork(&n)
@@ -139,7 +139,7 @@ func (r *Result) oddities(n *network) {
 }
 
 func (r *Result) stockRefusesStrayGateways(n *network) bool {
-	if r.facts == nil || n.Ours || n.spare || r.facts.Plugin.HostLocal.Kind != swap.Stock {
+	if r.facts == nil || n.Ours || n.spare || r.facts.Plugin.HostLocal.Kind != output.HostLocal {
 		return false
 	}
 	var major, minor int

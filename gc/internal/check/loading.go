@@ -10,8 +10,8 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 
-	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -100,7 +100,7 @@ func (r *Result) findWinner(files []*source) {
 		}
 		r.fail(files[0].problem(Shadowed, "", fmt.Sprintf("it sorts first, so the runtime uses it and passes over %s; "+
 			"every node with these files hands out the same addresses", files[wanted].file),
-			"delete the pods that it has started afterwards;").then(steps...))
+			"then delete the pods that it has started").then(steps...))
 	} else if wanted > 0 || (wanted < 0 && r.facts != nil && !r.facts.NoRuntime) {
 		wanted = 0
 	}

@@ -1,7 +1,6 @@
 package check
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,13 +13,12 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/rehearsal"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/gc/internal/turnover"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
-	"github.com/ipamlocal/ipam-local/internal/ident"
-	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -33,18 +31,16 @@ type Facts struct {
 	Context context.Context
 	*node.Node
 	Report *gc.Report
-	Plugin swap.Status
+	Plugin output.Installed
 	Host   *Host
 	// NoRuntime is whether the kernel's evidence was used alone.
 	NoRuntime bool
-	// KernelErr is why this process cannot ask the kernel what ADD asks it, or nil.
-	KernelErr error
-	Now       store.Instant
-	// MaxPods is kubelet's limit, or 0 if that is unknown.
-	MaxPods int
+	// Rehearsals are those that need not be repeated.
+	Rehearsals rehearsal.Memory
+	Now        store.Instant
+	Kubelet    Kubelet
 	// Observing is whether an agent watches the node and is meant to change nothing.
 	Observing bool
-	Turnover  turnover.Seen
 }
 
 // Node checks the configs, the host's links, the plugins, the evidence, the collector and the ranges.
@@ -54,7 +50,7 @@ func (r *Result) Node(f Facts) {
 	for i, u := range usage {
 		r.usage[u.Store.Network()] = append(r.usage[u.Store.Network()], &usage[i])
 	}
-	r.Files(f.ConfFiles)
+	r.configFiles(f.ConfFiles)
 	if len(f.ConfFiles) == 0 && len(f.Networks) == 0 {
 		r.fail(onNode(NoConfig,
 			"there is no CNI config in "+strings.Join(slices.Sorted(slices.Values(f.ConfDirs)), " or "),
@@ -62,7 +58,7 @@ func (r *Result) Node(f Facts) {
 	}
 	if f.Runtime.Complaint != "" {
 		r.fail(onNode(NotReady, f.Runtime.Name+" starts no pod, and says: "+f.Runtime.Complaint,
-			"mend the other problems; if there are none, restart "+f.Runtime.Name))
+			"mend the other problems\nif there are none, restart "+f.Runtime.Name))
 	}
 	r.defaults(netconf.DefaultsFile, f.DefaultsErrors)
 	r.links()
@@ -77,16 +73,19 @@ func (r *Result) Node(f Facts) {
 		}
 	}
 	r.ipamPlugin()
+	for _, s := range r.configs {
+		r.rehearse(s)
+	}
+	r.kubelet()
 	r.evidence()
 	r.conflicts()
+	r.cutOffPods()
 	r.collector(usage)
 	for i := range usage {
 		r.dataDir(&usage[i])
 		r.failedLooks(&usage[i])
 		r.sharing(&usage[i])
-	}
-	for _, u := range f.AsAtNextADD().Measure(f.Report) {
-		r.room(&u)
+		r.room(&usage[i])
 	}
 }
 
@@ -94,18 +93,6 @@ func sameDir(a, b string) bool {
 	x, _ := os.Stat(a)
 	y, _ := os.Stat(b)
 	return os.SameFile(x, y)
-}
-
-// rangesOnNode returns those that the next ADD would use, where the config leaves them to something else.
-func (r *Result) rangesOnNode(use netconf.Usage) []iprange.Set {
-	if subnetFile, _ := use.FlannelFiles(); use.Main == "flannel" {
-		settings, _ := use.Settings(nil, node.FlannelSubnets(subnetFile), netconf.Defaults{})
-		return settings.Sets
-	}
-	if known := r.usage[use.Network]; len(known) == 1 && !use.ShowsEverySubnet() {
-		return known[0].Ranges.Sets
-	}
-	return nil
 }
 
 func oneLine(err error) string { return strings.ReplaceAll(err.Error(), "\n", "; ") }
@@ -133,7 +120,16 @@ func (r *Result) evidence() {
 // failedLookTime is how long the error of an ADD's look is worth a warning.
 const failedLookTime = 24 * time.Hour
 
-// failedLooks goes by what ADDs have met, since they may run with fewer rights than this process.
+// tryLook asks the kernel what an ADD of ipam-local would ask it, and returns the error or "".
+func (r *Result) tryLook(u *node.Usage) string {
+	_, err := kernel.New().Holders(r.facts.Context, kernel.Question{Ranges: u.Ranges.Sets, Link: u.Link, Brief: true})
+	if err == nil || errors.Is(err, fs.ErrPermission) { // evidence reports a lack of rights
+		return ""
+	}
+	return oneLine(err)
+}
+
+// failedLooks goes first by what ADDs have met, since they may run with fewer rights than this process.
 func (r *Result) failedLooks(u *node.Usage) {
 	at, why := u.Store.LastFailedLook()
 	if age := r.facts.Now.Wall.Sub(at); age > failedLookTime {
@@ -141,15 +137,15 @@ func (r *Result) failedLooks(u *node.Usage) {
 	} else if why != "" {
 		why += fmt.Sprintf("; last met %s ago, by %d so far", max(age, 0).Truncate(time.Second), u.Counters[eventlog.FailedLooks])
 	}
-	if err := r.facts.KernelErr; why == "" && err != nil && !u.Stock && !errors.Is(err, fs.ErrPermission) {
-		why = oneLine(err)
+	if why == "" && u.InConfig && len(u.Ranges.Sets) > 0 {
+		why = r.tryLook(u)
 	}
 	if why != "" {
 		r.warn(onNode(CannotAsk, fmt.Sprintf(
-			"ADD on network %s cannot ask the kernel who has an address (%s); pods start, but as with "+
-				"host-local, an address whose file is lost, or whose netns outlives its DEL, can go to a second pod",
+			"ADD on network %s cannot ask the kernel who has an address (%s); pods start, "+
+				"but an address whose file is lost can go to a second pod",
 			u.Store.Network(), why),
-			"mend what the error names; ADD needs Linux 5.0 or later, /proc, and netlink with CAP_NET_ADMIN"))
+			"mend what the error names\nADD needs Linux 5.0 or later, /proc, and netlink with CAP_NET_ADMIN"))
 	}
 }
 
@@ -159,7 +155,7 @@ func (r *Result) sharing(u *node.Usage) {
 	}
 	remedy := "give each node a data directory of its own"
 	for _, machine := range u.Sharing.Machines {
-		remedy += "; a disk that was cloned from " + machine + " looks the same, so " + r.reader.ReleaseMachine(machine)
+		remedy += "\na disk that was cloned from " + machine + " looks the same\n" + r.reader.ReleaseMachine(machine)
 	}
 	r.warn(onNode(SharedDataDir, u.Store.DataDir()+": "+report.DescribeSharing(u.Sharing), remedy))
 }
@@ -170,16 +166,10 @@ func (r *Result) conflicts() {
 			continue
 		}
 		message := fmt.Sprintf("%s of network %s has two holders: %s", f.Addr, n.Store.Network(), f.Reason)
-		user := cmp.Or(ident.FullName(f.Pod), string(f.Owner.ID))
-		p := onNode(Conflict, message,
-			"restart the container "+ident.ShellWord(user)+", so that it gets another address")
-		if !strings.Contains(message, user) {
-			p.Message += "; one of them is " + user
+		if !strings.Contains(message, nameOf(f)) {
+			message += "; one of them is " + nameOf(f)
 		}
-		if f.Pod.Namespace != "" {
-			p.Remedy = "give one of them another address; run: " + r.reader.NewSandbox(f.Owner.ID, f.Pod)
-		}
-		r.fail(p)
+		r.fail(onNode(Conflict, message, r.restart(f)))
 	}
 }
 
@@ -189,14 +179,16 @@ func (r *Result) collector(usage []node.Usage) {
 		return u.Store.StartedAfter(store.Collecting, r.facts.Now.Uptime-collectorPeriod)
 	}
 	switch {
-	case len(inUse) == 0, inUse[0].Store.CheckSideState() != nil: // without root there is no telling
+	case len(inUse) == 0:
+	case inUse[0].Store.CheckSideState() != nil:
+		r.skip("whether a collector runs: it takes root to read that")
 	case slices.ContainsFunc(inUse, wasCollected):
 		r.pass("a collector has run in the last 15 minutes")
 	case r.reader.Node != "":
 		r.report(!r.facts.Observing, onNode(NoCollector, "no collector has run in the last 15 minutes",
-			"set the chart's mode to collect or replace; to collect once, run: "+r.reader.Command()))
+			"run: "+r.reader.Command()+"\nthat collects once; to go on, set the chart's mode to collect or replace"))
 	default:
 		r.fail(onNode(NoCollector, "no collector has run in the last 15 minutes",
-			"give the agent the mode collect or replace, or run: systemctl enable --now ipam-gc.timer"))
+			"run: systemctl enable --now ipam-gc.timer"))
 	}
 }

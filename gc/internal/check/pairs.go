@@ -10,7 +10,7 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/ipamlocal/ipam-local/gc/advice"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/link"
 )
@@ -35,7 +35,7 @@ func (r *Result) overlaps() {
 			on = link.Link{Kind: link.Routed}
 		}
 		for _, set := range n.sets {
-			for _, span := range slices.AppendSeq(slices.Clone(set.RequestOnly), set.UsableSpans()) {
+			for _, span := range slices.Concat(set.RequestOnly, set.UsableSpans()) {
 				if all = append(all, piece{span, n}); !n.spare {
 					byLink[on] = append(byLink[on], piece{span, n})
 				}
@@ -166,7 +166,8 @@ func (p Problem) withOwnBridge(n *network, present []netip.Prefix) Problem {
 	if n.kind != "" || bytes.Count(n.text, []byte(old)) != 1 || own == n.Link.Name {
 		return p
 	}
-	p.Remedy, p.Steps = p.Remedy+", and then restart its pods;", []advice.Step{replaceIn(n.file, old, `"`+own+`"`)}
+	p.Remedy = fmt.Sprintf("that gives network %s a bridge of its own\nthen restart its pods", n.Network)
+	p.Steps = []advice.Step{replaceIn(n.file, old, `"`+own+`"`)}
 	for _, g := range n.gateways() {
 		if slices.Contains(present, g.Prefix) {
 			p.Steps = append(p.Steps, advice.Step{"ip", "addr", "del", g.String(), "dev", n.Link.Name})

@@ -3,7 +3,6 @@ package check
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,18 +10,19 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // This file checks the programs and the files that an ADD needs.
 
 func (r *Result) ipamPlugin() {
-	f, enable := r.facts, r.reader.Step("plugin", "enable")
-	if stock, _ := f.Plugin.NotOurs(); f.Plugin.Drifted() {
-		r.fail(onNode(Drift, "something has put stock back at "+stock.Path+", where ipam-local was", "").then(enable))
+	f, enable := r.facts, advice.Own("plugin", "enable")
+	if stock, _ := f.Plugin.NotSwapped(); f.Plugin.Drifted() {
+		r.fail(onNode(Drift, "something has put host-local back at "+stock.Path+", where ipam-local was", "").then(enable))
 	}
 	for _, n := range r.networks {
 		binary := f.Plugin.HostLocal
@@ -30,25 +30,25 @@ func (r *Result) ipamPlugin() {
 			binary = f.Plugin.IPAMLocal
 		}
 		ignored := n.OurKeysInUse()
-		if binary.Kind == swap.Stock && !f.Defaults.IsEmpty() && n.Main != "antrea" && !n.spare {
+		if binary.Kind == output.HostLocal && !f.Defaults.IsEmpty() && n.Main != "antrea" && !n.spare {
 			r.warn(Problem{Code: StockIgnores, File: netconf.DefaultsFile,
-				Message: "stock host-local does not read it"}.then(enable))
+				Message: "host-local does not read it"}.then(enable))
 		}
 		switch _, broken := r.versionsOf(binary.Path); {
 		case !n.Named || n.Main == "antrea" || n.spare: // which IPAM it runs is its own affair
-		case binary.Kind == swap.Absent && n.Ours:
+		case binary.Kind == output.NoProgram && n.Ours:
 			r.fail(n.problem(NoPlugin, "ipam.type",
 				"the runtime's plugin directory has no ipam-local, so no pod can start", "").
 				then(LinkSteps(f.Plugins.Runtime)...))
-		case binary.Kind == swap.Absent:
+		case binary.Kind == output.NoProgram:
 			r.fail(n.problem(NoPlugin, "ipam.type", "there is no "+binary.Path+", so no pod can start", "").
 				then(enable))
 		case broken != nil && !n.Ours:
 			r.fail(n.problem(NoPlugin, "ipam.type",
 				binary.Path+" does not work, so no pod can start: "+broken.Error(), "").
 				then(enable))
-		case binary.Kind == swap.Stock && len(ignored) > 0:
-			r.fail(n.problem(StockIgnores, "ipam", "stock host-local serves this config, and does not know "+
+		case binary.Kind == output.HostLocal && len(ignored) > 0:
+			r.fail(n.problem(StockIgnores, "ipam", "host-local serves this config, and does not know "+
 				strings.Join(ignored, ", "), "").then(enable))
 		default:
 			r.pass(fmt.Sprintf("network %s is served by %s, version %s, at %s", n.Network, binary.Kind, binary.Version,
@@ -64,8 +64,8 @@ func LinkSteps(binDirs []string) []advice.Step {
 	switch {
 	case err != nil:
 		return []advice.Step{{"make", "install", "CNI_BIN_DIR=" + binDirs[0]}}
-	case strings.HasPrefix(source, "/proc/"): // it is in the agent's image
-		return []advice.Step{mkdir, {"install", source, target}}
+	case strings.HasPrefix(source, "/proc/"): // it is in the agent's image, which only this program can reach
+		return []advice.Step{advice.Own("plugin", "install")}
 	}
 	return []advice.Step{mkdir, {"ln", "-s", source, target}}
 }
@@ -90,6 +90,12 @@ func (r *Result) versionsOf(path string) ([]string, error) {
 // directories makes a missing plugin certain.
 func (r *Result) otherPlugins(s *source) {
 	f, shape := r.facts, netconf.ShapeOf(s.text)
+	if f.runsLoopback() && f.Plugins.Find("loopback") == "" {
+		r.fail(s.problem(NoPlugin, "",
+			fmt.Sprintf(`there is no plugin "loopback" in %s, and %s runs it for every pod, so none can start`,
+				strings.Join(f.Plugins.Runtime, " or "), f.Runtime.Name),
+			"install the CNI plugins there"))
+	}
 	for _, name := range shape.Plugins {
 		path := f.Plugins.Find(name)
 		if path == "" {
@@ -106,7 +112,7 @@ func (r *Result) otherPlugins(s *source) {
 			newest := versions[len(versions)-1]
 			r.fail(s.problem(OldPlugin, "cniVersion",
 				fmt.Sprintf("%s knows the spec only up to %s, so no pod can start", path, newest),
-				"install newer CNI plugins, or").then(replaceIn(s.file, `"`+shape.Version+`"`, `"`+newest+`"`)))
+				"or install newer CNI plugins instead").then(replaceIn(s.file, `"`+shape.Version+`"`, `"`+newest+`"`)))
 		}
 	}
 }
@@ -116,13 +122,9 @@ func (r *Result) neededFiles(n network) {
 		r.fail(n.problem(DataDir, "ipam.dataDir", n.DataDir+" is no directory, so no pod can start",
 			"name another, or move the file that is in the way"))
 	}
-	if _, err := os.Stat(n.ResolvConf()); n.ResolvConf() != "" && errors.Is(err, fs.ErrNotExist) {
-		r.fail(n.problem(NoFile, "ipam.resolvConf", "there is no "+n.ResolvConf()+", so no pod can start",
-			"make that file, or remove the key"))
-	}
 	if subnetFile, _ := n.FlannelFiles(); n.Main == "flannel" && len(node.FlannelSubnets(subnetFile)) == 0 {
 		r.fail(n.problem(NoFile, "subnetFile", subnetFile+" has no subnet, so no pod can start",
-			"see why flannel's pod has not written it; it needs the Node's podCIDR, inside its own Network"))
+			"see why flannel's pod has not written it\nit needs the Node's podCIDR, inside its own Network"))
 	}
 }
 

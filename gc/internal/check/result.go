@@ -5,99 +5,88 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// Code is the stable name of a kind of problem or warning. docs/runbook.md has an entry for each.
-type Code string
-
 // The codes that files alone can show.
 const (
-	Unreadable   Code = "unreadable"
-	NoConfig     Code = "no-config"
-	Syntax       Code = "syntax"
-	NotLoaded    Code = "not-loaded"
-	Invalid      Code = "invalid-config"
-	NoRange      Code = "no-range"
-	NoEffect     Code = "no-effect"
-	UnknownKey   Code = "unknown-key"
-	RangeEdge    Code = "range-edge"
-	StrayGateway Code = "stray-gateway"
-	SameOnAll    Code = "same-range-on-every-node"
-	Overlap      Code = "overlap"
-	BridgeShared Code = "bridge-shared"
-	Shadowed     Code = "shadowed"
-	BadDefaults  Code = "defaults-file"
+	Unreadable   output.Code = "unreadable"
+	NoConfig     output.Code = "no-config"
+	Syntax       output.Code = "syntax"
+	NotLoaded    output.Code = "not-loaded"
+	Invalid      output.Code = "invalid-config"
+	NoRange      output.Code = "no-range"
+	NoEffect     output.Code = "no-effect"
+	UnknownKey   output.Code = "unknown-key"
+	RangeEdge    output.Code = "range-edge"
+	StrayGateway output.Code = "stray-gateway"
+	SameOnAll    output.Code = "same-range-on-every-node"
+	Overlap      output.Code = "overlap"
+	BridgeShared output.Code = "bridge-shared"
+	Shadowed     output.Code = "shadowed"
+	BadDefaults  output.Code = "defaults-file"
 )
 
 // The codes that take a node.
 const (
-	BridgeAddress Code = "bridge-address"
-	BridgeFull    Code = "bridge-full"
-	SubnetClash   Code = "subnet-clash"
-	AddressTaken  Code = "address-taken"
-	NoLink        Code = "no-link"
-	NoIPv6        Code = "no-ipv6"
-	NoFile        Code = "no-file"
-	NotReady      Code = "network-not-ready"
-	NoPlugin      Code = "no-plugin"
-	OldPlugin     Code = "old-plugin"
-	Drift         Code = "drift"
-	StockIgnores  Code = "stock-ignores"
-	DataDir       Code = "data-dir"
-	SharedDataDir Code = "shared-data-dir"
-	LockHeld      Code = "lock-held"
-	NoEvidence    Code = "no-evidence"
-	CannotAsk     Code = "cannot-ask"
-	NoCollector   Code = "no-collector"
-	Conflict      Code = "conflict"
-	Leaked        Code = "leaked"
-	Full          Code = "full"
-	MaxPods       Code = "max-pods"
-	Cooldown      Code = "cooldown"
+	AddFails      output.Code = "add-fails"
+	CutOff        output.Code = "cut-off"
+	BridgeAddress output.Code = "bridge-address"
+	BridgeFull    output.Code = "bridge-full"
+	SubnetClash   output.Code = "subnet-clash"
+	AddressTaken  output.Code = "address-taken"
+	NoLink        output.Code = "no-link"
+	NoIPv6        output.Code = "no-ipv6"
+	NoFile        output.Code = "no-file"
+	NotReady      output.Code = "network-not-ready"
+	NoPlugin      output.Code = "no-plugin"
+	OldPlugin     output.Code = "old-plugin"
+	Drift         output.Code = "drift"
+	StockIgnores  output.Code = "stock-ignores"
+	DataDir       output.Code = "data-dir"
+	SharedDataDir output.Code = "shared-data-dir"
+	LockHeld      output.Code = "lock-held"
+	NoEvidence    output.Code = "no-evidence"
+	CannotAsk     output.Code = "cannot-ask"
+	NoCollector   output.Code = "no-collector"
+	Conflict      output.Code = "conflict"
+	Leaked        output.Code = "leaked"
+	Full          output.Code = "full"
+	MaxPods       output.Code = "max-pods"
+	Cooldown      output.Code = "cooldown"
 )
 
 // Codes returns all of them.
-func Codes() []Code {
-	return []Code{
+func Codes() []output.Code {
+	return []output.Code{
 		Unreadable, NoConfig, Syntax, NotLoaded, Invalid, NoRange, NoEffect, UnknownKey, RangeEdge, StrayGateway,
-		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults, BridgeAddress, BridgeFull, SubnetClash, AddressTaken,
+		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults,
+		AddFails, CutOff, BridgeAddress, BridgeFull, SubnetClash, AddressTaken,
 		NoLink, NoIPv6, NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, SharedDataDir, LockHeld,
 		NoEvidence, CannotAsk, NoCollector, Conflict, Leaked, Full, MaxPods, Cooldown,
 	}
 }
 
-// Problem is one thing that is wrong, or as a warning probably is. The fields are documented output.
-type Problem struct {
-	Code Code `json:"code"`
-	// File and Key are empty for a problem of the node's.
-	File    string `json:"file"`
-	Key     string `json:"key"`
-	Message string `json:"message"`
-	Remedy  string `json:"remedy"`
-	// Steps are the commands that the remedy ends with, if it has any that must run on the node.
-	Steps []advice.Step `json:"-"`
-}
+// Problem is one that is being put together.
+type Problem output.Problem
 
 // onNode returns a problem that is in no file.
-func onNode(code Code, message, remedy string) Problem {
+func onNode(code output.Code, message, remedy string) Problem {
 	return Problem{Code: code, Message: message, Remedy: remedy}
 }
 
-// then ends the remedy with commands.
+// then gives the remedy its commands, which are printed first.
 func (p Problem) then(steps ...advice.Step) Problem {
 	p.Steps = steps
 	return p
 }
 
-// Result is the outcome of a check. The fields are documented output.
+// Result is the outcome of a check.
 type Result struct {
-	Problems []Problem `json:"problems"`
-	Warnings []Problem `json:"warnings"`
-	// Passed says what was found to be in order.
-	Passed []string `json:"passed"`
+	output.Check
 
 	reader advice.Reader
 	// facts is nil in a check of files alone.
@@ -119,27 +108,30 @@ type Result struct {
 // NewResult returns one with nothing in it.
 func NewResult(reader advice.Reader) *Result {
 	return &Result{
-		Problems: []Problem{}, Warnings: []Problem{}, Passed: []string{},
+		Check:  output.Check{Problems: []output.Problem{}, Warnings: []output.Problem{}, Passed: []string{}, Skipped: []string{}},
 		reader: reader, said: map[string]bool{}, listDirs: map[string]store.Network{},
 	}
 }
 
 func (r *Result) isNew(text string) bool {
-	defer func() { r.said[text] = true }()
-	return !r.said[text]
+	wasSaid := r.said[text]
+	r.said[text] = true
+	return !wasSaid
 }
 
 // report makes p a problem if it is certain, and otherwise a warning.
 func (r *Result) report(certain bool, p Problem) {
 	if len(p.Steps) > 0 {
-		p.Remedy = strings.TrimPrefix(p.Remedy+" run: "+r.reader.Steps(string(p.Code), p.Steps...), " ")
+		p.Remedy = strings.TrimSpace("run: " + r.reader.Steps(string(p.Code), p.Steps...) + "\n" + p.Remedy)
 	}
-	switch r.found++; {
-	case !r.isNew(strings.Join([]string{p.File, p.Key, p.Message}, "\n")):
-	case certain:
-		r.Problems = append(r.Problems, p)
-	default:
-		r.Warnings = append(r.Warnings, p)
+	r.found++
+	if !r.isNew(strings.Join([]string{p.File, p.Key, p.Message}, "\n")) {
+		return
+	}
+	if certain {
+		r.Problems = append(r.Problems, output.Problem(p))
+	} else {
+		r.Warnings = append(r.Warnings, output.Problem(p))
 	}
 }
 
@@ -152,8 +144,14 @@ func (r *Result) pass(text string) {
 	}
 }
 
+func (r *Result) skip(text string) {
+	if r.isNew(text) {
+		r.Skipped = append(r.Skipped, text)
+	}
+}
+
 // Ignore drops the problems and warnings that have one of the codes.
-func (r *Result) Ignore(codes []Code) {
-	ignored := func(p Problem) bool { return slices.Contains(codes, p.Code) }
+func (r *Result) Ignore(codes []output.Code) {
+	ignored := func(p output.Problem) bool { return slices.Contains(codes, p.Code) }
 	r.Problems, r.Warnings = slices.DeleteFunc(r.Problems, ignored), slices.DeleteFunc(r.Warnings, ignored)
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
@@ -18,23 +19,23 @@ func (r *Result) room(u *node.Usage) {
 	for _, set := range u.Sets {
 		capacity, _ := set.Capacity.Float64()
 		name, pods := fmt.Sprintf("range set %s of network %s", set, u.Store.Network()), set.Used-set.Leaked
-		maxPods, larger := r.facts.MaxPods, report.Enlarge(*u, r.reader)
+		maxPods, larger := r.facts.Kubelet.MaxPods, report.Enlarge(*u, r.reader)
 		switch {
 		case set.Leaked > 0 && set.Free.Sign() == 0:
-			collect := r.reader.Step()
+			collect := advice.Own()
 			if u.NewLeaks > 0 {
-				collect = r.reader.Step("--grace", "0s")
+				collect = advice.Own("--grace", "0s")
 			}
-			r.fail(onNode(Leaked, fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked), "").
-				then(collect))
+			message := fmt.Sprintf("%s is full, and %d of its addresses have leaked", name, set.Leaked)
+			r.fail(Problem{Code: Leaked, Message: message, WhileFull: u.Store.Dir()}.then(collect))
 		case float64(pods) >= capacity && r.isMeantToBeFull(u, set, churn):
 			r.pass(name + " has no address to spare, and no further pod is expected")
 		case float64(pods) >= capacity:
-			r.fail(onNode(Full, name+" is full", r.fullRemedy(u, larger)))
+			r.fail(Problem{Code: Full, Message: name + " is full", Remedy: r.fullRemedy(u, larger), WhileFull: u.Store.Dir()})
 		case u.Configured && float64(maxPods) > capacity:
 			r.fail(onNode(MaxPods, fmt.Sprintf("%s has %.0f addresses, and kubelet may start %d pods", name,
 				capacity, maxPods),
-				"lower kubelet's maxPods, or "+larger))
+				"lower kubelet's maxPods\nor "+larger))
 		case u.CooldownRefuses() && float64(pods+churn.Peak) > capacity && (capacity > 1 || churn.Refused > 0):
 			r.fail(onNode(Cooldown, fmt.Sprintf(
 				"%s has room for %.0f, and needs room for %s and for the %d that have ended "+
@@ -59,7 +60,7 @@ func (r *Result) room(u *node.Usage) {
 // container's address, or gives addresses only on request, or kubelet starts no more pods.
 func (r *Result) isMeantToBeFull(u *node.Usage, set node.SetUsage, churn history.Churn) bool {
 	inUse := u.Verdicts[gc.Live] + u.Verdicts[gc.Held] - u.Orphans
-	atMaxPods := u.Configured && r.facts.MaxPods > 0 && r.facts.MaxPods <= inUse
+	atMaxPods := u.Configured && r.facts.Kubelet.MaxPods > 0 && r.facts.Kubelet.MaxPods <= inUse
 	isPinned := set.Capacity.Cmp(big.NewInt(1)) <= 0 && inUse >= set.Used
 	return churn.RefusedFull == 0 && (isPinned || atMaxPods)
 }
@@ -70,22 +71,24 @@ func (r *Result) fullRemedy(u *node.Usage, larger string) string {
 	if steps := report.Advice(*u, r.reader, r.facts.Now); idle > 0 && len(steps) > 0 {
 		return steps[0]
 	}
-	return "see what holds it with: " + r.reader.Command("status") + "; or " + larger
+	return "see what holds it with: " + r.reader.Command("status") + "\nor " + larger
 }
 
-// foreseeCooldown says, before ipam-local is swapped in, whether its cooldown would refuse the pods that come and go.
+// fewestSpare is the least that a range should have beyond its running pods, for a burst of short ones.
+const fewestSpare = 30
+
+// foreseeCooldown says, before ipam-local is swapped in, whether its cooldown could refuse pods. host-local keeps no
+// history, so it goes by the range alone: a rolling update ends every running pod within moments.
 func (r *Result) foreseeCooldown(u *node.Usage, set node.SetUsage, name string) {
 	would := *u
 	would.Tuning = u.UnderOurs
-	if !would.CooldownRefuses() {
+	capacity, _ := set.Capacity.Float64()
+	pods := set.Used - set.Leaked
+	spare, wanted := capacity-float64(pods), max(pods, fewestSpare)
+	if !would.CooldownRefuses() || capacity <= 1 || spare >= float64(wanted) {
 		return
 	}
-	capacity, _ := set.Capacity.Float64()
-	pods, churn := set.Used-set.Leaked, history.Churn{Peak: r.facts.Turnover.Peak(u.Store.Dir(), would.Ranges.Cooldown)}
-	if churn.Peak > 0 && float64(pods+churn.Peak) > capacity && capacity > 1 {
-		r.warn(onNode(Cooldown, fmt.Sprintf(
-			"with ipam-local, its cooldown of %s would refuse pods: %s has room for %.0f, "+
-				"and has had %s and about %d more within one cooldown", would.Ranges.Cooldown, name, capacity,
-			table.Plural(pods, "running pod"), churn.Peak), report.CooldownRemedy(would, set, churn, r.reader)))
-	}
+	r.warn(onNode(Cooldown, fmt.Sprintf("with ipam-local, its cooldown of %s could make pods wait: %s has %.0f spare addresses beside %s",
+		would.Ranges.Cooldown, name, spare, table.Plural(pods, "running pod")),
+		report.CooldownRemedy(would, set, history.Churn{Peak: wanted}, r.reader)))
 }

@@ -4,7 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
+	"maps"
 	"net"
 	"slices"
 	"time"
@@ -12,21 +12,16 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/agent"
-	"github.com/ipamlocal/ipam-local/gc/internal/check"
-	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
-	"github.com/ipamlocal/ipam-local/store"
 )
 
 // agentRun is the hidden command that the agent starts for each run.
 const agentRun = "agent-run"
 
 func agentCommand(o *options) *cobra.Command {
-	a, wish, address, logHistory := new(agent.Agent), agent.Wish{Mode: agent.Observe}, "", false
+	a, wish, address, logHistory := new(agent.Agent), agent.Wish{Mode: nodestate.Observe}, "", false
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Collect again and again, as a DaemonSet's process",
@@ -37,7 +32,8 @@ Kubernetes credentials.
 Modes:
   observe   change nothing
   collect   free leaks and restore missing files
-  replace   also keep ipam-local in host-local's place, once it has worked in a trial
+  replace   also keep ipam-local in host-local's place, once it has worked in a rehearsal
+  leave     before an uninstall: put host-local back, unless the node's config needs ipam-local
 
 An agent in another mode than replace takes out a plugin that an agent has put in.
 Stopping the agent takes out nothing.`,
@@ -47,13 +43,15 @@ Stopping the agent takes out nothing.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := o.check(cmd.Flags()); err != nil {
 				return err
-			} else if a.Interval <= 0 || a.RunTimeout <= 0 {
+			}
+			if a.Interval <= 0 || a.RunTimeout <= 0 {
 				return errors.New("--interval and --run-timeout must be above zero")
 			}
 			if _, errs := netconf.ParseDefaults([]byte(wish.Defaults)); len(errs) > 0 {
 				return fmt.Errorf("--plugin-defaults: %w; %s", errs[0], errs[0].Want)
 			}
-			if a.Mode, a.Log, a.RunArgs = wish.Mode, cmd.ErrOrStderr(), []string{agentRun}; logHistory {
+			a.Mode, a.Log, a.RunArgs = wish.Mode, cmd.ErrOrStderr(), []string{agentRun}
+			if logHistory {
 				a.History = cmd.OutOrStdout()
 			}
 			cmd.Flags().Visit(func(f *pflag.Flag) {
@@ -88,14 +86,12 @@ Stopping the agent takes out nothing.`,
 }
 
 func addWishFlags(f *pflag.FlagSet, wish *agent.Wish) {
-	f.Var(&wish.Mode, "mode", "observe, collect or replace")
+	f.Var(agent.ModeFlag{Mode: &wish.Mode}, "mode", "observe, collect, replace or leave")
 	f.StringVar(&wish.Defaults, "plugin-defaults", "", "in replace, keep the node's defaults file equal to this `JSON`")
-	f.BoolVar(&wish.Leaving, "leave", false,
-		"before an uninstall: put stock back, unless the node's config needs ipam-local")
 }
 
 func agentRunCommand(o *options) *cobra.Command {
-	wish, probe := agent.Wish{Mode: agent.Observe}, false
+	wish, probe := agent.Wish{Mode: nodestate.Observe}, false
 	cmd := &cobra.Command{
 		Use: agentRun, Hidden: true, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -103,13 +99,18 @@ func agentRunCommand(o *options) *cobra.Command {
 			if err != nil {
 				return err
 			}
+			var last agent.Findings
+			_ = json.NewDecoder(cmd.InOrStdin()).Decode(&last) // without them, it rehearses again
+			maps.Copy(s.Rehearsals, last.Rehearsals)
+			s.Rehearsals.Forget(time.Now())
 			// The agent reads standard output, so the report goes to its log.
 			toAgent := json.NewEncoder(s.stdout)
-			s.stdout, o.dryRun = s.stderr, wish.Mode == agent.Observe || probe
+			s.stdout = s.Stderr
 			if probe {
-				return s.end(toAgent.Encode(s.probe()))
+				return toAgent.Encode(agent.Probe(s.ctx, s.Visit, wish))
 			}
-			outcome := s.runForAgent(wish)
+			outcome := agent.RunOnce(s.ctx, s.Visit, wish)
+			s.warn()
 			return s.end(errors.Join(toAgent.Encode(outcome), s.showRun(false)))
 		},
 	}
@@ -117,59 +118,4 @@ func agentRunCommand(o *options) *cobra.Command {
 	addWishFlags(cmd.Flags(), &wish)
 	cmd.Flags().BoolVar(&probe, agent.ProbeFlag, false, "")
 	return cmd
-}
-
-func (s *session) runForAgent(wish agent.Wish) (outcome agent.Outcome) {
-	start := time.Now()
-	s.discover(true)
-	done, pluginErr := outcome.Settle(s.ctx, wish, s.node)
-	for _, line := range done {
-		pluginErr = errors.Join(pluginErr, s.println(line))
-	}
-	if len(done) > 0 { // the networks now have other settings
-		s.discover(true)
-	}
-	progress := showProgress(s.stderr, false)
-	s.collect((*gc.Collector).Collect, progress)
-	progress.stop()
-	s.warn()
-	s.err = errors.Join(s.err, pluginErr)
-	outcome.Run, outcome.Findings = s.measureRun(start), s.findings(outcome.Plugin)
-	return outcome
-}
-
-// probe logs nothing: the next run will.
-func (s *session) probe() agent.Findings {
-	s.discover(true)
-	progress := showProgress(io.Discard, false)
-	s.collect((*gc.Collector).Survey, progress)
-	progress.stop()
-	defer func() { s.err = nil }()
-	return s.findings(s.node.Plugins.Inspect(s.ctx))
-}
-
-// findings are served to anyone who can reach the node, so they name no pod.
-func (s *session) findings(plugin swap.Status) (f agent.Findings) {
-	for _, u := range s.node.Measure(s.report) {
-		f.Watched = append(f.Watched, agent.Watch(u, func() []store.Reservation {
-			healer := gc.Healer{
-				Collector: gc.Collector{Targets: []gc.Target{u.Target}, Kernel: kernel.New(), Clock: s.clock},
-				ReadCache: func() ([]gc.CacheEntry, error) { return s.node.Cache, nil },
-			}
-			return healer.Dead(s.ctx, func(store.Reservation) bool { return true })
-		}))
-	}
-	public := func(problems []check.Problem) (list []nodestate.Problem) {
-		for _, p := range problems {
-			if p.Code == check.Conflict {
-				p.Message, p.Remedy = "an address has two holders", "see which with: "+s.reader.Command("list conflict")
-			}
-			list = append(list, nodestate.Problem{Code: string(p.Code), File: p.File, Key: p.Key, Message: p.Message,
-				Remedy: p.Remedy})
-		}
-		return slices.Compact(list)
-	}
-	result := s.checkNode(plugin)
-	f.Problems, f.Warnings = public(result.Problems), public(result.Warnings)
-	return f
 }

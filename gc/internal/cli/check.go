@@ -4,17 +4,16 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/internal/agent"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
-	"github.com/ipamlocal/ipam-local/gc/internal/report"
-	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/gc/internal/rehearsal"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
@@ -28,13 +27,16 @@ func checkCommand(o *options) *cobra.Command {
 		Short: "Say why pods get no address, on this node or from these CNI configs",
 		Long: `With no file, check this node: its configs as the runtime loads them, its bridges and
 routes, its plugins, the kernel's evidence, the collector, and the room in each range.
+As root it also rehearses: it runs each network's plugins, ADD and then DEL, in scratch
+namespaces that leave nothing behind.
 
 With files, report all that they alone can show. A file is a .conf, a .conflist, a
 defaults.json, or YAML with a ConfigMap or a NetworkAttachmentDefinition. A directory
 stands for such files in it, and - for standard input. That needs no root and no node.
 
-Each problem has a code and a remedy. A warning is legal, but probably wrong. It changes
-nothing, and exits with 1 if it finds a problem.`,
+Each problem has a code and a remedy. A warning is legal, but probably wrong. What
+could not be checked is listed as skipped. It changes nothing, and exits with 1 if it
+finds a problem.`,
 		Example: `  ipam-gc check
   ipam-gc check --strict --ignore no-collector
   ipam-gc check 10-podnet.conflist manifests/*.yaml
@@ -45,7 +47,7 @@ nothing, and exits with 1 if it finds a problem.`,
 			if err := cmp.Or(err, badCode); err != nil {
 				return err
 			}
-			result := check.NewResult(s.reader)
+			result := check.NewResult(s.Reader)
 			if len(files) > 0 {
 				result.Files(files)
 			} else {
@@ -69,51 +71,37 @@ func codeNames() (names []string) {
 	return names
 }
 
-func parseCodes(names []string) (codes []check.Code, _ error) {
+func parseCodes(names []string) (codes []output.Code, _ error) {
 	for _, name := range names {
 		if !slices.Contains(codeNames(), name) {
 			return nil, fmt.Errorf("%q is no code; they are: %s", name, strings.Join(codeNames(), ", "))
 		}
-		codes = append(codes, check.Code(name))
+		codes = append(codes, output.Code(name))
 	}
 	return codes, nil
 }
 
 func (s *session) surveyAndCheck() *check.Result {
-	s.discover(true)
-	found := s.err
-	progress := showProgress(s.stderr, false)
-	s.collect((*gc.Collector).Survey, progress)
-	progress.stop()
-	if s.report.Complete() {
-		found = s.err
+	s.Discover(s.ctx)
+	discoveryErr := s.Err
+	s.Collect(s.ctx, (*gc.Collector).Survey, nil)
+	// check reports an unreachable runtime or kernel as a problem, so do not also return it as an error.
+	if !s.Report.Complete() {
+		s.Err = discoveryErr
 	}
-	s.err = found // a missing witness is one of the problems
-	return s.checkNode(s.node.Plugins.Inspect(s.ctx))
-}
-
-// checkNode goes by the session's report.
-func (s *session) checkNode(plugin swap.Status) *check.Result {
-	seen, observing := agent.AskOwnAgent(s.ctx)
-	host, err := check.ReadHost()
-	if err != nil {
-		s.err = errors.Join(s.err, fmt.Errorf("read the host's links and routes: %w", err))
-	}
-	result := check.NewResult(s.reader)
-	result.Node(check.Facts{
-		Context: s.ctx, Node: s.node, Report: s.report, Plugin: plugin, Host: host, NoRuntime: s.kernelOnly(),
-		KernelErr: kernel.New().CanAsk(), Now: s.clock(), MaxPods: check.ReadMaxPods(),
-		Observing: observing, Turnover: seen,
-	})
-	return result
+	return s.Check(s.ctx, s.Node.Plugins.Inspect(s.ctx))
 }
 
 func (s *session) showCheck(result *check.Result, strict bool) (err error) {
 	if s.output == asJSON {
-		err = report.WriteIndented(s.stdout, checkDocument{s.outcome(), result})
+		result.Outcome = s.outcome()
+		err = output.Write(s.stdout, result.Check)
 	} else {
 		for _, text := range result.Passed {
 			err = errors.Join(err, s.println("ok: "+text))
+		}
+		for _, text := range result.Skipped {
+			err = errors.Join(err, s.println("skipped: "+text))
 		}
 		err = errors.Join(err, s.showProblems("warning", result.Warnings), s.showProblems("problem", result.Problems))
 	}
@@ -125,18 +113,21 @@ func (s *session) showCheck(result *check.Result, strict bool) (err error) {
 	return err
 }
 
-func (s *session) showProblems(label string, problems []check.Problem) (err error) {
+func (s *session) showProblems(label string, problems []output.Problem) error {
+	var text strings.Builder
 	for _, p := range problems {
-		parts := slices.DeleteFunc([]string{label, p.File, p.Key, p.Message},
-			func(part string) bool { return part == "" })
-		err = errors.Join(err, s.println(strings.Join(parts, ": ")+" ["+string(p.Code)+"]"),
-			s.println("  remedy: "+p.Remedy))
+		text.WriteString(p.Text(label, ""))
 	}
+	_, err := io.WriteString(s.stdout, text.String())
 	return err
 }
 
-// checkDocument is the output of check.
-type checkDocument struct {
-	report.Outcome
-	*check.Result
+// rehearseCommand is hidden, since only check and the agent can give it namespaces of its own.
+func rehearseCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: rehearsal.Command, Hidden: true, Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return rehearsal.Perform(cmd.Context(), cmd.InOrStdin(), cmd.OutOrStdout())
+		},
+	}
 }

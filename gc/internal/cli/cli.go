@@ -83,13 +83,30 @@ func errorLines(err error) []string {
 // Command returns the command tree.
 func Command() *cobra.Command {
 	o := new(options)
-	root := collectCommand(o)
+	root := rootCommand(o)
 	root.Version = release.Version
 	root.SilenceErrors, root.SilenceUsage = true, true
 	o.addSharedFlags(root)
-	root.AddCommand(statusCommand(o), listCommand(o), releaseCommand(o), historyCommand(o), checkCommand(o),
-		mendCommand(o),
-		pluginCommand(o), agentCommand(o), agentRunCommand(o))
-	explainWrongUsage(root)
+	root.AddCommand(collectCommand(o), statusCommand(o), listCommand(o), releaseCommand(o), historyCommand(o))
+	root.AddCommand(checkCommand(o), mendCommand(o), pluginCommand(o))
+	root.AddCommand(agentCommand(o), agentRunCommand(o), rehearseCommand())
+	refuseUnknownTopics(root)
 	return root
+}
+
+// refuseUnknownTopics makes an unknown shell or help topic wrong usage. Left alone, cobra answers with success.
+func refuseUnknownTopics(root *cobra.Command) {
+	root.InitDefaultCompletionCmd()
+	root.InitDefaultHelpCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "completion":
+			cmd.RunE = func(*cobra.Command, []string) error { return errors.New("name a shell: bash, zsh, fish or powershell") }
+		case "help":
+			cmd.Args = func(_ *cobra.Command, args []string) error {
+				_, _, err := root.Find(args)
+				return err
+			}
+		}
+	}
 }

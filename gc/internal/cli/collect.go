@@ -2,7 +2,6 @@ package cli
 
 import (
 	"errors"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -11,8 +10,8 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 )
 
-func collectCommand(o *options) *cobra.Command {
-	cmd := &cobra.Command{
+func rootCommand(o *options) *cobra.Command {
+	return collecting(o, &cobra.Command{
 		Use:   "ipam-gc",
 		Short: "Find, explain and free leaked pod addresses",
 		Long: `ipam-gc compares the reservation files of host-local or ipam-local with the
@@ -38,29 +37,42 @@ Exit status: 0 done, 1 something failed, 2 wrong usage.`,
   ipam-gc history 10.244.1.17  # who had this address?
   ipam-gc --grace 0s           # also judge reservations under two minutes old
   ipam-gc --teardown-orphans   # also remove sandboxes that the runtime forgot`,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			start := time.Now()
-			return o.examine(cmd, (*gc.Collector).Collect, func(s *session) error {
-				// First, so that a closed pipe on stdout cannot lose them.
-				err := s.writeMetrics(start)
-				return errors.Join(err, s.showRun(s.dryRun))
-			})
-		},
+	})
+}
+
+func collectCommand(o *options) *cobra.Command {
+	return collecting(o, &cobra.Command{
+		Use:   "collect",
+		Short: "Free leaked addresses and restore missing files, as ipam-gc does with no command",
+		Example: `  ipam-gc collect --dry-run
+  ipam-gc collect`,
+		Args: cobra.NoArgs,
+	})
+}
+
+// collecting makes cmd run a collection.
+func collecting(o *options, cmd *cobra.Command) *cobra.Command {
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return o.examine(cmd, (*gc.Collector).Collect, func(s *session) error {
+			// First, so that a closed pipe on stdout cannot lose them.
+			err := s.writeMetrics()
+			return errors.Join(err, s.showRun(s.DryRun))
+		})
 	}
 	o.addRunFlags(cmd)
 	f := cmd.Flags()
-	f.BoolVar(&o.dryRun, "dry-run", false, "show every verdict, and change no reservation")
+	f.BoolVar(&o.plan.DryRun, "dry-run", false, "show every verdict, and change no reservation")
 	f.StringVar(&o.metricsFile, "metrics-file", "", "write metrics to `PATH`, for node_exporter's textfile collector")
 	return cmd
 }
 
 // showRun keeps the table short unless it is asked for everything, since a timer logs
-// one each minute. It leaves out healthy addresses, and those that only a missing
-// witness puts in doubt.
+// one each minute. It leaves out healthy addresses, and those that are in doubt only because
+// the runtime or the kernel did not answer.
 func (s *session) showRun(everything bool) error {
-	all := report.Findings{Report: s.report}
+	all := report.Findings{Report: s.Report}
 	if s.output == asJSON {
-		return report.WriteJSON(s.stdout, s.outcome(), all, s.dryRun)
+		return report.WriteJSON(s.stdout, s.outcome(), all, s.DryRun)
 	}
 	if s.blank() {
 		return nil
@@ -70,31 +82,23 @@ func (s *session) showRun(everything bool) error {
 		shown.Wanted = func(f *gc.Finding) bool {
 			// A running container that is not the CRI runtime's is held.
 			healthy := f.Verdict == gc.Live ||
-				(f.Verdict == gc.Held && (s.kernelOnly() || f.Pod.Namespace == ""))
-			return f.Action != "" || f.Verdict == gc.Conflict || (!healthy && s.report.QueryErr == nil)
+				(f.Verdict == gc.Held && (s.KernelOnly() || f.Pod.Namespace == ""))
+			return f.Action != "" || f.Verdict == gc.Conflict || (!healthy && s.Report.QueryErr == nil)
 		}
 	}
 	if err := s.style.Table(s.stdout, shown, true); err != nil {
 		return err
 	}
-	summary := report.Summary(all, s.dryRun)
-	if s.runtimeAbsent {
+	summary := report.Summary(all, s.DryRun)
+	if s.RuntimeAbsent {
 		summary += "; " + noRuntimeNote
 	}
 	return s.println(summary)
 }
 
-func (s *session) measureRun(start time.Time) metrics.Run {
-	_, actions := report.Findings{Report: s.report}.Tally()
-	return metrics.Run{
-		Networks: metrics.Networks(s.node.Measure(s.report)), Actions: actions, Succeeded: s.err == nil,
-		BrokenDefaults: len(s.node.DefaultsErrors) > 0, Ended: time.Now(), Took: time.Since(start),
-	}
-}
-
-func (s *session) writeMetrics(start time.Time) error {
+func (s *session) writeMetrics() error {
 	if s.metricsFile == "" {
 		return nil
 	}
-	return metrics.Write(s.metricsFile, s.measureRun(start))
+	return metrics.Write(s.metricsFile, s.Measure())
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -20,25 +21,25 @@ const (
 
 // follow prints events until it is interrupted. A network that appears later is read from its start.
 func (s *session) follow(query holdings.Query, zone *time.Location) error {
-	s.discover(false)
+	s.DiscoverFiles()
 	s.warn()
 	places := map[string]history.Place{}
-	for _, n := range s.node.Networks {
-		if s.err = errors.Join(s.err, n.Store.CheckSideState()); query.Since.IsZero() {
+	for _, n := range s.Node.Networks {
+		if s.Err = errors.Join(s.Err, n.Store.CheckSideState()); query.Since.IsZero() {
 			places[n.Store.Dir()] = history.End(n.Store)
 		}
 	}
-	if s.err != nil {
+	if s.Err != nil {
 		return nil
 	}
 	for discovered := time.Now(); ; {
 		// After an interrupt it reads once more, so that nothing before it is lost.
 		interrupted := gc.Sleep(s.ctx, followEvery) != nil
 		if interrupted || time.Since(discovered) > discoverEvery {
-			s.discover(false)
-			s.err, discovered = nil, time.Now() // what it could not find may be there next time
+			s.DiscoverFiles()
+			s.Err, discovered = nil, time.Now() // what it could not find may be there next time
 		}
-		for _, n := range s.node.Networks {
+		for _, n := range s.Node.Networks {
 			var err error
 			places[n.Store.Dir()], err = history.ReadOn(n.Store, places[n.Store.Dir()], func(e eventlog.Event) error {
 				if e.Wall.Before(query.Since) || !query.Matches(e.Addr, e.Owner.ID, e.Pod) {
@@ -57,7 +58,7 @@ func (s *session) follow(query holdings.Query, zone *time.Location) error {
 }
 
 func (s *session) printEvent(network *store.Store, e eventlog.Event, zone *time.Location) error {
-	source := holdings.Source{Node: agent.NodeName(), Network: network.Network(), DataDir: network.DataDir()}
+	source := output.Source{Node: agent.NodeName(), Network: network.Network(), DataDir: network.DataDir()}
 	line := holdings.LineOf(source, e)
 	if s.output == asJSON {
 		return json.NewEncoder(s.stdout).Encode(line)

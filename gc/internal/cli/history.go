@@ -17,6 +17,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 // historyFlags are those of history alone.
@@ -93,7 +94,7 @@ func (s *session) history(h historyFlags, flags *pflag.FlagSet, argument string)
 			return failure{err}
 		}
 	default:
-		s.discover(false)
+		s.DiscoverFiles()
 		s.warn()
 		s.askEachNetwork(listing, query)
 		s.sumUp(listing, query, cmp.Or(argument, "an address"))
@@ -102,17 +103,17 @@ func (s *session) history(h historyFlags, flags *pflag.FlagSet, argument string)
 }
 
 func (s *session) askEachNetwork(listing *holdings.Listing, query holdings.Query) {
-	for _, network := range s.node.Networks {
+	for _, network := range s.Node.Networks {
 		if err := network.Store.CheckSideState(); err != nil {
-			s.err = errors.Join(s.err, err)
+			s.Err = errors.Join(s.Err, err)
 			continue
 		}
-		source := holdings.Source{Network: network.Store.Network(), DataDir: network.Store.DataDir()}
-		answer, err := history.Ask(s.ctx, network.Store, s.clock, query, history.Sink{
+		source := output.Source{Network: network.Store.Network(), DataDir: network.Store.DataDir()}
+		answer, err := history.Ask(s.ctx, network.Store, s.Clock, query, history.Sink{
 			Holding: func(h holdings.Holding) { listing.Add(source, h) },
 			Refusal: func(e eventlog.Event) { listing.AddRefusal(source, e) },
 		})
-		s.err = errors.Join(s.err, err)
+		s.Err = errors.Join(s.Err, err)
 		listing.AddNearest(source, answer.Found)
 		if gap := describeGap(network, answer, query, listing.Zone); gap != "" {
 			listing.Notes = append(listing.Notes, gap)
@@ -122,12 +123,12 @@ func (s *session) askEachNetwork(listing *holdings.Listing, query holdings.Query
 
 // sumUp says how far the answer can be trusted, and what it means if it is empty.
 func (s *session) sumUp(l *holdings.Listing, query holdings.Query, subject string) {
-	certain := len(l.Notes) == 0 && s.err == nil && len(s.node.Networks) > 0
-	l.At, l.Complete, l.Errors = query.At, certain, errorLines(s.err)
+	certain := len(l.Notes) == 0 && s.Err == nil && len(s.Node.Networks) > 0
+	l.At, l.Complete, l.Errors = query.At, certain, errorLines(s.Err)
 	when := query.At.In(l.Zone).Format(holdings.TimeLayout)
-	served := slices.ContainsFunc(s.node.Networks, func(n node.Network) bool { return mayServe(n, query.Subnet) })
+	served := slices.ContainsFunc(s.Node.Networks, func(n node.Network) bool { return mayServe(n, query.Subnet) })
 	switch {
-	case !l.IsEmpty(), query.At.IsZero() && s.err != nil:
+	case !l.IsEmpty(), query.At.IsZero() && s.Err != nil:
 	case query.At.IsZero():
 		l.Notes = append(l.Notes, "the history has no holding that matches")
 	case certain && query.Subnet.IsValid() && !l.HasNearest() && !served:

@@ -12,10 +12,10 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
-	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 func listCommand(o *options) *cobra.Command {
@@ -45,7 +45,7 @@ whose container ID, pod name or NAMESPACE/NAME starts with it. It changes nothin
 
 func (s *session) showList(query string) error {
 	filter := holdings.ParseFilter(query)
-	found := report.Findings{Report: s.report, Withheld: s.findWithheld(filter), Wanted: func(f *gc.Finding) bool {
+	found := report.Findings{Report: s.Report, Withheld: s.findWithheld(filter), Wanted: func(f *gc.Finding) bool {
 		return string(f.Verdict) == query || filter.Matches(f.Addr, f.Owner.ID, f.Pod)
 	}}
 	switch verdicts, _ := found.Tally(); {
@@ -65,12 +65,12 @@ func (s *session) showList(query string) error {
 	return s.println("no reservation matches " + query + " by address, subnet, verdict, ID or pod")
 }
 
-func describeWithheld(w report.Withheld) string {
+func describeWithheld(w output.Withheld) string {
 	left, who := time.Duration(w.LeftSeconds)*time.Second, string(w.Owner)
 	if w.Pod != nil {
-		who = strings.TrimSpace(ident.FullName(ident.Pod(*w.Pod)) + " " + who)
+		who = strings.TrimSpace(w.Pod.FullName() + " " + who)
 	}
-	if w.State == node.SetAside {
+	if w.State == output.SetAside {
 		return fmt.Sprintf("%s is not reserved; it is set aside for %s more in network %s, for %s", w.Address, left,
 			w.Network, who)
 	}
@@ -80,29 +80,29 @@ func describeWithheld(w report.Withheld) string {
 
 // findWithheld takes the pods of cooling addresses from the history, since a cooling
 // stamp has only digests.
-func (s *session) findWithheld(filter holdings.Filter) []report.Withheld {
-	list := []report.Withheld{}
-	for _, u := range s.node.Measure(s.report) {
+func (s *session) findWithheld(filter holdings.Filter) []output.Withheld {
+	list := []output.Withheld{}
+	for _, u := range s.Node.Measure(s.Report) {
 		if len(u.Withheld) == 0 {
 			continue
 		}
-		releases, start := history.LastReleases(u.Store, s.clock(), u.Ranges.Cooldown+time.Second), len(list)
+		releases, start := history.LastReleases(u.Store, s.Clock(), u.Ranges.Cooldown+time.Second), len(list)
 		for _, w := range u.Withheld {
 			owner, pod := w.Owner, ident.ParsePod(w.Pod)
 			if e, logged := releases[w.Addr]; logged && strings.HasPrefix(string(e.Owner.ID), string(w.Owner)) {
 				owner, pod = e.Owner.ID, cmp.Or(e.Pod, pod)
 			}
-			if filter.Text == string(node.SetAside) && w.SetAsideFor > 0 {
-				w.State, w.Left = node.SetAside, w.SetAsideFor
+			if filter.Text == string(output.SetAside) && w.SetAsideFor > 0 {
+				w.State, w.Left = output.SetAside, w.SetAsideFor
 			}
 			if string(w.State) == filter.Text || filter.Matches(w.Addr, owner, pod) {
-				list = append(list, report.Withheld{
+				list = append(list, output.Withheld{
 					Network: u.Store.Network(), DataDir: u.Store.DataDir(), Address: w.Addr, State: w.State,
-					LeftSeconds: int64(w.Left.Round(time.Second).Seconds()), Owner: owner, Pod: report.PodOf(pod),
+					LeftSeconds: int64(w.Left.Round(time.Second).Seconds()), Owner: owner, Pod: output.PodOf(pod),
 				})
 			}
 		}
-		slices.SortFunc(list[start:], func(a, b report.Withheld) int { return a.Address.Compare(b.Address) })
+		slices.SortFunc(list[start:], func(a, b output.Withheld) int { return a.Address.Compare(b.Address) })
 	}
 	return list
 }

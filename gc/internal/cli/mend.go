@@ -10,9 +10,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
-	"github.com/ipamlocal/ipam-local/gc/internal/report"
+	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 func mendCommand(o *options) *cobra.Command {
@@ -34,39 +34,37 @@ with this code. It is how kubectl ipam reaches a node on which you have no shell
 			return s.end(s.mend(codes[0], s.surveyAndCheck()))
 		},
 	}
-	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "show the commands, and run none")
+	cmd.Flags().BoolVar(&o.plan.DryRun, "dry-run", false, "show the commands, and run none")
 	return cmd
 }
 
-// mendDocument is the output of mend.
-type mendDocument struct {
-	report.Outcome
-	DryRun bool `json:"dryRun"`
-	// Commands are those that were run, or would be.
-	Commands []string `json:"commands"`
-}
-
-func (s *session) mend(code check.Code, result *check.Result) (err error) {
-	commands, onNode := []string{}, advice.Reader{Flags: s.reader.Flags}
+func (s *session) mend(code output.Code, result *check.Result) (err error) {
+	commands, onNode := []string{}, advice.Reader{Flags: s.Reader.Flags}
 	for _, p := range slices.Concat(result.Problems, result.Warnings) {
 		command := onNode.Steps(string(code), p.Steps...)
 		if p.Code != code || slices.Contains(commands, command) {
 			continue
-		} else if len(p.Steps) == 0 {
-			s.err = errors.Join(s.err, fmt.Errorf("no command mends this: %s; %s", p.Message, p.Remedy))
+		}
+		if len(p.Steps) == 0 {
+			s.Err = errors.Join(s.Err, fmt.Errorf("no command mends this: %s; %s", p.Message, p.Remedy))
 			continue
 		}
-		if commands = append(commands, command); !s.dryRun {
-			s.err = errors.Join(s.err, s.take(p.Steps))
+		commands = append(commands, command)
+		if !s.DryRun {
+			s.Err = errors.Join(s.Err, s.take(p.Steps))
 		}
 	}
 	if s.output == asJSON {
-		return report.WriteIndented(s.stdout, mendDocument{s.outcome(), s.dryRun, commands})
+		return output.Write(s.stdout, output.Mend{Outcome: s.outcome(), DryRun: s.DryRun, Commands: commands})
+	}
+	label := "ran: "
+	if s.DryRun {
+		label = "would run: "
 	}
 	for _, command := range commands {
-		err = errors.Join(err, s.println(map[bool]string{false: "ran: ", true: "would run: "}[s.dryRun]+command))
+		err = errors.Join(err, s.println(label+command))
 	}
-	if len(commands) == 0 && s.err == nil {
+	if len(commands) == 0 && s.Err == nil {
 		return s.println("nothing to do")
 	}
 	return err

@@ -12,10 +12,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/cri"
 	"github.com/ipamlocal/ipam-local/gc/internal/agent"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/visit"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/platform"
 	"github.com/ipamlocal/ipam-local/store"
@@ -40,16 +40,13 @@ func (f *format) Set(value string) error {
 
 // options is the flags of all commands.
 type options struct {
-	dataDirs, networks, endpoints, binDirs []string
-	confDir, cacheDir, metricsFile         string
-	timeout, grace, orphanGrace            time.Duration
-	noRuntime, dryRun, teardown            bool
-	output                                 format
+	// plan has the flags that a visit takes as they are. check fills in the rest of it.
+	plan                           visit.Plan
+	networks, endpoints            []string
+	confDir, cacheDir, metricsFile string
+	output                         format
 
-	// The rest is set by check.
-	runtime *cri.Runtimes
-	// reader has the flags that were given and that say where things are, and whereFlags has them unquoted.
-	reader     advice.Reader
+	// whereFlags are the flags that were given and that say where things are, unquoted.
 	whereFlags []string
 	// given has the names of all the flags that were given.
 	given map[string]bool
@@ -58,20 +55,20 @@ type options struct {
 func (o *options) addSharedFlags(root *cobra.Command) {
 	o.output = asTable
 	f := root.PersistentFlags()
-	f.StringArrayVar(&o.dataDirs, "data-dir", nil,
+	f.StringArrayVar(&o.plan.Search.DataDirs, "data-dir", nil,
 		"a data `DIR`, in place of "+store.DefaultDataDir+" and those in the CNI configs (repeatable)")
 	f.StringSliceVar(&o.networks, "network", nil,
 		"only this network; naming it vouches that `NAME` is the runtime's (repeatable)")
 	f.StringArrayVar(&o.endpoints, "runtime-endpoint", nil,
 		"a CRI socket, as a path or a unix:// `URL`; found as crictl does if not given (repeatable)")
-	f.BoolVar(&o.noRuntime, "no-runtime", false, "use the kernel's evidence alone, even if there is a CRI runtime")
-	f.DurationVar(&o.timeout, "timeout", 30*time.Second,
-		"how long to wait for a runtime, a look at the kernel, a lock or an orphan's DEL")
+	f.BoolVar(&o.plan.NoRuntime, "no-runtime", false, "use the kernel's evidence alone, even if there is a CRI runtime")
+	f.DurationVar(&o.plan.Timeout, "timeout", 30*time.Second,
+		"how long to wait for a runtime, a look at the kernel, a lock or a replayed DEL")
 	f.StringVar(&o.confDir, "cni-conf-dir", platform.ConfDir,
 		"the `DIR` of the CNI configs; if not given, the runtime's and the usual ones")
 	f.StringVar(&o.cacheDir, "cni-cache-dir", platform.CacheDir,
 		"libcni's cache `DIR`, which holds results/; if not given, the usual ones")
-	f.StringArrayVar(&o.binDirs, "cni-bin-dir", nil,
+	f.StringArrayVar(&o.plan.Search.BinDirs, "cni-bin-dir", nil,
 		"a `DIR` of CNI plugins; if not given, the runtime's or the usual ones (repeatable)")
 	f.VarP(&o.output, "output", "o", "table or json")
 
@@ -84,16 +81,16 @@ func (o *options) addSharedFlags(root *cobra.Command) {
 }
 
 func (o *options) addGraceFlag(cmd *cobra.Command) {
-	cmd.Flags().DurationVar(&o.grace, "grace", node.DefaultGrace,
+	cmd.Flags().DurationVar(&o.plan.Grace, "grace", node.DefaultGrace,
 		"never call a reservation leaked that is newer than this")
 }
 
 // addRunFlags adds those that a run and the agent share.
 func (o *options) addRunFlags(cmd *cobra.Command) {
 	o.addGraceFlag(cmd)
-	cmd.Flags().BoolVar(&o.teardown, "teardown-orphans", false,
+	cmd.Flags().BoolVar(&o.plan.Teardown, "teardown-orphans", false,
 		"send a CNI DEL to each sandbox that the runtime has forgotten and that has no process")
-	cmd.Flags().DurationVar(&o.orphanGrace, "orphan-grace", node.DefaultOrphanGrace,
+	cmd.Flags().DurationVar(&o.plan.OrphanGrace, "orphan-grace", node.DefaultOrphanGrace,
 		"never tear down a sandbox that is newer than this")
 }
 
@@ -116,7 +113,8 @@ func asArguments(f *pflag.Flag) (args []string) {
 			args = append(args, "--"+f.Name+"="+value)
 		}
 		return args
-	} else if f.Value.Type() == "bool" && f.Value.String() == "true" {
+	}
+	if f.Value.Type() == "bool" && f.Value.String() == "true" {
 		return []string{"--" + f.Name}
 	}
 	return []string{"--" + f.Name + "=" + f.Value.String()}
@@ -124,12 +122,14 @@ func asArguments(f *pflag.Flag) (args []string) {
 
 func (o *options) noteGiven(flags *pflag.FlagSet) {
 	o.given = map[string]bool{}
-	o.reader.Node, o.reader.Namespace = agent.Pod()
+	o.plan.Reader.Node, o.plan.Reader.Namespace = agent.Pod()
+	o.plan.Observing = agent.ChangesNoReservation(agent.ModeOfPod())
 	flags.Visit(func(f *pflag.Flag) {
 		o.given[f.Name] = true
 		if strings.HasSuffix(f.Name, "-dir") || strings.Contains(f.Name, "runtime") {
 			for _, arg := range asArguments(f) {
-				o.reader.Flags, o.whereFlags = append(o.reader.Flags, ident.ShellWord(arg)), append(o.whereFlags, arg)
+				o.plan.Reader.Flags = append(o.plan.Reader.Flags, ident.ShellWord(arg))
+				o.whereFlags = append(o.whereFlags, arg)
 			}
 		}
 	})
@@ -141,20 +141,20 @@ func (o *options) check(flags *pflag.FlagSet) error {
 	switch {
 	case o.given["network"] && len(o.networks) == 0:
 		return errors.New("--network is empty") // an unset variable must not mean every network
-	case slices.Contains(o.binDirs, ""):
+	case slices.Contains(o.plan.Search.BinDirs, ""):
 		return errors.New("--cni-bin-dir is empty")
-	case o.grace < 0:
-		return fmt.Errorf("--grace %s is negative", o.grace)
-	case o.orphanGrace < 0:
-		return fmt.Errorf("--orphan-grace %s is negative", o.orphanGrace)
-	case o.timeout <= 0:
-		return fmt.Errorf("--timeout %s must be above zero", o.timeout)
-	case o.noRuntime && len(o.endpoints) > 0:
+	case o.plan.Grace < 0:
+		return fmt.Errorf("--grace %s is negative", o.plan.Grace)
+	case o.plan.OrphanGrace < 0:
+		return fmt.Errorf("--orphan-grace %s is negative", o.plan.OrphanGrace)
+	case o.plan.Timeout <= 0:
+		return fmt.Errorf("--timeout %s must be above zero", o.plan.Timeout)
+	case o.plan.NoRuntime && len(o.endpoints) > 0:
 		return errors.New("--no-runtime and --runtime-endpoint exclude each other")
-	case o.noRuntime && o.teardown && o.given["teardown-orphans"]:
+	case o.plan.NoRuntime && o.plan.Teardown && o.given["teardown-orphans"]:
 		return errors.New("--teardown-orphans needs a runtime to say that it has forgotten a sandbox; " +
 			"without one, use ipam-gc release --teardown ADDRESS")
-	case slices.Contains(o.dataDirs, ""):
+	case slices.Contains(o.plan.Search.DataDirs, ""):
 		return errors.New("--data-dir is empty")
 	}
 	for _, name := range o.networks {
@@ -169,18 +169,19 @@ func (o *options) check(flags *pflag.FlagSet) error {
 	for _, endpoint := range o.endpoints {
 		endpoints = slices.AppendSeq(endpoints, strings.SplitSeq(endpoint, ","))
 	}
-	if o.runtime, err = cri.New(o.timeout, endpoints...); err != nil {
+	if o.plan.Runtimes, err = cri.New(o.plan.Timeout, endpoints...); err != nil {
 		return fmt.Errorf("--runtime-endpoint: %w", err)
 	}
 	// People name the directory where they see the files.
 	if _, err := os.Stat(filepath.Join(o.cacheDir, "results")); err != nil && filepath.Base(o.cacheDir) == "results" {
 		o.cacheDir = filepath.Dir(filepath.Clean(o.cacheDir))
 	}
+	o.plan.Search = o.search()
 	return nil
 }
 
 func (o *options) search() node.Search {
-	s := node.Search{DataDirs: o.dataDirs, BinDirs: o.binDirs, Clock: store.SystemClock()}
+	s := node.Search{DataDirs: o.plan.Search.DataDirs, BinDirs: o.plan.Search.BinDirs, Clock: store.SystemClock()}
 	if o.given["cni-conf-dir"] {
 		s.ConfDir = o.confDir
 	}

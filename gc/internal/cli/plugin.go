@@ -10,19 +10,21 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
-	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
+	"github.com/ipamlocal/ipam-local/internal/advice"
+	"github.com/ipamlocal/ipam-local/internal/output"
 )
 
 func pluginCommand(o *options) *cobra.Command {
 	return &cobra.Command{
-		Use:   "plugin enable|disable|status|dependents",
+		Use:   "plugin enable|disable|install|status|dependents",
 		Short: "Put ipam-local in host-local's place, or take it out",
 		Long: `enable       puts ipam-local where the runtime looks for host-local, and keeps the
              stock binary beside it as host-local.stock
 disable      restores exactly what was there
+install      copies ipam-local into the runtime's plugin directory under its own name,
+             for configs that have the type ipam-local
 status       says which binary the runtime runs for each IPAM type
 dependents   names the configs and pods that need the binary called ipam-local, and
              exits with 1 if there are any; removal runs it
@@ -31,7 +33,7 @@ Each takes effect with the next pod, and is safe to repeat or to interrupt.`,
 		Example: `  ipam-gc plugin enable
   ipam-gc plugin status
   ipam-gc plugin disable`,
-		ValidArgs: []string{"enable", "disable", "status", "dependents"},
+		ValidArgs: []string{"enable", "disable", "install", "status", "dependents"},
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) != 1 || !slices.Contains(cmd.ValidArgs, args[0]) {
 				return errors.New("name one of " + strings.Join(cmd.ValidArgs, ", "))
@@ -46,9 +48,9 @@ Each takes effect with the next pod, and is safe to repeat or to interrupt.`,
 			if err != nil {
 				return err
 			}
-			s.discover(true)
+			s.Discover(s.ctx)
 			var done string
-			done, s.err = s.swapPlugin(args[0]) // trouble with the networks is no concern here
+			done, s.Err = s.swapPlugin(args[0]) // trouble with the networks is no concern here
 			return s.end(s.showPlugin(done))
 		},
 	}
@@ -56,19 +58,25 @@ Each takes effect with the next pod, and is safe to repeat or to interrupt.`,
 
 // swapPlugin also says what it did.
 func (s *session) swapPlugin(action string) (done string, err error) {
-	ctx, cancel := context.WithTimeout(s.ctx, s.timeout)
+	ctx, cancel := context.WithTimeout(s.ctx, s.Timeout)
 	defer cancel()
 	var changed bool
 	switch action {
 	case "enable":
 		var source string
-		if source, err = swap.FindSource(s.node.Plugins.Runtime); err == nil {
-			changed, err = s.node.Plugins.Enable(ctx, source, nil)
+		if source, err = swap.FindSource(s.Node.Plugins.Runtime); err == nil {
+			changed, err = s.Node.Plugins.Enable(ctx, source, nil)
 		}
 		done = "put ipam-local in host-local's place; to undo that, run: " +
-			advice.Reader{Flags: s.reader.Flags}.Command("plugin disable")
+			advice.Reader{Flags: s.Reader.Flags}.Command("plugin disable")
+	case "install":
+		var source string
+		if source, err = swap.FindSource(s.Node.Plugins.Runtime); err == nil {
+			err = s.Node.Plugins.Install(ctx, source)
+		}
+		return "copied ipam-local into " + s.Node.Plugins.Runtime[0], err
 	case "disable":
-		changed, err = s.node.Plugins.Disable(ctx)
+		changed, err = s.Node.Plugins.Disable(ctx)
 		done = "took ipam-local out of host-local's place, and put back what was there"
 	default:
 		return "", nil
@@ -79,19 +87,13 @@ func (s *session) swapPlugin(action string) (done string, err error) {
 	return done, err
 }
 
-// pluginDocument is the output of plugin.
-type pluginDocument struct {
-	report.Outcome
-	swap.Status
-}
-
 func (s *session) showPlugin(done string) error {
-	status := s.node.Plugins.Inspect(s.ctx)
+	status := s.Node.Plugins.Inspect(s.ctx)
 	if s.output == asJSON {
-		return report.WriteIndented(s.stdout,
-			pluginDocument{report.Outcome{Complete: s.err == nil, Errors: errorLines(s.err)}, status})
+		outcome := output.Outcome{Complete: s.Err == nil, Errors: errorLines(s.Err)}
+		return output.Write(s.stdout, output.Plugin{Outcome: outcome, Installed: status})
 	}
-	if s.err != nil { // the error has the advice
+	if s.Err != nil { // the error has the advice
 		return nil
 	} else if done != "" {
 		if err := s.println(done); err != nil {
@@ -104,39 +106,39 @@ func (s *session) showPlugin(done string) error {
 	}
 	switch {
 	case status.Drifted():
-		byName += "; something has put it back in ipam-local's place; run: " + s.reader.Steps(string(check.Drift),
-			s.reader.Step("plugin", "enable"))
+		byName += "; something has put it back in ipam-local's place; run: " + s.Reader.Steps(string(check.Drift),
+			advice.Own("plugin", "enable"))
 	case status.ByAgent:
 		byName += ", kept there by the agent"
 	}
 	byType := "type ipam-local: " + describeBinary(status.IPAMLocal)
-	if status.IPAMLocal.Kind == swap.Absent {
-		byType += "; to use this type, run: " + s.reader.Steps(string(check.NoPlugin),
-			check.LinkSteps(s.node.Plugins.Runtime)...)
+	if status.IPAMLocal.Kind == output.NoProgram {
+		byType += "; to use this type, run: " + s.Reader.Steps(string(check.NoPlugin),
+			check.LinkSteps(s.Node.Plugins.Runtime)...)
 	}
 	return errors.Join(s.println(byName), s.println(byType))
 }
 
-func describeBinary(b swap.Binary) string {
+func describeBinary(b output.Binary) string {
 	switch b.Kind {
-	case swap.Absent:
+	case output.NoProgram:
 		return "there is no " + b.Path
-	case swap.Stock:
+	case output.HostLocal:
 		return fmt.Sprintf("%s is stock host-local, version %s", b.Path, b.Version)
 	default:
 		return fmt.Sprintf("%s is ipam-local %s", b.Path, b.Version)
 	}
 }
 
-// showDependents needs no witness: without one, more reservations count as running.
+// showDependents needs neither the runtime nor the kernel: without them, more reservations count as running.
 func (s *session) showDependents() error {
-	s.err = nil
-	if reasons := s.node.Dependents(s.report); len(reasons) > 0 {
-		s.err = errors.New(strings.Join(reasons, "\n"))
+	s.Err = nil
+	if reasons := s.Node.Dependents(s.Report); len(reasons) > 0 {
+		s.Err = errors.New(strings.Join(reasons, "\n"))
 	}
 	if s.output == asJSON {
-		return report.WriteIndented(s.stdout, s.outcome())
-	} else if s.err == nil {
+		return output.Write(s.stdout, s.outcome())
+	} else if s.Err == nil {
 		return s.println("nothing needs the binary called ipam-local")
 	}
 	return nil

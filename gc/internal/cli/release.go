@@ -46,10 +46,10 @@ verdict unless --machine names that machine.`,
 			if err != nil {
 				return err
 			}
-			selection.Force, selection.Teardown, selection.Machine = force, o.teardown, machine
+			selection.Force, selection.Teardown, selection.Machine = force, o.plan.Teardown, machine
 			if many := len(selection.Subnets)+len(selection.Verdicts) > 0 || machine != ""; many && force {
 				return errors.New("--force takes only addresses, so that no running pod loses one unnamed")
-			} else if many && o.teardown {
+			} else if many && o.plan.Teardown {
 				return errors.New("--teardown takes only addresses, " +
 					"because a pod that is starting has no process either")
 			}
@@ -57,12 +57,12 @@ verdict unless --machine names that machine.`,
 				return c.Release(ctx, selection)
 			}
 			return o.examine(cmd, release, func(s *session) error {
-				asked := report.Findings{Report: s.report, Wanted: func(f *gc.Finding) bool {
+				asked := report.Findings{Report: s.Report, Wanted: func(f *gc.Finding) bool {
 					return f.Action != "" || slices.Contains(selection.Addrs, f.Addr)
 				}}
 				if s.output == asJSON {
-					return report.WriteJSON(s.stdout, s.outcome(), asked, s.dryRun)
-				} else if verdicts, _ := asked.Tally(); len(verdicts) == 0 && s.err == nil {
+					return report.WriteJSON(s.stdout, s.outcome(), asked, s.DryRun)
+				} else if verdicts, _ := asked.Tally(); len(verdicts) == 0 && s.Err == nil {
 					return s.println("no reservation matches, so nothing was released")
 				}
 				return s.style.Table(s.stdout, asked, true)
@@ -70,9 +70,9 @@ verdict unless --machine names that machine.`,
 		},
 	}
 	cmd.Flags().BoolVar(&force, "force", false, "free it even if it is in use; two pods may then get one address")
-	cmd.Flags().BoolVar(&o.teardown, "teardown", false, "first remove the address from a sandbox that has no process")
+	cmd.Flags().BoolVar(&o.plan.Teardown, "teardown", false, "first remove the address from a sandbox that has no process")
 	cmd.Flags().StringVar(&machine, "machine", "", "free what the other machine with this `HOSTNAME` has reserved")
-	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "show what would be freed and change nothing")
+	cmd.Flags().BoolVar(&o.plan.DryRun, "dry-run", false, "show what would be freed and change nothing")
 	return cmd
 }
 

@@ -22,12 +22,12 @@ refused, and says what to do next. It changes nothing.`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return o.examine(cmd, (*gc.Collector).Survey, func(s *session) error {
-				status := report.Status{Usage: s.node.Measure(s.report), LeaksKnown: s.report.Complete(),
-					Reader: s.reader, Now: s.clock()}
-				status.HasDefaults = !s.node.Defaults.IsEmpty()
+				status := report.Status{Usage: s.Node.Measure(s.Report), LeaksKnown: s.Report.Complete(),
+					Reader: s.Reader, Now: s.Clock()}
+				status.HasDefaults = !s.Node.Defaults.IsEmpty()
 				switch {
 				case s.output == asJSON:
-					return report.WriteStatusJSON(s.stdout, s.outcome(), status, s.node.Plugins.Inspect(s.ctx))
+					return report.WriteStatusJSON(s.stdout, s.outcome(), status, s.Node.Plugins.Inspect(s.ctx))
 				case s.blank():
 					return nil
 				}

@@ -6,12 +6,20 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
+	"regexp"
 
-	"github.com/spf13/cobra"
+	"github.com/spf13/cobra/doc"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/cli"
 )
+
+const files = `
+
+The default data directory is /var/lib/cni/networks. /etc/default/ipam-gc has the flags of ipam-gc.service,
+which ipam-gc.timer runs once a minute. ipam-local(8) describes the plugin.`
+
+// tables matches lines of aligned columns, which cobra would take for Markdown and fill.
+var tables = regexp.MustCompile(`(?m)(^.*\S {2,}\S.*\n(^ .*\n)*)+`)
 
 func main() {
 	if len(os.Args) != 2 {
@@ -24,11 +32,14 @@ func main() {
 		root.GenZshCompletionFile(filepath.Join(dir, "completion.zsh")),
 		root.GenFishCompletionFile(filepath.Join(dir, "completion.fish"), true),
 	}
-	// Those without examples are cobra's own.
-	all := slices.DeleteFunc(append([]*cobra.Command{root}, root.Commands()...), func(c *cobra.Command) bool { return c.Example == "" })
-	for _, cmd := range all {
-		errs = append(errs, os.WriteFile(filepath.Join(dir, pageName(cmd)+".8"), []byte(page(cmd, all)), 0o644))
+	root.Long += files
+	root.DisableAutoGenTag = true
+	for _, cmd := range append(root.Commands(), root) {
+		cmd.Hidden = cmd.Example == "" // those are cobra's own
+		cmd.Long = tables.ReplaceAllString(cmd.Long, "\n```\n$0```\n")
 	}
+	header := &doc.GenManHeader{Section: "8", Source: "ipam-local", Manual: "System Administration"}
+	errs = append(errs, doc.GenManTree(root, header, dir))
 	if err := errors.Join(errs...); err != nil {
 		fmt.Fprintln(os.Stderr, "manpages:", err)
 		os.Exit(1)

@@ -2,6 +2,7 @@ package metrics
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,8 +13,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
-	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/internal/dirlock"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
 )
 
@@ -32,9 +33,7 @@ func Write(path string, run Run) error {
 	// program keeps the directory locked, we go on after a second and may lose a count.
 	if dir, err := os.Open(filepath.Dir(path)); err == nil {
 		defer dir.Close()
-		for try := 0; try < 100 && unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil; try++ {
-			time.Sleep(10 * time.Millisecond)
-		}
+		_, _ = dirlock.Take(context.Background(), int(dir.Fd()), time.Second)
 	}
 	old, _ := textfile.Read(path, maxFile)
 	totals := totalsIn(old)

@@ -24,6 +24,20 @@ type Config struct {
 	Active bool
 }
 
+// File is a config file as it was read.
+type File struct {
+	Path string
+	// Raw has the bytes as they are, since a runtime refuses a byte order mark.
+	Raw []byte
+	Err error
+}
+
+// ReadFile returns the error inside the File.
+func ReadFile(path string) File {
+	raw, err := textfile.ReadRaw(path, netconf.MaxSize)
+	return File{path, raw, err}
+}
+
 // readConfigs reads what the runtimes would, and returns the directories of libcni's
 // cache. One broken file does not hide the others.
 func (n *Node) readConfigs(search Search) (cacheDirs []string) {
@@ -39,8 +53,8 @@ func (n *Node) readConfigs(search Search) (cacheDirs []string) {
 	for _, config := range search.Runtime.Configs {
 		loaded[netconf.NameOf(config)] = true
 	}
-	for i, path := range n.ConfFiles {
-		data, err := textfile.Read(path, netconf.MaxSize)
+	for i, file := range n.ConfFiles {
+		path, data, err := file.Path, textfile.Normalise(file.Raw), file.Err
 		var uses []netconf.Usage
 		if err == nil {
 			// A list may keep its plugins in a directory that has its name.
@@ -74,11 +88,12 @@ func (n *Node) listConfigFiles(dir string, descend bool) {
 	}
 	for _, entry := range entries {
 		if !entry.IsDir() && slices.Contains([]string{".conf", ".conflist", ".json"}, filepath.Ext(entry.Name())) {
-			n.ConfFiles = append(n.ConfFiles, filepath.Join(dir, entry.Name()))
+			n.ConfFiles = append(n.ConfFiles, ReadFile(filepath.Join(dir, entry.Name())))
 		}
 	}
 	for _, entry := range entries {
-		if entry.IsDir() && descend {
+		// whereabouts.d, multus.d and their like have a daemon's settings, and no network.
+		if entry.IsDir() && descend && filepath.Ext(entry.Name()) != ".d" {
 			n.listConfigFiles(filepath.Join(dir, entry.Name()), false)
 		}
 	}
@@ -100,7 +115,8 @@ func distinct(paths []string) (kept []string) {
 func findBinDirs(search Search, configs []Config) []string {
 	if len(search.BinDirs) > 0 {
 		return search.BinDirs
-	} else if len(search.Runtime.BinDirs) > 0 {
+	}
+	if len(search.Runtime.BinDirs) > 0 {
 		return search.Runtime.BinDirs
 	}
 	var likely, others []string

@@ -41,8 +41,9 @@ type Node struct {
 	Networks []Network
 	Configs  []Config
 	// ConfFiles are all the config files that were read, and ConfDirs where they were sought.
-	ConfFiles, ConfDirs []string
-	Cache               []gc.CacheEntry
+	ConfFiles []File
+	ConfDirs  []string
+	Cache     []gc.CacheEntry
 	// Plugins is where they are sought, as far as is known.
 	Plugins swap.Places
 	// Defaults are empty if the file has any of DefaultsErrors.
@@ -59,8 +60,6 @@ type Network struct {
 	Ranges
 	// InConfig is whether a config file on the node names it.
 	InConfig bool
-	// Next differs from Ranges if the runtime's config has changed since the last ADD.
-	Next Ranges
 }
 
 // Targets returns the networks as a collector takes them.
@@ -72,17 +71,8 @@ func (n *Node) Targets() []gc.Target {
 	return targets
 }
 
-// AsAtNextADD returns the node with the ranges that each network's next ADD will go by.
-func (n Node) AsAtNextADD() *Node {
-	n.Networks = slices.Clone(n.Networks)
-	for i := range n.Networks {
-		n.Networks[i].Ranges = n.Networks[i].Next
-	}
-	return &n
-}
-
-// place is a network in a data directory.
-type place struct {
+// networkDir is a network in a data directory.
+type networkDir struct {
 	dataDir string
 	network store.Network
 }
@@ -91,10 +81,10 @@ type place struct {
 type discovery struct {
 	Search
 	dirs    directories
-	configs map[place][]Config
+	configs map[networkDir][]Config
 	// cached has one entry for each network. One whose data directory is a guess is
 	// under the directory "".
-	cached map[place]*gc.CacheEntry
+	cached map[networkDir]*gc.CacheEntry
 	// unmade has, for each data directory, the networks that belong in it for certain.
 	unmade map[string][]store.Network
 	// enabled is whether ipam-local is in host-local's place.
@@ -112,8 +102,8 @@ func Discover(search Search) (*Node, error) {
 	node.Cache, err = cnicache.Read(cacheDirs...)
 	errs := []error{err}
 
-	d := discovery{Search: search, dirs: directories{}, configs: map[place][]Config{},
-		cached: map[place]*gc.CacheEntry{}, unmade: map[string][]store.Network{}}
+	d := discovery{Search: search, dirs: directories{}, configs: map[networkDir][]Config{},
+		cached: map[networkDir]*gc.CacheEntry{}, unmade: map[string][]store.Network{}}
 	d.enabled, d.defaults = node.Plugins.Enabled(), node.Defaults
 	dataDirs := d.index(node)
 	var known []store.Network
@@ -154,7 +144,7 @@ func (d discovery) index(node *Node) (dataDirs []string) {
 	}
 	list(d.dirs.canonical(store.DefaultDataDir))
 	for _, c := range node.Configs {
-		at := place{d.dirs.canonical(c.DataDir), c.Network}
+		at := networkDir{d.dirs.canonical(c.DataDir), c.Network}
 		list(at.dataDir)
 		if d.configs[at] = append(d.configs[at], c); c.Active && c.Certain {
 			d.unmade[at.dataDir] = append(d.unmade[at.dataDir], c.Network)
@@ -166,7 +156,7 @@ func (d discovery) index(node *Node) (dataDirs []string) {
 			entry.DataDir = d.dirs.canonical(entry.DataDir)
 			list(entry.DataDir)
 		}
-		if at := (place{entry.DataDir, entry.Network}); d.cached[at] == nil {
+		if at := (networkDir{entry.DataDir, entry.Network}); d.cached[at] == nil {
 			// A directory that was removed under running pods lives on in the cache.
 			d.cached[at], d.unmade[at.dataDir] = entry, append(d.unmade[at.dataDir], entry.Network)
 		}
@@ -210,9 +200,10 @@ func (d discovery) networksIn(dir string) ([]store.Network, error) {
 }
 
 func (d discovery) describe(s *store.Store) Network {
-	at := place{s.DataDir(), s.Network()}
-	configs, last := d.configs[at], d.lastAdds(s, d.configs[at])
-	ranges := d.findRanges(s, last, configs, cmp.Or(d.cached[at], d.cached[place{"", at.network}]))
+	at := networkDir{s.DataDir(), s.Network()}
+	configs, cached := d.configs[at], cmp.Or(d.cached[at], d.cached[networkDir{"", at.network}])
+	last := d.lastADDs(s, configs)
+	ranges := d.findRanges(s, last, configs, cached)
 	tuning := ranges.Tuning
 	if ranges.Source == "" {
 		tuning = d.defaults.For(at.network)
@@ -226,9 +217,9 @@ func (d discovery) describe(s *store.Store) Network {
 	}
 	target.Links = linksOf(s, configs, ranges)
 	if len(ranges.Sets) > 0 {
-		target.Pool = iprange.Sets(ranges.Sets)
+		target.HandsOut = iprange.Sets(ranges.Sets)
 	}
-	return Network{target, ranges, len(configs) > 0, d.nextRanges(s, configs, ranges)}
+	return Network{target, ranges, len(configs) > 0}
 }
 
 // linksOf returns every link that a network's pods may be on: by its configs, and by its last ADDs.

@@ -1,26 +1,19 @@
 package node
 
 import (
-	"cmp"
-	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
-	"strings"
-
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
-	"github.com/ipamlocal/ipam-local/internal/platform"
-	"github.com/ipamlocal/ipam-local/internal/textfile"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// Ranges is a network's settings and where they were found. Without a Source,
+// This file is the one place that works out a network's ranges.
+
+// Ranges is what a network's next ADD will go by, and where that was found. Without a Source,
 // nothing is known.
 type Ranges struct {
 	netconf.Settings
@@ -36,8 +29,8 @@ func (r Ranges) CooldownRefuses() bool { return r.Cooldown > 0 && r.Policy != ne
 
 // TakesDefaults reports whether the config leaves the cooldown's policy to the node's defaults file.
 func (r Ranges) TakesDefaults() bool {
-	return slices.ContainsFunc(r.List(), func(s netconf.Setting) bool {
-		return s.Key == "cooldownPolicy" && s.Origin != netconf.FromConfig
+	return slices.ContainsFunc(r.List(), func(s output.Setting) bool {
+		return s.Key == "cooldownPolicy" && s.Origin != string(netconf.FromConfig)
 	})
 }
 
@@ -62,9 +55,9 @@ func join(objects []Ranges) (all Ranges) {
 	return all
 }
 
-// lastAdds returns what our last ADD noted, if anything, with the defaults as they are now. Of earlier ADDs it
+// lastADDs returns what our last ADD noted, if anything, with the defaults as they are now. Of earlier ADDs it
 // keeps the ranges that have a reservation or are in a config, since those may be of another ipam object.
-func (d discovery) lastAdds(s *store.Store, configs []Config) Ranges {
+func (d discovery) lastADDs(s *store.Store, configs []Config) Ranges {
 	var objects []Ranges
 	for i, saved := range netconf.DecodeSaved(s.Settings()) {
 		inConfig := func(c Config) bool { return saved.Overlaps(netconf.Settings{Sets: c.OwnRanges()}) }
@@ -79,26 +72,63 @@ func (d discovery) lastAdds(s *store.Store, configs []Config) Ranges {
 	return join(objects)
 }
 
-// findRanges prefers what the last ADD used. host-local leaves no such note, so while
-// it serves a network, the ranges come from the config. entry may be nil.
+// findRanges goes by the first of these that knows them: a config in force that shows every subnet, the last
+// ADD if ipam-local made it, any other config, libcni's cache, and an earlier ADD. entry may be nil.
 func (d discovery) findRanges(s *store.Store, last Ranges, configs []Config, entry *gc.CacheEntry) Ranges {
-	if last.Source != "" && !s.LastAddUnrecorded() {
+	oursMadeLast := last.Source != "" && !s.LastAddUnrecorded()
+	inForce := d.rangesInConfigs(s, slices.DeleteFunc(slices.Clone(configs), func(c Config) bool { return !d.decides(c) }))
+	switch {
+	case oursMadeLast && inForce.hasSetsOf(last):
+		return last.updatedBy(inForce)
+	case inForce.Source != "":
+		return inForce
+	case oursMadeLast:
 		return last
 	}
+	if found := d.rangesInConfigs(s, configs); found.Source != "" {
+		return found
+	}
+	// Only the cache has Multus's networks, and ranges that the runtime passes with each call.
+	if entry != nil {
+		if found := d.rangesInCache(s, entry.File, last); len(found) > 0 {
+			return join(found)
+		}
+	}
+	return last
+}
+
+// decides reports whether c shows the ranges of the next ADD. An engine that is no CRI runtime uses every config.
+func (d discovery) decides(c Config) bool {
+	isInForce := c.Active || d.Runtime.Name == ""
+	return isInForce && (c.Main == "flannel" || c.ShowsEverySubnet())
+}
+
+func (r Ranges) hasSetsOf(other Ranges) bool {
+	return slices.EqualFunc(r.Sets, other.Sets, func(a, b iprange.Set) bool { return slices.Equal(a.Ranges, b.Ranges) })
+}
+
+// updatedBy gives the last ADD's ranges the settings that their config has now.
+func (r Ranges) updatedBy(config Ranges) Ranges {
+	if config.Stock { // that is a guess from the plugin directory, and the ADD shows otherwise
+		return r
+	}
+	config.Source = r.Source
+	if !config.PolicyIsSet() && !r.PolicyIsSet() { // it depends on the caller, whom only the ADD has seen
+		config.Policy = r.Policy
+	}
+	return config
+}
+
+// rangesInConfigs goes by the first file that has any, since a later one may be a copy.
+func (d discovery) rangesInConfigs(s *store.Store, configs []Config) Ranges {
 	var found []Ranges
 	for i, c := range configs {
 		if len(found) > 0 && c.File != configs[i-1].File {
 			break
-		} else if ranges, ok := d.rangesOf(s, c.Usage, nil, c.File); ok {
+		}
+		if ranges, ok := d.rangesOf(s, c.Usage, nil, c.File); ok {
 			found = append(found, ranges)
 		}
-	}
-	// Only the cache has Multus's networks, and ranges that the runtime passes with each call.
-	if entry != nil && len(found) == 0 {
-		found = d.rangesInCache(s, entry.File, last)
-	}
-	if len(found) == 0 {
-		return last
 	}
 	return join(found)
 }
@@ -124,13 +154,15 @@ func (d discovery) rangesOf(s *store.Store, use netconf.Usage, ipRanges []byte, 
 	if use.Network != s.Network() {
 		return Ranges{}, false
 	}
-	var podCIDRs []netip.Prefix
+	filling := netconf.Filling{IPRanges: ipRanges}
 	if use.NeedsPodCIDRs() {
-		if podCIDRs, source = findPodCIDRs(s, use); len(podCIDRs) == 0 {
+		filling.PodCIDRs, source = findPodCIDRs(s, use)
+		if len(filling.PodCIDRs) == 0 {
 			return Ranges{}, false
 		}
 	}
-	settings, err := use.Settings(ipRanges, podCIDRs, d.defaults)
+	settings, err := use.Settings(filling, d.defaults)
+	isRefused := err != nil && use.Ours                        // host-local ignores a fault in one of our keys
 	stock := !use.Ours && (!d.enabled || use.Main == "antrea") // Antrea brings its own host-local
 	underOurs := settings.Tuning
 	if stock { // it knows none of these keys, but the collector keeps the history
@@ -139,100 +171,24 @@ func (d discovery) rangesOf(s *store.Store, use netconf.Usage, ipRanges []byte, 
 			settings.Sets[i].Exclude, settings.Sets[i].RequestOnly = nil, nil
 		}
 	}
-	return Ranges{settings, source, stock, underOurs}, err == nil && len(settings.Sets) > 0
+	return Ranges{settings, source, stock, underOurs}, !isRefused && len(settings.Sets) > 0
 }
 
-// findPodCIDRs returns the subnets that flannel or Calico fills in, and where it found them.
-func findPodCIDRs(s *store.Store, use netconf.Usage) ([]netip.Prefix, string) {
+// SetsOf returns the range sets of one config, whether or not it is in force. Where the config leaves them to
+// something else, they are flannel's or those that were found for its network.
+func (n *Node) SetsOf(use netconf.Usage) iprange.Sets {
 	if use.Main == "flannel" {
-		subnetFile, savedDir := use.FlannelFiles()
-		if subnets := FlannelSubnets(subnetFile); len(subnets) > 0 {
-			return subnets, subnetFile
-		}
-		return savedSubnets(s, savedDir), savedDir
+		subnetFile, _ := use.FlannelFiles()
+		settings, _ := use.Settings(netconf.Filling{PodCIDRs: FlannelSubnets(subnetFile)}, netconf.Defaults{})
+		return settings.Sets
 	}
-	// Calico keeps them in no file. It routes each to a blackhole, unless it is Canal,
-	// which leaves routing to flannel. Only a subnet with one of our files in it counts.
-	addrs, _ := s.Addresses()
-	unused := func(p netip.Prefix) bool { return !slices.ContainsFunc(addrs, p.Contains) }
-	if subnets := slices.DeleteFunc(FlannelSubnets(platform.FlannelSubnetFile), unused); len(subnets) > 0 {
-		return subnets, platform.FlannelSubnetFile
+	own := use.OwnRanges()
+	if len(own) > 0 || use.ShowsEverySubnet() {
+		return own
 	}
-	return slices.DeleteFunc(blackholes(), unused), "Calico's blackhole routes"
-}
-
-// FlannelSubnets reads those that flanneld has written for this node, IPv4 first.
-func FlannelSubnets(file string) (subnets []netip.Prefix) {
-	data, _ := textfile.Read(file, 1<<16)
-	for line := range strings.Lines(string(data)) {
-		key, value, _ := strings.Cut(strings.TrimSpace(line), "=")
-		if p, err := netip.ParsePrefix(value); err == nil && (key == "FLANNEL_SUBNET" || key == "FLANNEL_IPV6_SUBNET") {
-			subnets = append(subnets, p.Masked())
-		}
+	at := slices.IndexFunc(n.Networks, func(network Network) bool { return network.Store.Network() == use.Network })
+	if at < 0 {
+		return nil
 	}
-	slices.SortStableFunc(subnets, func(a, b netip.Prefix) int { return a.Addr().BitLen() - b.Addr().BitLen() })
-	return subnets
-}
-
-// savedSubnets reads the newest config that flannel has saved for the network.
-func savedSubnets(s *store.Store, dir string) (subnets []netip.Prefix) {
-	for _, saved := range slices.Backward(readSavedConfigs(dir)) {
-		if settings, err := saved.Settings(nil, nil, netconf.Defaults{}); err == nil && saved.Network == s.Network() {
-			for _, set := range settings.Sets {
-				subnets = append(subnets, set.Ranges[0].Subnet)
-			}
-			break
-		}
-	}
-	return subnets
-}
-
-// readSavedConfigs returns those that flannel keeps for its DELs, the oldest first.
-// Each file is named for its container.
-func readSavedConfigs(dir string) (saved []Config) {
-	entries, _ := os.ReadDir(dir)
-	modified := map[string]int64{}
-	for _, entry := range entries {
-		path := filepath.Join(dir, entry.Name())
-		if info, err := entry.Info(); err == nil {
-			modified[path] = info.ModTime().UnixNano()
-		}
-		data, _ := textfile.Read(path, netconf.MaxSize)
-		uses, _ := netconf.Uses(data)
-		for _, use := range uses {
-			saved = append(saved, Config{Usage: use, File: path})
-		}
-	}
-	slices.SortStableFunc(saved, func(a, b Config) int { return cmp.Compare(modified[a.File], modified[b.File]) })
-	return saved
-}
-
-// blackholes returns the destinations of such routes, the narrowest first.
-func blackholes() (subnets []netip.Prefix) {
-	routes, _ := netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Type: unix.RTN_BLACKHOLE},
-		netlink.RT_FILTER_TYPE)
-	for _, route := range routes {
-		if p, err := netip.ParsePrefix(route.Dst.String()); err == nil && p.Bits() > 0 {
-			subnets = append(subnets, p)
-		}
-	}
-	slices.SortStableFunc(subnets, func(a, b netip.Prefix) int { return b.Bits() - a.Bits() })
-	return subnets
-}
-
-// nextRanges returns what the next ADD will go by. The runtime's config shows that sooner than the last ADD does.
-func (d discovery) nextRanges(s *store.Store, configs []Config, known Ranges) Ranges {
-	var found []Ranges
-	for _, c := range configs {
-		// An engine that is no CRI runtime uses every config.
-		if (!c.Active && d.Runtime.Name != "") || (c.Main != "flannel" && !c.ShowsEverySubnet()) {
-			continue
-		} else if ranges, ok := d.rangesOf(s, c.Usage, nil, c.File); ok {
-			found = append(found, ranges)
-		}
-	}
-	if len(found) == 0 {
-		return known
-	}
-	return join(found)
+	return n.Networks[at].Sets
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -55,19 +56,10 @@ type SetUsage struct {
 	Unreserved int
 }
 
-// State is why an address with no file is not the next to be given.
-type State string
-
-// The states.
-const (
-	Cooling  State = "cooling"
-	SetAside State = "set-aside"
-)
-
 // Withheld is an address that is kept for its last owner.
 type Withheld struct {
 	Addr  netip.Addr
-	State State
+	State output.State
 	Left  time.Duration
 	// Owner may be only the start of the ID. Either it or Pod, which is
 	// NAMESPACE/NAME, may be unknown.
@@ -210,14 +202,14 @@ func (u *Usage) countWithheld(sets setFinder, taken []netip.Addr) {
 		if set := freeIn(stamp.Addr); set != nil {
 			set.Cooling++
 			cooling[stamp.Addr] = true
-			u.Withheld = append(u.Withheld, Withheld{stamp.Addr, Cooling, stamp.Left, stamp.HeldBy,
+			u.Withheld = append(u.Withheld, Withheld{stamp.Addr, output.Cooling, stamp.Left, stamp.HeldBy,
 				byAddr[stamp.Addr].Pod, byAddr[stamp.Addr].Left})
 		}
 	}
 	for _, s := range sticky {
 		if set := freeIn(s.Addr); set != nil && s.Released {
 			set.SetAside++
-			u.Withheld = append(u.Withheld, Withheld{Addr: s.Addr, State: SetAside, Left: s.Left, Pod: s.Pod})
+			u.Withheld = append(u.Withheld, Withheld{Addr: s.Addr, State: output.SetAside, Left: s.Left, Pod: s.Pod})
 		}
 	}
 }
@@ -225,7 +217,7 @@ func (u *Usage) countWithheld(sets setFinder, taken []netip.Addr) {
 // capacity is how many addresses the set can hand out, exactly.
 func capacity(set iprange.Set) *big.Int {
 	total, number := new(big.Int), new(big.Int)
-	for span := range set.UsableSpans() {
+	for _, span := range set.UsableSpans() {
 		total.Add(total, number.SetBytes(span.Last.AsSlice()))
 		total.Sub(total, number.SetBytes(span.First.AsSlice()))
 		total.Add(total, number.SetInt64(1))

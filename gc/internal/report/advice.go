@@ -8,12 +8,13 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/table"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -50,9 +51,12 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 			continue
 		}
 		if i := slices.IndexFunc(u.Withheld,
-			func(w node.Withheld) bool { return w.State == node.Cooling && s.Usable(w.Addr) }); i >= 0 {
-			add(s.Cooling, "cooling: the first is free in "+shortDuration(u.Withheld[i].Left+time.Second-1)+
-				", and kubelet tries again by itself")
+			func(w node.Withheld) bool { return w.State == output.Cooling && s.Usable(w.Addr) }); i >= 0 {
+			text := "cooling: the first is free in " + shortDuration(u.Withheld[i].Left+time.Second-1)
+			if u.Configured { // only kubelet's pods are on that network
+				text += ", and kubelet tries again by itself"
+			}
+			add(s.Cooling, text)
 		} else if len(steps) == 0 {
 			add(s.Used, "in use, and none free: move pods away, or "+Enlarge(u, reader))
 		}
@@ -64,7 +68,7 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 		}
 		if i := slices.IndexFunc(u.Sets, func(s node.SetUsage) bool { return IsTightest(u, s) }); i >= 0 &&
 			churn.Refused > 0 {
-			steps = append(steps, table.Plural(churn.Refused, "ADD")+" lately refused because of the cooldown; "+
+			steps = append(steps, table.Plural(churn.Refused, "ADD")+" lately refused because of the cooldown\n"+
 				CooldownRemedy(u, u.Sets[i], churn, reader))
 		}
 	}
@@ -88,16 +92,16 @@ func CooldownRemedy(u node.Usage, s node.SetUsage, churn history.Churn, reader a
 	peak := max(float64(churn.Peak), spare(s)+1)
 	if shorter := time.Duration(float64(u.Ranges.Cooldown) * spare(s) / peak).Truncate(time.Second); shorter > 0 &&
 		churn.Peak > 0 {
-		remedy += fmt.Sprintf(`, or "cooldown": %q if pods end at an even pace`, shorter.String())
+		remedy += fmt.Sprintf("\n"+`or "cooldown": %q, if pods end at an even pace`, shorter.String())
 	}
 	needed := float64(s.Used-s.Leaked) + peak
 	const unusable = 3 // the network, gateway and broadcast addresses
 	bits := s.Ranges[0].First.BitLen() - int(math.Ceil(math.Log2(needed+unusable)))
-	remedy += fmt.Sprintf(", or give the range at least %.0f addresses, as a /%d has", needed, bits)
+	remedy += fmt.Sprintf("\nor give the range at least %.0f addresses, as a /%d has", needed, bits)
 	if reader.Node != "" {
-		remedy += "; a setting goes in the chart's pluginDefaults, which each node gets as " + netconf.DefaultsFile
+		remedy += "\na setting goes in the chart's pluginDefaults, which each node gets as " + netconf.DefaultsFile
 	} else if u.TakesDefaults() {
-		remedy += "; a setting goes in " + netconf.DefaultsFile + " if something else writes the CNI config"
+		remedy += "\na setting goes in " + netconf.DefaultsFile + " if something else writes the CNI config"
 	}
 	return remedy + afterEnlarging(u, reader)
 }
@@ -111,6 +115,6 @@ func afterEnlarging(u node.Usage, reader advice.Reader) string {
 	if u.Link.Kind != link.Bridge {
 		return ""
 	}
-	return "; a bridge keeps its old address, so once the subnet is larger, run: " +
+	return "\na bridge keeps its old address, so once the subnet is larger, run: " +
 		reader.Command("mend bridge-address")
 }

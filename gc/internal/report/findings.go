@@ -9,6 +9,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/table"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -19,7 +20,7 @@ type Findings struct {
 	// Wanted is nil to show all.
 	Wanted func(*gc.Finding) bool
 	// Withheld is set only by list.
-	Withheld []Withheld
+	Withheld []output.Withheld
 }
 
 // All yields each wanted finding with its network.
@@ -78,7 +79,7 @@ func (st Style) Table(w io.Writer, fs Findings, withAction bool) error {
 				age = shortDuration(f.Age)
 			}
 			row = append(row[:0], table.Cell{Text: labels[s]}, table.Cell{Text: f.Addr.String()},
-				table.Cell{Text: st.Owner(f.Owner.ID)}, table.Cell{Text: pod}, table.Cell{Text: age},
+				table.Cell{Text: table.Owner(f.Owner.ID)}, table.Cell{Text: pod}, table.Cell{Text: age},
 				table.Cell{Text: string(f.Verdict), Colour: verdictColour(f.Verdict)})
 			if withAction {
 				row = append(row, table.Cell{Text: cmp.Or(string(f.Action), "kept")})

@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/ipamlocal/ipam-local/gc"
-	"github.com/ipamlocal/ipam-local/gc/advice"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/table"
@@ -81,7 +81,11 @@ func (st Style) Status(w io.Writer, status Status) error {
 			fmt.Fprintln(&out, line)
 		}
 		for _, hint := range Advice(u, status.Reader, status.Now) {
-			fmt.Fprintln(&out, "next:", table.Escape(hint))
+			label := "next:"
+			for line := range strings.SplitSeq(hint, "\n") {
+				fmt.Fprintln(&out, label, table.Escape(line))
+				label = "     "
+			}
 		}
 	}
 	_, err := io.WriteString(w, out.String())
@@ -118,7 +122,7 @@ func settingsLine(u node.Usage) string {
 	} {
 		var list []string
 		for _, s := range u.List() {
-			if s.Origin == origin.Origin {
+			if s.Origin == string(origin.Origin) {
 				list = append(list, s.Key+" "+s.Value)
 			}
 		}

@@ -17,49 +17,12 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/platform"
 )
 
-// Kind is which program has a plugin's name.
-type Kind string
-
-// The kinds. Stock is anything that is not ours.
-const (
-	Ours   Kind = "ipam-local"
-	Stock  Kind = "host-local"
-	Absent Kind = "none"
-)
-
-// Binary is a plugin on the disk.
-type Binary struct {
-	Path    string `json:"path"`
-	Kind    Kind   `json:"plugin"`
-	Version string `json:"version"`
-}
-
-// Status is what a runtime would run for each IPAM type. The fields are documented output.
-type Status struct {
-	HostLocal Binary `json:"hostLocal"`
-	IPAMLocal Binary `json:"ipamLocal"`
-	// OtherCopies are those of host-local that Multus runs in place of the runtime's.
-	OtherCopies []Binary `json:"otherCopies,omitempty"`
-	// StockKept is whether ours has been put in host-local's place, and not taken out since.
-	StockKept bool `json:"stockKept"`
-	ByAgent   bool `json:"byAgent"`
-}
-
-// NotOurs returns the first copy of host-local that is not ours, if there is one.
-func (s Status) NotOurs() (Binary, bool) {
-	copies := append([]Binary{s.HostLocal}, s.OtherCopies...)
-	i := slices.IndexFunc(copies, func(b Binary) bool { return b.Kind != Ours })
-	return copies[max(i, 0)], i >= 0
-}
-
-// Drifted reports whether something has undone an enable.
-func (s Status) Drifted() bool { _, found := s.NotOurs(); return s.StockKept && found }
-
 // Inspect changes nothing.
-func (p Places) Inspect(ctx context.Context) (s Status) {
+func (p Places) Inspect(ctx context.Context) (s output.Installed) {
 	for i, d := range p.dirs() {
 		if binary := describe(ctx, d.path(hostLocal)); i == 0 {
 			s.HostLocal = binary
@@ -69,19 +32,19 @@ func (p Places) Inspect(ctx context.Context) (s Status) {
 		s.StockKept = s.StockKept || d.has(stockName, noStockName, brokenStockName)
 		s.ByAgent = s.ByAgent || d.has(agentName)
 	}
-	s.IPAMLocal = describe(ctx, cmp.Or(p.Find(string(Ours)), Dir(p.Runtime[0]).path(string(Ours))))
+	s.IPAMLocal = describe(ctx, cmp.Or(p.Find(string(output.IPAMLocal)), Dir(p.Runtime[0]).path(string(output.IPAMLocal))))
 	return s
 }
 
 var versionInBanner = regexp.MustCompile(`CNI \S+ plugin (?:version )?([\w.+~-]{1,64})`)
 
-func describe(ctx context.Context, path string) Binary {
+func describe(ctx context.Context, path string) output.Binary {
 	if _, err := os.Stat(path); err != nil {
-		return Binary{Path: path, Kind: Absent}
+		return output.Binary{Path: path, Kind: output.NoProgram}
 	}
-	b := Binary{Path: path, Kind: Stock, Version: "unknown"}
+	b := output.Binary{Path: path, Kind: output.HostLocal, Version: "unknown"}
 	if isOurs(path) {
-		b.Kind = Ours
+		b.Kind = output.IPAMLocal
 	}
 	// With no command, a CNI plugin prints a banner and does nothing else.
 	banner, _ := run(ctx, path, filepath.Base(path), "")
@@ -163,7 +126,7 @@ func FindSource(binDirs []string) (string, error) {
 	self, _ := os.Executable()
 	dirs := slices.Concat([]string{filepath.Dir(self), platform.BinDir}, binDirs, platform.BinDirs())
 	for _, dir := range dirs {
-		if path := filepath.Join(dir, string(Ours)); filepath.IsAbs(dir) && isOurs(path) {
+		if path := filepath.Join(dir, string(output.IPAMLocal)); filepath.IsAbs(dir) && isOurs(path) {
 			return path, nil
 		}
 	}

@@ -51,6 +51,27 @@ func (p Places) Enable(ctx context.Context, source string, agent Trial) (bool, e
 	return p.inEach(func(d Dir) (bool, error) { return d.enable(ctx, binary, agent) })
 }
 
+// Install copies the binary at source into the runtime's first directory, as ipam-local.
+func (p Places) Install(ctx context.Context, source string) error {
+	binary, err := os.ReadFile(source)
+	if err != nil {
+		return err
+	}
+	d := Dir(p.Runtime[0])
+	if err := os.MkdirAll(string(d), 0o755); err != nil {
+		return err
+	}
+	return d.change(ctx, func() error {
+		if err := d.stage(binary); err != nil {
+			return errors.Join(err, d.remove(stagedName))
+		}
+		return os.Rename(d.path(stagedName), d.path("ipam-local"))
+	})
+}
+
+// All returns the directories in which a plugin is sought, in order.
+func (p Places) All() []string { return slices.Concat(p.Runtime, p.Multus) }
+
 // Disable restores what was there before [Places.Enable], and reports whether that changed anything.
 func (p Places) Disable(ctx context.Context) (bool, error) {
 	return p.inEach(func(d Dir) (bool, error) { return d.disable(ctx) })
@@ -69,7 +90,7 @@ func (p Places) Enabled() bool { return isOurs(p.dirs()[0].path(hostLocal)) }
 
 // Find returns the path of the plugin that is run for a type, or "".
 func (p Places) Find(plugin string) string {
-	for _, dir := range slices.Concat(p.Runtime, p.Multus) {
+	for _, dir := range p.All() {
 		if Dir(dir).has(plugin) {
 			return Dir(dir).path(plugin)
 		}

@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/ipamlocal/ipam-local/internal/dirlock"
 )
 
 // The files in the plugin directory.
@@ -60,12 +62,8 @@ func (d Dir) change(ctx context.Context, do func() error) error {
 		return fmt.Errorf("%w; --cni-bin-dir must name the runtime's plugin directory", err)
 	}
 	defer dir.Close()
-	for unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("wait for another run's lock on %s: %w", d, ctx.Err())
-		case <-time.After(20 * time.Millisecond):
-		}
+	if _, err := dirlock.Take(ctx, int(dir.Fd()), time.Hour); err != nil { // the caller's context ends sooner
+		return fmt.Errorf("wait for another run's lock on %s: %w", d, err)
 	}
 	// A run that was killed may have left the stock binary under the staged name.
 	if err := d.keepIfStock(ctx); err != nil {

@@ -20,6 +20,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/store"
 	. "github.com/ipamlocal/ipam-local/testbed"
+	"github.com/ipamlocal/ipam-local/testbed/fakenode"
 )
 
 // hostile is a model that predicts no address. It does what a node might do to mislead
@@ -49,35 +50,35 @@ const hostileSubnet = `"subnet":"10.0.0.0/29","cooldown":0,"sticky":"1000h"`
 
 func (h *hostile) tb() T { return rapidT{h.t} }
 
-func (h *hostile) pick() (string, *sandbox) {
-	if len(h.running) == 0 {
-		return "", &sandbox{link: link.Link{Name: "red"}}
+func (h *hostile) pick() (string, *fakenode.Sandbox) {
+	if len(h.Running) == 0 {
+		return "", &fakenode.Sandbox{Link: link.Link{Name: "red"}}
 	}
-	id := rapid.SampledFrom(slices.Sorted(maps.Keys(h.running))).Draw(h.t, "sandbox")
-	return id, h.running[id]
+	id := rapid.SampledFrom(slices.Sorted(maps.Keys(h.Running))).Draw(h.t, "sandbox")
+	return id, h.Running[id]
 }
 
-func (h *hostile) on(parent string) (sandboxes []*sandbox) {
-	return slices.DeleteFunc(slices.Collect(maps.Values(h.running)), func(s *sandbox) bool { return s.link.Name != parent })
+func (h *hostile) on(parent string) (sandboxes []*fakenode.Sandbox) {
+	return slices.DeleteFunc(slices.Collect(maps.Values(h.Running)), func(s *fakenode.Sandbox) bool { return s.Link.Name != parent })
 }
 
 // withFault runs do on a kernel that may not answer, and reports whether it did.
 func (h *hostile) withFault(do func()) (healthy bool) {
 	depths := []kernel.Depth{0, 0, 0, 0, 0, kernel.HostLinks, kernel.Pins, kernel.Tasks, kernel.Everything}
-	h.failsFrom = rapid.SampledFrom(depths).Draw(h.t, "failsFrom")
-	healthy = h.failsFrom == 0
+	h.FailsFrom = rapid.SampledFrom(depths).Draw(h.t, "failsFrom")
+	healthy = h.FailsFrom == 0
 	do()
-	h.failsFrom = 0
+	h.FailsFrom = 0
 	return healthy
 }
 
 func (h *hostile) add(t *rapid.T) {
-	id, name := fmt.Sprint("s", h.serial), fmt.Sprint("web-", rapid.IntRange(0, 7).Draw(t, "name"))
+	id, name := fmt.Sprint("s", h.Serial), fmt.Sprint("web-", rapid.IntRange(0, 7).Draw(t, "name"))
 	parent := rapid.SampledFrom([]string{"red", "red", "red", "blue"}).Draw(t, "parent")
-	namesake := slices.ContainsFunc(slices.Collect(maps.Keys(h.running)), func(other string) bool { return h.names[other] == name })
-	s := h.start(id)
-	if h.names[id], s.link = name, (link.Link{Kind: link.Parent, Name: parent}); rapid.Bool().Draw(t, "macvlan") {
-		s.hostLink, s.nsid = 0, -1
+	namesake := slices.ContainsFunc(slices.Collect(maps.Keys(h.Running)), func(other string) bool { return h.names[other] == name })
+	s := h.Start(id)
+	if h.names[id], s.Link = name, (link.Link{Kind: link.Parent, Name: parent}); rapid.Bool().Draw(t, "macvlan") {
+		s.HostLink, s.NSID = 0, -1
 	}
 	args := "K8S_POD_NAMESPACE=default;K8S_POD_NAME=" + name + ";K8S_POD_UID=" + id
 	if h.forgetful && rapid.IntRange(0, 3).Draw(t, "asks") == 0 {
@@ -85,11 +86,11 @@ func (h *hostile) add(t *rapid.T) {
 	}
 	// Some damage comes in the middle of the call, which is held up meanwhile.
 	if left := rapid.IntRange(1, 40).Draw(t, "step"); h.forgetful {
-		h.meanwhile = func() {
+		h.Meanwhile = func() {
 			if left--; left == 0 {
-				h.meanwhile = nil
+				h.Meanwhile = nil
 				h.damage(t)
-				_ = h.sleep(t.Context(), time.Second)
+				_ = h.Sleep(t.Context(), time.Second)
 				h.counts["damaged during an ADD"]++
 			}
 		}
@@ -100,12 +101,12 @@ func (h *hostile) add(t *rapid.T) {
 		recorded       = map[string]bool{}
 		damagedEarlier = h.counts["damaged during an ADD"]
 	)
-	for other, s := range h.running {
+	for other, s := range h.Running {
 		recorded[other] = h.hasRecord(other, s)
 	}
-	healthy := h.withFault(func() { failedFrom, reply = h.failsFrom, h.callAs(h.tb(), *h.networks[parent], Add, id, args) })
-	if h.meanwhile = nil; reply.Code != 0 {
-		delete(h.running, id)
+	healthy := h.withFault(func() { failedFrom, reply = h.FailsFrom, h.callAs(h.tb(), *h.networks[parent], Add, id, args) })
+	if h.Meanwhile = nil; reply.Code != 0 {
+		delete(h.Running, id)
 		h.counts["refused"]++
 		if !h.forgetful {
 			// A leak may need a look, but an address with no file is given even if every look fails.
@@ -114,9 +115,9 @@ func (h *hostile) add(t *rapid.T) {
 				kept = h.keptOn(parent)
 			}
 			// An interface in a netns that nothing can open may be a macvlan, so what it has counts as in use.
-			for _, s := range h.running {
-				if !s.pinned && !s.process {
-					kept += len(s.selfMade)
+			for _, s := range h.Running {
+				if !s.Pinned && !s.Process {
+					kept += len(s.SelfMade)
 				}
 			}
 			Equal(h.tb(), "refused while an address was to be had: "+reply.Details, kept < 5, false)
@@ -126,26 +127,26 @@ func (h *hostile) add(t *rapid.T) {
 	addr := netip.MustParseAddr(reply.Addrs)
 	// After a failed look, an address whose file is lost can go to a second pod, as with host-local. The model
 	// ends that pod, once it has checked that nothing which the ADD could see showed the address in use.
-	duplicate := slices.Contains(h.hostAddrs, addr)
+	duplicate := slices.Contains(h.HostAddrs, addr)
 	Equal(h.tb(), "the host has it", duplicate && failedFrom != kernel.HostLinks, false)
-	for other, o := range h.running {
-		if o.link.Name != parent || !slices.Contains(o.addrs, addr) {
+	for other, o := range h.Running {
+		if o.Link.Name != parent || !slices.Contains(o.Addrs, addr) {
 			continue
 		}
 		hasRecord := recorded[other] && h.counts["damaged during an ADD"] == damagedEarlier
-		shown := hasRecord && o.pinned && !h.noCookies
+		shown := hasRecord && o.Pinned && !h.NoCookies
 		if failedFrom != kernel.HostLinks {
-			shown = hasRecord || (o.hostLink != 0 && !o.hidden)
+			shown = hasRecord || (o.HostLink != 0 && !o.Hidden)
 		}
 		Equal(h.tb(), fmt.Sprint(addr, " of ", other, " was given again"), healthy || shown || !h.forgetful, false)
 		duplicate = true
 	}
 	if duplicate {
-		delete(h.running, id)
+		delete(h.Running, id)
 		h.del(id, s)
 		return
 	}
-	s.addrs = []netip.Addr{addr}
+	s.Addrs = []netip.Addr{addr}
 	if !healthy {
 		h.counts["granted after a failed look"]++
 	}
@@ -159,8 +160,8 @@ func (h *hostile) add(t *rapid.T) {
 func (h *hostile) keptOn(parent string) (kept int) {
 	for _, content := range h.networks[parent].Reservations(h.tb()) {
 		for id := range h.names {
-			_, mapped := h.cache[id]
-			if content == Owned(id) && (h.running[id] != nil || h.names[id] == "" || (mapped && h.hasRule(id))) {
+			_, mapped := h.Cache[id]
+			if content == Owned(id) && (h.Running[id] != nil || h.names[id] == "" || (mapped && h.hasRule(id))) {
 				kept++
 			}
 		}
@@ -177,51 +178,51 @@ func (h *hostile) hasMappedLeak(name string) bool {
 }
 
 // checkRules fails if a host port of another pod's leads to the new one, and may give that a port of its own.
-func (h *hostile) checkRules(t *rapid.T, id string, s *sandbox) {
-	onLink := fmt.Sprint(s.addrs[0], " on ", s.link.Name)
+func (h *hostile) checkRules(t *rapid.T, id string, s *fakenode.Sandbox) {
+	onLink := fmt.Sprint(s.Addrs[0], " on ", s.Link.Name)
 	if !h.forgetful {
 		Equal(h.tb(), "the pod whose host port points to "+onLink, h.rules[onLink], "")
 	}
 	if rapid.IntRange(0, 3).Draw(t, "hostPort") == 0 {
 		h.rules[onLink] = id
-		h.cache[id] = gc.CacheEntry{
-			File: id, Network: store.Network(h.networks[s.link.Name].Name), NetNS: s.path, HasPortMappings: true,
+		h.Cache[id] = gc.CacheEntry{
+			File: id, Network: store.Network(h.networks[s.Link.Name].Name), NetNS: s.Path, HasPortMappings: true,
 			Owner: store.Owner{ID: store.ContainerID(ID(id)), IfName: "eth0"},
 		}
 	}
 }
 
-func (h *hostile) del(id string, s *sandbox) {
+func (h *hostile) del(id string, s *fakenode.Sandbox) {
 	maps.DeleteFunc(h.rules, func(_, owner string) bool { return owner == id })
-	delete(h.cache, id)
-	Equal(h.tb(), "DEL", h.callAs(h.tb(), *h.networks[s.link.Name], Del, id, "").Code, 0)
+	delete(h.Cache, id)
+	Equal(h.tb(), "DEL", h.callAs(h.tb(), *h.networks[s.Link.Name], Del, id, "").Code, 0)
 }
 
 func (h *hostile) replayDEL(_ context.Context, entries []*gc.CacheEntry) error {
 	for _, e := range entries {
-		Equal(h.tb(), "the DEL of "+e.File+" is replayed while it runs", h.running[e.File] != nil, false)
+		Equal(h.tb(), "the DEL of "+e.File+" is replayed while it runs", h.Running[e.File] != nil, false)
 		h.counts["replayed"]++
-		h.del(e.File, &sandbox{link: link.Link{Name: strings.TrimRight(string(e.Network), "012")}})
+		h.del(e.File, &fakenode.Sandbox{Link: link.Link{Name: strings.TrimRight(string(e.Network), "012")}})
 	}
 	return nil
 }
 
 // addOnOther starts a pod on the other machine. Only the files keep the two machines' pods apart.
 func (h *hostile) addOnOther(*rapid.T) {
-	if h.forgetful || len(h.other.running) > 1 {
+	if h.forgetful || len(h.other.Running) > 1 {
 		return
 	}
-	id := fmt.Sprint("theirs", h.other.serial)
-	s := h.other.start(id)
-	h.other.now.Wall = h.now.Wall
+	id := fmt.Sprint("theirs", h.other.Serial)
+	s := h.other.Start(id)
+	h.other.Now.Wall = h.Now.Wall
 	reply := h.other.callAs(h.tb(), *h.networks["red"], Add, id, "K8S_POD_NAMESPACE=default")
 	if reply.Code != 0 {
-		delete(h.other.running, id)
+		delete(h.other.Running, id)
 		return
 	}
 	h.counts["started on the other machine"]++
-	h.names[id], s.link.Name, s.addrs = "", "red", []netip.Addr{netip.MustParseAddr(reply.Addrs)}
-	maps.DeleteFunc(h.lastOf, func(_ string, a netip.Addr) bool { return a == s.addrs[0] })
+	h.names[id], s.Link.Name, s.Addrs = "", "red", []netip.Addr{netip.MustParseAddr(reply.Addrs)}
+	maps.DeleteFunc(h.lastOf, func(_ string, a netip.Addr) bool { return a == s.Addrs[0] })
 }
 
 func (h *hostile) checkSticky(name string, addr netip.Addr, expected bool) {
@@ -237,14 +238,14 @@ func (h *hostile) checkSticky(name string, addr netip.Addr, expected bool) {
 }
 
 func (h *hostile) store(parent string) *store.Store {
-	s, err := store.Open(h.networks[parent].DataDir, store.Network(h.networks[parent].Name), h.clock)
+	s, err := store.Open(h.networks[parent].DataDir, store.Network(h.networks[parent].Name), h.Clock)
 	Must(h.tb(), err)
 	return s.With(store.Options{Sticky: 1000 * time.Hour})
 }
 
 func (h *hostile) collect(runtime gc.Runtime) *gc.Report {
-	c := gc.Collector{Kernel: h.world, Runtime: runtime, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute, ReplayDEL: h.replayDEL}
-	c.Cache, _ = h.readCache()
+	c := gc.Collector{Kernel: h.world, Runtime: runtime, Clock: h.Clock, Sleep: h.Sleep, LockTimeout: time.Minute, ReplayDEL: h.replayDEL}
+	c.Cache, _ = h.ReadCache()
 	for _, parent := range []string{"red", "blue"} {
 		c.Targets = append(c.Targets, gc.Target{Store: h.store(parent), Named: true, Links: []link.Link{{Kind: link.Parent, Name: parent}}})
 	}
@@ -253,14 +254,14 @@ func (h *hostile) collect(runtime gc.Runtime) *gc.Report {
 
 // releaseOther is what an admin does once the other machine has gone for good.
 func (h *hostile) releaseOther() {
-	c, dir := gc.Collector{Kernel: h.world, Clock: h.clock, Sleep: h.sleep, LockTimeout: time.Minute}, h.networks["red"].DataDir
+	c, dir := gc.Collector{Kernel: h.world, Clock: h.Clock, Sleep: h.Sleep, LockTimeout: time.Minute}, h.networks["red"].DataDir
 	names, _ := store.Networks(dir) // it may have been removed
 	for _, name := range names {
-		s, err := store.Open(dir, name, h.clock)
+		s, err := store.Open(dir, name, h.Clock)
 		Must(h.tb(), err)
 		c.Targets = append(c.Targets, gc.Target{Store: s})
 	}
-	Must(h.tb(), c.Release(context.Background(), gc.Selection{Machine: h.other.machine.Hostname}).Err())
+	Must(h.tb(), c.Release(context.Background(), gc.Selection{Machine: h.other.Identity.Hostname}).Err())
 }
 
 // damage loses, restores or renames state. Only its record shows an address that is on no interface,
@@ -270,14 +271,14 @@ func (h *hostile) damage(t *rapid.T) {
 		return
 	}
 	_, s := h.pick()
-	n, losesRecords := h.networks[s.link.Name], true
+	n, losesRecords := h.networks[s.Link.Name], true
 	switch what := rapid.IntRange(0, 11).Draw(t, "what"); {
 	case what == 0:
 		Must(h.tb(), os.RemoveAll(n.DataDir))
 	case what == 1:
 		Must(h.tb(), os.RemoveAll(n.SideDir()+"/records"))
 	case what == 2:
-		n.Name = fmt.Sprint(s.link.Name, rapid.IntRange(0, 2).Draw(t, "new name")) // or an earlier one
+		n.Name = fmt.Sprint(s.Link.Name, rapid.IntRange(0, 2).Draw(t, "new name")) // or an earlier one
 	case what == 3:
 		_ = exec.Command("sh", "-c", `rm -rf "$1" && cp -a "$0" "$1"`, n.DataDir, h.backup).Run() // there may be none
 		return
@@ -289,22 +290,22 @@ func (h *hostile) damage(t *rapid.T) {
 	case what == 6:
 		Must(h.tb(), os.RemoveAll(n.Dir()))
 		losesRecords = false
-	case what < 10 && len(s.addrs) > 0:
-		Must(h.tb(), os.RemoveAll(filepath.Join(n.Dir(), s.addrs[0].String())))
+	case what < 10 && len(s.Addrs) > 0:
+		Must(h.tb(), os.RemoveAll(filepath.Join(n.Dir(), s.Addrs[0].String())))
 		losesRecords = false
 	default:
 		return
 	}
-	for _, s := range h.running {
-		s.hidden = s.hidden && !losesRecords
+	for _, s := range h.Running {
+		s.Hidden = s.Hidden && !losesRecords
 	}
-	clear(h.other.running) // nothing here could show their addresses
+	clear(h.other.Running) // nothing here could show their addresses
 	h.forgetful = true
 }
 
 // hasRecord reports whether a record in the sandbox's network names its address.
-func (h *hostile) hasRecord(id string, s *sandbox) bool {
-	snap, err := h.store(s.link.Name).Snapshot(h.t.Context())
+func (h *hostile) hasRecord(id string, s *fakenode.Sandbox) bool {
+	snap, err := h.store(s.Link.Name).Snapshot(h.t.Context())
 	Must(h.tb(), err)
 	return slices.ContainsFunc(snap.Records, func(r *store.Record) bool { return string(r.Owner.ID) == ID(id) })
 }
@@ -312,14 +313,14 @@ func (h *hostile) hasRecord(id string, s *sandbox) bool {
 func (h *hostile) check(*rapid.T) {
 	h.counts["operations"]++
 	users := map[string]string{}
-	all := maps.Clone(h.running)
-	maps.Copy(all, h.other.running)
+	all := maps.Clone(h.Running)
+	maps.Copy(all, h.other.Running)
 	for id, s := range all {
-		for _, a := range s.addrs {
-			onLink := fmt.Sprint(a, " on ", s.link.Name)
+		for _, a := range s.Addrs {
+			onLink := fmt.Sprint(a, " on ", s.Link.Name)
 			Equal(h.tb(), onLink+" of "+id+" is also on", users[onLink], "")
 			if users[onLink] = id; !h.forgetful {
-				Equal(h.tb(), "the file of "+onLink, h.networks[s.link.Name].Files(h.tb())[a.String()], Owned(id))
+				Equal(h.tb(), "the file of "+onLink, h.networks[s.Link.Name].Files(h.tb())[a.String()], Owned(id))
 			}
 		}
 	}
@@ -332,45 +333,45 @@ func (h *hostile) actions() map[string]func(*rapid.T) {
 		"ADD on the other machine": h.addOnOther,
 		"a pod puts the range on a tun": func(*rapid.T) {
 			_, s := h.pick()
-			s.selfMade = usable("10.0.0.0/29")
+			s.SelfMade = usable("10.0.0.0/29")
 		},
 		"damage":   h.damage,
-		"lost DEL": func(*rapid.T) { id, _ := h.pick(); delete(h.running, id) },
-		"DEL":      func(*rapid.T) { id, s := h.pick(); delete(h.running, id); del(id, s) },
+		"lost DEL": func(*rapid.T) { id, _ := h.pick(); delete(h.Running, id) },
+		"DEL":      func(*rapid.T) { id, s := h.pick(); delete(h.Running, id); del(id, s) },
 		"DEL that leaves the netns": func(t *rapid.T) {
 			if id, s := h.pick(); rapid.IntRange(0, 3).Draw(t, "happens") == 0 && !h.calm {
-				s.pinned, s.process, s.forgotten, s.hidden, h.forgetful = false, false, true, false, true
+				s.Pinned, s.Process, s.Forgotten, s.Hidden, h.forgetful = false, false, true, false, true
 				del(id, s)
 			}
 		},
-		"only a socket keeps it": func(*rapid.T) { _, s := h.pick(); s.pinned, s.process, s.forgotten = false, false, true },
-		"runtime forgets":        func(*rapid.T) { _, s := h.pick(); s.forgotten = true },
+		"only a socket keeps it": func(*rapid.T) { _, s := h.pick(); s.Pinned, s.Process, s.Forgotten = false, false, true },
+		"runtime forgets":        func(*rapid.T) { _, s := h.pick(); s.Forgotten = true },
 		"takes its address off its interface": func(*rapid.T) {
 			id, s := h.pick()
-			s.hidden = h.hasRecord(id, s)
+			s.Hidden = h.hasRecord(id, s)
 		},
 		"the host takes an address": func(t *rapid.T) {
 			if last := rapid.IntRange(2, 20).Draw(t, "address"); h.forgetful {
-				h.hostAddrs = []netip.Addr{netip.AddrFrom4([4]byte{10, 0, 0, byte(last)})}
+				h.HostAddrs = []netip.Addr{netip.AddrFrom4([4]byte{10, 0, 0, byte(last)})}
 			}
 		},
 		"collect": func(t *rapid.T) {
-			h.elsewhere = rapid.Bool().Draw(t, "elsewhere")
+			h.Elsewhere = rapid.Bool().Draw(t, "elsewhere")
 			h.withFault(func() {
 				report := h.collect(rapid.SampledFrom([]gc.Runtime{h.world, nil}).Draw(t, "runtime"))
-				Equal(h.tb(), "complete from the wrong place", h.elsewhere && report.Complete(), false)
+				Equal(h.tb(), "complete from the wrong place", h.Elsewhere && report.Complete(), false)
 			})
-			h.elsewhere = false
+			h.Elsewhere = false
 		},
 		"GC verb that lists nothing": func(*rapid.T) { h.withFault(func() { h.callAs(h.tb(), *h.networks["red"], GC, "", "") }) },
 		"reboot": func(t *rapid.T) {
 			if rapid.Bool().Draw(t, "happens") {
-				h.now.Boot, h.now.Uptime = store.BootID(fmt.Sprint("boot", h.counts["operations"])), time.Minute
-				clear(h.running)
+				h.Now.Boot, h.Now.Uptime = store.BootID(fmt.Sprint("boot", h.counts["operations"])), time.Minute
+				clear(h.Running)
 				clear(h.rules)
 			}
 		},
-		"time passes": func(t *rapid.T) { _ = h.sleep(t.Context(), time.Minute) },
+		"time passes": func(t *rapid.T) { _ = h.Sleep(t.Context(), time.Minute) },
 	}
 }
 
@@ -381,10 +382,10 @@ func TestModelWithAHostileKernel(t *testing.T) {
 		for run := range 4 {
 			h := &hostile{world: newWorld(), t: t, names: map[string]string{}, lastOf: map[string]netip.Addr{}, counts: counts, calm: run == 3}
 			h.other, h.rules = newWorld(), map[string]string{}
-			h.other.machine, h.other.now.Boot = store.Machine{ID: "2", Hostname: "node2"}, "the other's"
+			h.other.Identity, h.other.Now.Boot = store.Machine{ID: "2", Hostname: "node2"}, "the other's"
 			dir, err := os.MkdirTemp(root, "")
 			Must(h.tb(), err)
-			h.networks, h.backup, h.noCookies = map[string]*Network{}, dir+"/backup", rapid.Bool().Draw(t, "noCookies")
+			h.networks, h.backup, h.NoCookies = map[string]*Network{}, dir+"/backup", rapid.Bool().Draw(t, "noCookies")
 			for _, parent := range []string{"red", "blue"} {
 				top := `"type":"macvlan","master":"` + parent + `"`
 				h.networks[parent] = &Network{Name: parent + "0", Version: "1.0.0", DataDir: dir + "/networks", Top: top, IPAM: hostileSubnet}
@@ -392,9 +393,9 @@ func TestModelWithAHostileKernel(t *testing.T) {
 			t.Repeat(h.actions())
 
 			// No leak lasts: once all have ended, one run from the right place frees everything.
-			clear(h.running)
-			h.hostAddrs = nil
-			_ = h.sleep(t.Context(), 24*time.Hour)
+			clear(h.Running)
+			h.HostAddrs = nil
+			_ = h.Sleep(t.Context(), 24*time.Hour)
 			h.releaseOther()
 			Must(h.tb(), h.collect(h.world).Err())
 			Equal(h.tb(), "leaks", h.networks["red"].Reserved(h.tb())+h.networks["blue"].Reserved(h.tb()), "")

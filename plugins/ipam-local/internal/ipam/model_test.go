@@ -91,14 +91,14 @@ func (m *machine) owned(pod string) []netip.Addr {
 }
 
 func (m *machine) provablyDead(f file) bool {
-	s := m.running[f.pod]
-	return f.cookie != 0 && (s == nil || s.cookie != f.cookie)
+	s := m.Running[f.pod]
+	return f.cookie != 0 && (s == nil || s.Cookie != f.cookie)
 }
 
 func (m *machine) free(addrs []netip.Addr) {
 	for _, a := range addrs {
-		if f := m.files[a]; f.cookie == 0 || f.boot == m.now.Boot {
-			m.stamps[a] = stamp{f.pod, m.now.Uptime, *m.steps}
+		if f := m.files[a]; f.cookie == 0 || f.boot == m.Now.Boot {
+			m.stamps[a] = stamp{f.pod, m.Now.Uptime, *m.steps}
 		}
 		delete(m.files, a)
 	}
@@ -106,7 +106,7 @@ func (m *machine) free(addrs []netip.Addr) {
 
 func (m *machine) cooling(a netip.Addr) bool {
 	s, ok := m.stamps[a]
-	return ok && m.now.Uptime-s.at < cooldown
+	return ok && m.Now.Uptime-s.at < cooldown
 }
 
 // pick predicts the address from one range set, or the error code. It also reports whether the search
@@ -177,7 +177,7 @@ func (m *machine) predict(pod string) (addrs []netip.Addr, code uint) {
 
 func (m *machine) reclaim(pod string) {
 	m.free(m.where(func(f file) bool { return f.pod != pod && m.provablyDead(f) }))
-	m.lastReclaim = m.now.Uptime
+	m.lastReclaim = m.Now.Uptime
 }
 
 // reclaimEarly follows a grant. With four addresses to a set, under a quarter is none.
@@ -185,21 +185,21 @@ func (m *machine) reclaimEarly(pod string) {
 	exhausted := func(subnet string) bool {
 		return !slices.ContainsFunc(usable(subnet), func(a netip.Addr) bool { _, taken := m.files[a]; return !taken && !m.cooling(a) })
 	}
-	if slices.ContainsFunc(m.layout, exhausted) && m.now.Uptime-m.lastReclaim >= cooldown/3 {
+	if slices.ContainsFunc(m.layout, exhausted) && m.Now.Uptime-m.lastReclaim >= cooldown/3 {
 		m.reclaim(pod)
 	}
 }
 
 func (m *machine) add(*rapid.T) {
 	pod := m.pod()
-	repeat := m.running[pod] != nil
+	repeat := m.Running[pod] != nil
 	inRange := slices.DeleteFunc(m.owned(pod), func(a netip.Addr) bool {
 		return !slices.ContainsFunc(m.layout, func(subnet string) bool { return slices.Contains(usable(subnet), a) })
 	})
 	if repeat && (len(inRange) == 0 || m.hasLost(pod)) {
 		return // no runtime does that
 	} else if !repeat {
-		m.start(pod)
+		m.Start(pod)
 	}
 	want, code := m.predict(pod)
 	if slices.ContainsFunc(inRange, func(a netip.Addr) bool { return !m.provablyDead(m.files[a]) }) {
@@ -209,7 +209,7 @@ func (m *machine) add(*rapid.T) {
 	Equal(m.tb(), "ADD of "+pod+": "+got.Msg, fmt.Sprint(got.Code, " [", got.Addrs, "]"), fmt.Sprint(code, " ", want))
 	if m.noteRestores(); code != 0 {
 		if !repeat {
-			delete(m.running, pod)
+			delete(m.Running, pod)
 		}
 		return
 	}
@@ -221,15 +221,15 @@ func (m *machine) add(*rapid.T) {
 		}
 	}
 	for _, a := range want {
-		m.files[a] = file{pod, m.running[pod].cookie, m.now.Boot}
+		m.files[a] = file{pod, m.Running[pod].Cookie, m.Now.Boot}
 	}
-	m.running[pod].addrs = want
+	m.Running[pod].Addrs = want
 	m.reclaimEarly(pod)
 }
 
 func (m *machine) hostLocalAdd(*rapid.T) {
 	pod := m.pod()
-	if m.running[pod] != nil || len(m.owned(pod)) > 0 {
+	if m.Running[pod] != nil || len(m.owned(pod)) > 0 {
 		return
 	}
 	reply := m.network.Using(HostLocal).Call(Add, pod, nil).Run(m.tb())
@@ -238,16 +238,16 @@ func (m *machine) hostLocalAdd(*rapid.T) {
 		m.network.Using(HostLocal).Del(m.tb(), pod)
 		return
 	} else if reply.Code == 0 {
-		m.start(pod)
+		m.Start(pod)
 	}
 	for text := range strings.FieldsSeq(reply.Addrs) {
 		a := netip.MustParseAddr(text)
-		m.files[a], m.running[pod].addrs = file{pod: pod}, append(m.running[pod].addrs, a)
+		m.files[a], m.Running[pod].Addrs = file{pod: pod}, append(m.Running[pod].Addrs, a)
 	}
 }
 
 func (m *machine) store() *store.Store {
-	s, err := store.Open(m.network.DataDir, "net", m.clock)
+	s, err := store.Open(m.network.DataDir, "net", m.Clock)
 	Must(m.tb(), err)
 	return s
 }
@@ -255,7 +255,7 @@ func (m *machine) store() *store.Store {
 func (m *machine) collect(*rapid.T) {
 	c := gc.Collector{
 		Targets: []gc.Target{{Store: m.store(), Named: true, Cooldown: cooldown}},
-		Kernel:  m.world, Runtime: m.world, Clock: m.clock, Sleep: m.sleep, LockTimeout: time.Minute,
+		Kernel:  m.world, Runtime: m.world, Clock: m.Clock, Sleep: m.Sleep, LockTimeout: time.Minute,
 	}
 	report := c.Collect(context.Background())
 	Must(m.tb(), report.Err())
@@ -268,14 +268,14 @@ func (m *machine) collect(*rapid.T) {
 	}
 	m.free(slices.DeleteFunc(m.where(func(file) bool { return true }), func(a netip.Addr) bool {
 		f := m.files[a]
-		s := m.running[f.pod]
+		s := m.Running[f.pod]
 		// A forgotten sandbox keeps what the kernel shows, or a record ties to its netns.
-		return s != nil && (!s.forgotten || slices.Contains(s.addrs, a) || f.cookie == s.cookie)
+		return s != nil && (!s.Forgotten || slices.Contains(s.Addrs, a) || f.cookie == s.Cookie)
 	}))
-	for pod, s := range m.running { // adoption
-		for _, a := range s.addrs {
+	for pod, s := range m.Running { // adoption
+		for _, a := range s.Addrs {
 			if _, reserved := m.files[a]; reserved {
-				m.files[a] = file{pod, s.cookie, m.now.Boot}
+				m.files[a] = file{pod, s.Cookie, m.Now.Boot}
 			}
 		}
 	}
@@ -296,7 +296,7 @@ func (m *machine) removeByHand(t *rapid.T) {
 }
 
 func (m *machine) uses(pod string, a netip.Addr) bool {
-	return m.running[pod] != nil && slices.Contains(m.running[pod].addrs, a)
+	return m.Running[pod] != nil && slices.Contains(m.Running[pod].Addrs, a)
 }
 
 func (m *machine) hasLost(pod string) bool {
@@ -339,8 +339,8 @@ func (m *machine) check(*rapid.T) {
 		want[a.String()] = Owned(f.pod)
 	}
 	Equal(m.tb(), "files", fmt.Sprintf("%q", m.network.Reservations(m.tb())), fmt.Sprintf("%q", want))
-	for pod, s := range m.running {
-		for _, a := range s.addrs {
+	for pod, s := range m.Running {
+		for _, a := range s.Addrs {
 			Equal(m.tb(), "the owner of a running pod's address", cmp.Or(m.files[a].pod, m.lost[a].pod), pod)
 		}
 	}
@@ -348,7 +348,7 @@ func (m *machine) check(*rapid.T) {
 }
 
 func (m *machine) actions() map[string]func(*rapid.T) {
-	end := func() string { pod := m.pod(); delete(m.running, pod); return pod }
+	end := func() string { pod := m.pod(); delete(m.Running, pod); return pod }
 	return map[string]func(*rapid.T){
 		"": m.check, "ADD": m.add, "ADD again": m.add, "ADD once more": m.add, "host-local ADD": m.hostLocalAdd,
 		"collect": m.collect, "rm": m.removeByHand, "lose side state": m.loseSideState,
@@ -364,21 +364,21 @@ func (m *machine) actions() map[string]func(*rapid.T) {
 			maps.DeleteFunc(m.files, func(_ netip.Addr, f file) bool { return f.pod == pod })
 		},
 		"runtime forgets": func(*rapid.T) {
-			if s := m.running[m.pod()]; s != nil {
-				s.forgotten = true
+			if s := m.Running[m.pod()]; s != nil {
+				s.Forgotten = true
 			}
 		},
 		"reboot": func(*rapid.T) {
-			m.now.Boot, m.now.Uptime = store.BootID(fmt.Sprint("boot", *m.steps)), time.Minute
+			m.Now.Boot, m.Now.Uptime = store.BootID(fmt.Sprint("boot", *m.steps)), time.Minute
 			m.lastReclaim = 0
-			clear(m.running)
+			clear(m.Running)
 			clear(m.stamps)
 		},
 		"time passes": func(t *rapid.T) {
-			_ = m.sleep(t.Context(), time.Duration(rapid.IntRange(1, 31).Draw(t, "s"))*time.Second)
+			_ = m.Sleep(t.Context(), time.Duration(rapid.IntRange(1, 31).Draw(t, "s"))*time.Second)
 		},
 		"clock step": func(t *rapid.T) {
-			m.now.Wall = m.now.Wall.Add(time.Duration(rapid.IntRange(-48, 48).Draw(t, "h")) * time.Hour)
+			m.Now.Wall = m.Now.Wall.Add(time.Duration(rapid.IntRange(-48, 48).Draw(t, "h")) * time.Hour)
 		},
 		"config change": func(t *rapid.T) { m.configure(rapid.SampledFrom(layouts).Draw(t, "layout")) },
 		"cp -a": func(*rapid.T) {
@@ -408,7 +408,7 @@ func TestAgainstModel(t *testing.T) {
 		Must(m.tb(), err)
 		m.network = Network{Name: "net", Version: "1.0.0", DataDir: dir}
 		m.configure(layouts[1])
-		m.bootStamp = time.Unix(1, 0) // no file is older than the boot, whatever the clock does
+		m.BootStamp = time.Unix(1, 0) // no file is older than the boot, whatever the clock does
 		t.Repeat(m.actions())
 		Must(m.tb(), CheckStore(m.store()))
 	})
