@@ -103,7 +103,10 @@ func (p *pass) judgeClaims(network int, claims []claim) {
 	for _, c := range claims {
 		f := p.factsAbout(n, subjectClaim, store.Reservation{Addr: c.addr, Owner: c.owner})
 		c.pod = cmp.Or(f.pod, c.pod)
-		f.pod, f.source, f.netns, f.rival = c.pod, c.source, c.netns, n.find(c.addr)
+		f.pod = c.pod
+		f.source = c.source
+		f.netns = c.netns
+		f.rival = n.find(c.addr)
 		f.holders, _ = p.usersOnLink(n, c.addr, c.owner.ID, c.netns.found)
 		if found := p.fromSandboxes[network]; len(found) > 0 && found[len(found)-1].Addr == c.addr {
 			f.rival = &found[len(found)-1]
@@ -124,7 +127,8 @@ func (p *pass) judgeClaims(network int, claims []claim) {
 // claimsByNetwork returns those of the records and the cache. The cost is the sum of
 // the numbers of networks and cache entries.
 func (p *pass) claimsByNetwork() [][]claim {
-	claims, named := make([][]claim, len(p.report.Networks)), map[store.Network][]int{}
+	claims := make([][]claim, len(p.report.Networks))
+	named := map[store.Network][]int{}
 	isUnreserved := func(network int, owner store.Owner, addr netip.Addr) bool {
 		f := p.report.Networks[network].find(addr)
 		return owner.IfName != "" && (f == nil || f.Owner.ID != owner.ID)
@@ -180,7 +184,8 @@ func (r *Report) networksFor(entry CacheEntry, candidates []int) (existing []int
 // reportedClaims covers a READY pod whose address lies in a known range, and that
 // has no file, record or cache entry for it. CRI reports only the interface eth0.
 func (p *pass) reportedClaims() [][]claim {
-	claims, explained := make([][]claim, len(p.report.Networks)), map[netip.Addr]bool{}
+	claims := make([][]claim, len(p.report.Networks))
+	explained := map[netip.Addr]bool{}
 	for _, f := range p.report.Findings() {
 		if len(p.reporters[f.Addr]) > 0 {
 			explained[f.Addr] = true

@@ -119,7 +119,8 @@ func (h Healer) Heal(ctx context.Context, add ADD) Healing {
 		case f.Verdict == Held: // its file may go before the ADD has the lock
 			found.InUse[f.Addr] = f.Reason
 		case f.Verdict == Leaked && f.Owner.Covers(add.Owner):
-			found.Dead, found.DeadIsMapped = append(found.Dead, f.Reservation), f.mapped
+			found.Dead = append(found.Dead, f.Reservation)
+			found.DeadIsMapped = f.mapped
 		case f.Verdict == Leaked && f.mapped:
 			found.LeftToCollector++
 		}

@@ -87,7 +87,8 @@ func (f *facts) sandboxesWithAddress() (sandboxes []*kernel.Namespace, onOneLink
 		if h.ns.Host || slices.Contains(sandboxes, h.ns) || (h.relation != link.Same && len(h.ns.HostLinks) == 0) {
 			continue
 		}
-		if sandboxes = append(sandboxes, h.ns); h.relation == link.Same {
+		sandboxes = append(sandboxes, h.ns)
+		if h.relation == link.Same {
 			onOneLink++
 		}
 	}
@@ -118,15 +119,15 @@ func (f *facts) onAParent() bool {
 	return slices.ContainsFunc(f.links, func(l link.Link) bool { return l.Kind == link.Parent })
 }
 
-func (o *observations) placeNetworks() {
+func (o *observations) findNetworksLinks() {
 	for _, n := range o.allNetworks() {
-		o.placeOnHost(n)
+		o.findLinksOnHost(n)
 	}
 }
 
-// placeOnHost sets n.onHost. It gives each link the name that the host's interfaces lead to,
+// findLinksOnHost sets n.onHost. It gives each link the name that the host's interfaces lead to,
 // as the kernel does for a sandbox's, so that the two can be compared.
-func (o *observations) placeOnHost(n *NetworkReport) {
+func (o *observations) findLinksOnHost(n *NetworkReport) {
 	n.onHost = make([]link.Link, max(len(n.Links), 1))
 	for i, configured := range n.Links {
 		actual, exists := o.hostLinks[configured.Name]

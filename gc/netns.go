@@ -153,7 +153,8 @@ func (o *observations) pidReused(entry *CacheEntry, found *kernel.Namespace) boo
 // namedBy is recordedNetNS for a record that is not bound to a file.
 func (o *observations) namedBy(n *NetworkReport, record *store.Record) netnsFacts {
 	netns := o.recordedNetNS(n, record)
-	netns.owner, netns.age = describe(record.Owner.ID, record.Pod), o.now.Uptime-record.Uptime
+	netns.owner = describe(record.Owner.ID, record.Pod)
+	netns.age = o.now.Uptime - record.Uptime
 	return netns
 }
 

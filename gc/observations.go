@@ -117,7 +117,7 @@ func (o *observations) answerQuestions(k Kernel) bool {
 	asked += o.justReleased.gather(func(f fileOf) bool { return f.network.ReleasedWithin(recentRelease, f.addr, f.id) })
 	if o.wantNeighbours && o.neighbours == nil {
 		o.neighbours, o.reservations = o.readNeighbours(), nil
-		o.placeNetworks()
+		o.findNetworksLinks()
 		o.findSharing()
 		asked++
 	}
@@ -130,7 +130,8 @@ func (o *observations) askRuntime(ctx context.Context, runtime Runtime) {
 		o.runtimeErr = err
 		return
 	}
-	o.sandboxes, o.reporters = make(map[store.ContainerID]*Sandbox, len(list)), map[netip.Addr][]*Sandbox{}
+	o.sandboxes = make(map[store.ContainerID]*Sandbox, len(list))
+	o.reporters = map[netip.Addr][]*Sandbox{}
 	for i := range list {
 		s := &list[i]
 		if twin := o.sandboxes[s.ID]; twin != nil && (twin.Ready || (twin.Running && !s.Ready)) {
@@ -161,7 +162,7 @@ func (o *observations) look(ctx context.Context, k Kernel, depth kernel.Depth) {
 	default:
 		o.noteGivenInterfaces(view)
 	}
-	o.placeNetworks()
+	o.findNetworksLinks()
 }
 
 // noteGivenInterfaces keeps what a look that failed in part saw from inside the namespaces that it could open.

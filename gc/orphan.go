@@ -18,7 +18,8 @@ func (r *Report) attachmentsInUse(test func(*Finding) bool) (sandboxes [][]attac
 	position := map[store.ContainerID]int{}
 	for _, f := range r.Findings() {
 		if _, listed := position[f.Owner.ID]; !listed && test(f) {
-			position[f.Owner.ID], sandboxes = len(sandboxes), append(sandboxes, nil)
+			position[f.Owner.ID] = len(sandboxes)
+			sandboxes = append(sandboxes, nil)
 		}
 	}
 	for n, f := range r.Findings() {

@@ -188,7 +188,9 @@ func (p *pass) judgeReservations(network int, whose ownership) {
 			continue
 		}
 		f := p.factsAbout(n, subjectReservation, found.Reservation)
-		f.ownership, f.grace, f.settle = whose, p.grace, p.timeToSettle(network, found.Reservation)
+		f.ownership = whose
+		f.grace = p.grace
+		f.settle = p.timeToSettle(network, found.Reservation)
 		r := p.rule(&f)
 		if _, known := reasons[r.reason]; !known && len(reasons) < 64 {
 			reasons[r.reason] = r.reason
@@ -256,7 +258,8 @@ func (p *pass) finish() {
 	}
 	for i, findings := range p.fromSandboxes {
 		if n := &report.Networks[i]; len(findings) > 0 {
-			n.Findings, p.reservations = append(n.Findings, findings...), nil
+			n.Findings = append(n.Findings, findings...)
+			p.reservations = nil
 			// Stable, so that a reservation's own verdict stays first.
 			slices.SortStableFunc(n.Findings, func(a, b Finding) int { return a.Compare(b.Addr) })
 		}

@@ -96,7 +96,8 @@ func (c *Collector) logTeardown(ctx context.Context, attachments []attachment, b
 		}
 		// If the lock cannot be had, only the history is lost.
 		_ = a.network.Store.Update(context.WithoutCancel(ctx), c.LockTimeout, func(tx *store.Tx) error {
-			if tx.Log(event); !slices.ContainsFunc(attachments[:i], same) {
+			tx.Log(event)
+			if !slices.ContainsFunc(attachments[:i], same) {
 				tx.CountLostDEL(by)
 			}
 			return nil
@@ -125,7 +126,8 @@ func (c *Collector) unplugAndRelease(ctx context.Context, o *observations, attac
 		return err
 	}
 	// A DEL that cannot reach the netns would free the address and leave the link.
-	err, note := unplug(func(a attachment) bool { return !a.delReaches }), ""
+	err := unplug(func(a attachment) bool { return !a.delReaches })
+	note := ""
 	if err != nil {
 		return "", err
 	}

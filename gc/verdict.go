@@ -120,7 +120,7 @@ func signOfUse(f *facts, by authority) ruling {
 func (n netnsFacts) mayBeStarting() bool { return n.state == netnsEmpty && n.age < longestADD }
 
 func heldByRecord(f *facts, named netnsFacts) ruling {
-	return ruling{verdict: Held, needs: named.depthToSettle(f.sight),
+	return ruling{verdict: Held, needs: named.depthToDecide(f.sight),
 		reason: "the record of sandbox " + named.owner + " names the address, and " + named.describe()}
 }
 
@@ -138,7 +138,7 @@ func judgeUnreserved(f *facts) ruling {
 		if named.mayHaveAPod() || named.mayBeStarting() {
 			return heldByRecord(f, named)
 		}
-		needs := named.depthToSettle(f.sight)
+		needs := named.depthToDecide(f.sight)
 		if f.depth < needs || (named.mayExist() && named.state != netnsEmpty) {
 			r.verdict = Unverified
 		}
@@ -237,7 +237,7 @@ func depthForAbsence(f *facts, by authority, r ruling) kernel.Depth {
 	case f.isMisplaced():
 		return 0
 	case f.netns.state == netnsUndecided, f.netns.state == netnsElsewhere && f.place == onTheNode:
-		return f.netns.depthToSettle(f.sight)
+		return f.netns.depthToDecide(f.sight)
 	case !mayBeFreed && (by == byProof || f.netns.state == netnsDummy ||
 		(f.Record == nil && f.ownerKind == placeholder)):
 		return 0
@@ -267,8 +267,8 @@ func depthToAdopt(f *facts) kernel.Depth {
 	return 0
 }
 
-// depthToSettle is the next depth that could show a netns to be gone, or to be there after all.
-func (n netnsFacts) depthToSettle(s sight) kernel.Depth {
+// depthToDecide is the next depth that could show a netns to be gone, or to be there after all.
+func (n netnsFacts) depthToDecide(s sight) kernel.Depth {
 	switch {
 	case n.state == netnsUndecided, n.state == netnsUnopened && n.age >= longestADD:
 		return min(s.depth+1, kernel.Tasks)
@@ -330,7 +330,7 @@ func judgeClaim(f *facts) ruling {
 	claimant := describe(f.Owner.ID, f.pod)
 	switch {
 	case f.netns.state == netnsUndecided:
-		return ruling{needs: f.netns.depthToSettle(f.sight)}
+		return ruling{needs: f.netns.depthToDecide(f.sight)}
 	case f.netns.isUnknown() && listedLive && !hasIt:
 		return ruling{needs: kernel.Pins}
 	case !hasIt, f.rival != nil && f.source == cachedPID: // the PID may have been reused

@@ -115,9 +115,11 @@ func (tx *Tx) ReleaseAs(end Ending, r Reservation) (bool, error) {
 	if err != nil || !found || !current.Same(r) {
 		return false, err
 	}
-	if err := tx.remove(r); isAbsent(err) {
+	err = tx.remove(r)
+	if isAbsent(err) {
 		return false, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return false, err
 	}
 	tx.released = append(tx.released, r)

@@ -167,7 +167,8 @@ func (c *Cooling) Stamps() []Stamp {
 // LastHeldBy returns the cooling addresses whose last owner was this container
 // or this pod, newest first.
 func (c *Cooling) LastHeldBy(id ContainerID, uid PodUID) []netip.Addr {
-	idSum, uidSum := digest([]byte(id)), uint32(digest([]byte(uid)))
+	idSum := digest([]byte(id))
+	uidSum := uint32(digest([]byte(uid)))
 	return c.newestFirst(func(s rawStamp) bool {
 		return le.Uint64(s[24:]) == idSum || (uid != "" && le.Uint32(s[32:]) == uidSum)
 	})

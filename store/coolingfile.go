@@ -24,7 +24,8 @@ func (s *side) openCooling(boot BootID, flags int) (coolingFile, error) {
 	fd, st, err := d.open(coolingName, flags)
 	if isAbsent(err) || errors.Is(err, errNotRegular) {
 		return coolingFile{}, errNoStamps
-	} else if err != nil {
+	}
+	if err != nil {
 		return coolingFile{}, err
 	}
 	header, err := readAt(fd, make([]byte, stampSize), 0)

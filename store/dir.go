@@ -156,13 +156,15 @@ func (d *dir) open(name string, flags int) (fd int, st unix.Stat_t, err error) {
 	case err != nil:
 		return -1, st, d.wrap("open", name, err)
 	}
-	if err = unix.Fstat(fd, &st); err == nil && st.Mode&unix.S_IFMT != unix.S_IFREG {
+	err = unix.Fstat(fd, &st)
+	if err == nil && st.Mode&unix.S_IFMT != unix.S_IFREG {
 		err = errNotRegular
 	}
 	if err != nil {
 		unix.Close(fd)
 		return -1, st, d.wrap("open", name, err)
-	} else if flags&unix.O_CREAT != 0 && st.Size == 0 && st.Nlink == 1 {
+	}
+	if flags&unix.O_CREAT != 0 && st.Size == 0 && st.Nlink == 1 {
 		d.passOwnerOn(fd)
 	}
 	return fd, st, nil

@@ -25,7 +25,9 @@ func historyFile(age int) string {
 }
 
 func stampEvent(e eventlog.Event, now Instant) eventlog.Event {
-	e.Wall, e.Boot, e.Uptime = now.Wall, string(now.Boot), now.Uptime
+	e.Wall = now.Wall
+	e.Boot = string(now.Boot)
+	e.Uptime = now.Uptime
 	return e
 }
 
@@ -71,7 +73,8 @@ func (s *side) appendHistory(lines []byte) {
 	defer unlock()
 	if appendIfItFits(d, lines, fileSize) {
 		return
-	} else if st, err := d.stat(historyName); err == nil && st.Size > 0 {
+	}
+	if st, err := d.stat(historyName); err == nil && st.Size > 0 {
 		rotateHistory(d, fileSize*(historyFiles-1))
 	}
 	fd, st, err := d.open(historyName, unix.O_WRONLY|unix.O_APPEND|unix.O_CREAT)
@@ -101,12 +104,13 @@ func appendIfItFits(d *dir, lines []byte, fileSize int64) bool {
 }
 
 // rotateHistory ages every file by one place, and drops the oldest files until the
-// rest fit in room. More than one goes if the admin has made the history smaller.
-func rotateHistory(d *dir, room int64) {
-	kept, slack := 0, room/historyFiles/2 // writers that met at the end of a file may each have added a line
+// rest fit in size bytes. More than one goes if the admin has made the history smaller.
+func rotateHistory(d *dir, size int64) {
+	kept, slack := 0, size/historyFiles/2 // writers that met at the end of a file may each have added a line
 	for ; kept < historyFiles-1; kept++ {
 		st, _ := d.stat(historyFile(kept)) // a kill during a rotation leaves a gap
-		if room -= st.Size; room < -slack {
+		size -= st.Size
+		if size < -slack {
 			break
 		}
 	}

@@ -123,7 +123,8 @@ func readIndex(tx *Tx) *index {
 	if len(h) < tableAt || string(h[:sumAt]) != indexMagic || !bytes.Equal(h[stateAt:countsAt], x.dirState()) {
 		return x
 	}
-	buckets, runs := int(le.Uint32(h[countsAt:])), int(le.Uint32(h[countsAt+4:]))
+	buckets := int(le.Uint32(h[countsAt:]))
+	runs := int(le.Uint32(h[countsAt+4:]))
 	if buckets < 1 || buckets > maxBuckets || runs < 0 || runs > maxRuns {
 		return x
 	}
@@ -141,7 +142,9 @@ func readIndex(tx *Tx) *index {
 	for run := range slices.Chunk(h[tableAt+8*buckets:size], 32) {
 		x.runs = append(x.runs, iprange.Span{First: addrIn(run), Last: addrIn(run[16:])})
 	}
-	x.scanned, x.files4, x.files6 = le.Uint64(h[scannedAt:]), le.Uint32(h[filesAt:]), le.Uint32(h[filesAt+4:])
+	x.scanned = le.Uint64(h[scannedAt:])
+	x.files4 = le.Uint32(h[filesAt:])
+	x.files6 = le.Uint32(h[filesAt+4:])
 	x.valid = true
 	return x
 }

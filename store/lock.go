@@ -113,7 +113,8 @@ func lockFile(ctx context.Context, d *dir, name string, deadline time.Time) (fil
 func openLock(ctx context.Context, d *dir, name string, deadline time.Time) (fileLock, string, error) {
 	entry, err := openAt(d.fd, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if isAbsent(err) {
-		if entry, err = openAt(d.fd, name, unix.O_RDONLY|unix.O_CREAT|openFlags, 0o750); isAbsent(err) {
+		entry, err = openAt(d.fd, name, unix.O_RDONLY|unix.O_CREAT|openFlags, 0o750)
+		if isAbsent(err) {
 			err = errReplaced // the directory has been removed
 		} else if err == nil {
 			d.passOwnerOn(entry)

@@ -30,7 +30,8 @@ func (s *Store) OpenLog() (files []LogFile) {
 		if err == nil && opened[st.Ino] {
 			unix.Close(fd)
 		} else if err == nil {
-			opened[st.Ino], files = true, append(files, LogFile{os.NewFile(uintptr(fd), historyFile(age)), st.Size})
+			opened[st.Ino] = true
+			files = append(files, LogFile{os.NewFile(uintptr(fd), historyFile(age)), st.Size})
 		}
 	}
 	slices.Reverse(files)

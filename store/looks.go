@@ -1,6 +1,7 @@
 package store
 
 import (
+	"bytes"
 	"strconv"
 	"strings"
 	"time"
@@ -15,6 +16,8 @@ const (
 	walkedKind     textKind = "ipam-local walked 1"
 	failedLookName          = "failed-look"
 	failedLookKind textKind = "ipam-local failed-look 1"
+	peersName               = "peers"
+	peersKind      textKind = "ipam-local peers 1"
 )
 
 // Scan names one reading of the whole directory. The index makes a new one after any other writer, and after a reboot.
@@ -49,4 +52,19 @@ func (s *Store) LastFailedLook() (at time.Time, cause string) {
 	number, cause, _ := strings.Cut(string(s.ReadNote(failedLookName, string(failedLookKind))), " ")
 	seconds, _ := strconv.ParseInt(number, 10, 64)
 	return time.Unix(seconds, 0), cause
+}
+
+// SavePeers keeps what a look has learnt of the host's interfaces, until the next boot. If two ADDs write
+// at once, the checksum fails and the next one learns it again.
+func (s *Store) SavePeers(note []byte) {
+	s.OverwriteNote(peersName, string(peersKind), append([]byte(s.clock().Boot+"\n"), note...))
+}
+
+// ReadPeers returns what [Store.SavePeers] has kept in this boot, or nil.
+func (s *Store) ReadPeers() []byte {
+	boot, note, _ := bytes.Cut(s.ReadNote(peersName, string(peersKind)), []byte("\n"))
+	if len(boot) == 0 || BootID(boot) != s.clock().Boot {
+		return nil
+	}
+	return note
 }

@@ -31,7 +31,8 @@ func (tx *Tx) linkUnnamed(name string, data []byte) error {
 	fd, err := openAt(tx.dir.fd, ".", unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
 	if errors.Is(err, unix.EISDIR) || errors.Is(err, unix.EINVAL) {
 		return errors.ErrUnsupported // what old kernels say for EOPNOTSUPP
-	} else if err != nil {
+	}
+	if err != nil {
 		return tx.dir.wrap("create", name, err)
 	}
 	defer unix.Close(fd)

@@ -167,14 +167,18 @@ func decodeFields(body []byte, textCount, numberCount int) *Record {
 		addrText, mtimeText, _ := strings.Cut(next("address"), " ")
 		addr, badAddr := netip.ParseAddr(addrText)
 		mtime, badTime := strconv.ParseInt(mtimeText, 10, 64)
-		r.bindings, whole = append(r.bindings, binding{addr, mtime}), whole && badAddr == nil && badTime == nil
+		r.bindings = append(r.bindings, binding{addr, mtime})
+		whole = whole && badAddr == nil && badTime == nil
 	}
 	if !whole {
 		return nil
 	}
 	// Every record of a machine has the same texts here, so they share one copy.
 	r.Boot, r.NetNS.Machine = unique.Make(r.Boot).Value(), unique.Make(r.NetNS.Machine).Value()
-	r.Uptime, r.Adopted = time.Duration(n.uptime), n.adopted != 0
-	r.NetNS.NSID, r.NetNS.HasNSID, r.NetNS.HostLink = int32(n.nsid), n.hasNSID != 0, int32(n.hostLink)
+	r.Uptime = time.Duration(n.uptime)
+	r.Adopted = n.adopted != 0
+	r.NetNS.NSID = int32(n.nsid)
+	r.NetNS.HasNSID = n.hasNSID != 0
+	r.NetNS.HostLink = int32(n.hostLink)
 	return r
 }

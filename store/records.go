@@ -83,7 +83,8 @@ func (tx *Tx) writeRecord(old, record *Record) {
 	x := tx.loadIndex()
 	x.markDirty()
 	if d := tx.side.recordsDir(true); d != nil {
-		name, text := recordOf(record.Owner).fileName(), recordKind.seal(record.encode())
+		name := recordOf(record.Owner).fileName()
+		text := recordKind.seal(record.encode())
 		_ = tx.side.store.makingRoom(tx.side.store.spareHistory, func() error { return d.recreate(name, text) })
 	}
 	if old != nil {
@@ -113,7 +114,8 @@ func (s *side) trimRecords(all []Reservation) {
 		needed[recordOf(r.Owner).fileName()] = true
 	}
 	spare, _ := d.names()
-	if spare = slices.DeleteFunc(spare, func(name string) bool { return needed[name] }); len(spare) <= spareRecords {
+	spare = slices.DeleteFunc(spare, func(name string) bool { return needed[name] })
+	if len(spare) <= spareRecords {
 		return
 	}
 	written := make(map[string]int64, len(spare))

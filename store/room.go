@@ -44,7 +44,8 @@ func (s *Store) makingRoom(spare iter.Seq[string], try func() error) error {
 		if unix.Lstat(path, &st) != nil || (st.Blocks == 0 && before.Ffree > mostRemovals) || os.Remove(path) != nil {
 			continue // an empty file would free only an inode, and those are not short
 		}
-		if err = try(); !isFull(err) {
+		err = try()
+		if !isFull(err) {
 			break
 		}
 		removals++
@@ -104,7 +105,7 @@ func (s *Store) spareHistory(yield func(string) bool) { s.inEachSideDir(historyO
 // that names an address with no file stays, since it alone may keep that from a second pod.
 // So does another machine's, which alone keeps this one from freeing the address.
 func (s *Store) spareState(yield func(string) bool) {
-	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, failedLookName, walkedName, indexName,
+	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, failedLookName, walkedName, peersName, indexName,
 		string(Reclaiming), string(Collecting), string(TearingDown),
 		countersName, stickyName, coolingName, settingsName)
 	if !s.inEachSideDir(files, yield) {

@@ -63,7 +63,8 @@ func (s *side) readSticky(now Instant) (current []StickyAddress, stale int) {
 	if lines[0] != stickyHeading {
 		return nil, 0
 	}
-	boot, latest := strconv.FormatUint(digest([]byte(now.Boot)), 16), make(map[netip.Addr]StickyAddress, len(lines))
+	boot := strconv.FormatUint(digest([]byte(now.Boot)), 16)
+	latest := make(map[netip.Addr]StickyAddress, len(lines))
 	for i, line := range lines[1:] {
 		f := strings.Split(line, "\t")
 		if len(f) != 6 {

@@ -103,7 +103,8 @@ func (s *Store) Update(ctx context.Context, lockTimeout time.Duration, change fu
 	defer d.close()
 	defer held.release()
 
-	tx, succeeded := &Tx{dir: d, side: s.side(), now: s.clock(), queued: time.Since(began)}, false
+	tx := &Tx{dir: d, side: s.side(), now: s.clock(), queued: time.Since(began)}
+	succeeded := false
 	defer func() {
 		if !succeeded {
 			err = errors.Join(err, tx.rollBack())
@@ -143,7 +144,8 @@ func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) {
 	d, err := openDir(s.Dir())
 	if errors.Is(err, fs.ErrNotExist) {
 		return snap, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return snap, err
 	}
 	defer d.close()
@@ -167,7 +169,8 @@ func (s *Store) Addresses() ([]netip.Addr, error) {
 	d, err := openDir(s.Dir())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	defer d.close()

@@ -51,7 +51,8 @@ func (tx *Tx) loadIndex() *index {
 
 // Get reads one reservation with its record.
 func (tx *Tx) Get(addr netip.Addr) (r Reservation, found bool, err error) {
-	if r, found, err = readReservation(tx.dir, addr); r.Owner.ID != "" {
+	r, found, err = readReservation(tx.dir, addr)
+	if r.Owner.ID != "" {
 		r.bind(tx.side.readRecord(recordOf(r.Owner)))
 	}
 	return r, found, err
@@ -95,7 +96,8 @@ func (tx *Tx) listed(id ContainerID) ([]Reservation, bool) {
 	addrs, ok := tx.loadIndex().lookup(ownerKey(id))
 	listed := make([]Reservation, len(addrs))
 	for i, addr := range addrs {
-		if listed[i], _, _ = readReservation(tx.dir, addrIn(addr[:])); listed[i].Owner.ID != id {
+		listed[i], _, _ = readReservation(tx.dir, addrIn(addr[:]))
+		if listed[i].Owner.ID != id {
 			tx.loaded.valid = false
 			return nil, false
 		}
@@ -127,7 +129,8 @@ func (tx *Tx) scan(owner Owner, expectsFiles bool) ([]Reservation, error) {
 // it has no record and expectsFiles is set, it returns those of the files that no record
 // gives to another. So an unreadable file stays taken, and fails few calls.
 func (tx *Tx) unreadableFilesOf(owner Owner, all []Reservation, expectsFiles bool) error {
-	own, recorded := tx.side.readRecord(recordOf(owner)), map[netip.Addr]bool{}
+	own := tx.side.readRecord(recordOf(owner))
+	recorded := map[netip.Addr]bool{}
 	if own == nil && expectsFiles {
 		_ = tx.side.eachRecord(context.Background(), func(record *Record) { // any other file may be owner's
 			for _, a := range record.Addresses() {
@@ -175,7 +178,8 @@ func (tx *Tx) TakenThrough(addr netip.Addr) (netip.Addr, error) {
 	_, err := tx.dir.stat(addr.String())
 	if errors.Is(err, fs.ErrNotExist) {
 		return netip.Addr{}, nil
-	} else if err != nil { // one damaged inode must not stop every search that meets it
+	}
+	if err != nil { // one damaged inode must not stop every search that meets it
 		if listed, _ := listAddresses(tx.dir); !slices.Contains(listed, addr) {
 			return netip.Addr{}, err
 		}
@@ -234,7 +238,8 @@ func (tx *Tx) Renew(r Reservation) (renewed Reservation, err error) {
 		if err := tx.dir.touch(r.Addr.String(), at.UnixNano()); err != nil {
 			return r, err
 		}
-		if renewed, err = tx.restat(r); err != nil || renewed.mtime != r.mtime {
+		renewed, err = tx.restat(r)
+		if err != nil || renewed.mtime != r.mtime {
 			return renewed, err
 		}
 	}

@@ -83,7 +83,8 @@ func (r *Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
 			r.pids = append(r.pids, pid)
 			continue
 		}
-		if err = fmt.Errorf("the runtime at %s: %w", socket, err); guessed && errors.Is(err, errNoCRI) {
+		err = fmt.Errorf("the runtime at %s: %w", socket, err)
+		if guessed && errors.Is(err, errNoCRI) {
 			off = append(off, err)
 		} else if guessed && len(sockets) > 1 && errors.Is(err, syscall.ECONNREFUSED) {
 			failed = append(failed, fmt.Errorf("%w (if that runtime is no longer used, remove its socket)", err))
@@ -94,9 +95,10 @@ func (r *Runtimes) Sandboxes(ctx context.Context) ([]gc.Sandbox, error) {
 	if len(off) == len(sockets) {
 		failed = off
 	}
-	if err := errors.Join(failed...); errors.Is(err, fs.ErrPermission) {
-		return nil, err
-	} else if err != nil {
+	if err := errors.Join(failed...); err != nil {
+		if errors.Is(err, fs.ErrPermission) {
+			return nil, err
+		}
 		return nil, fmt.Errorf("%w; %s", err, advice)
 	}
 	return all, nil
@@ -188,7 +190,8 @@ func listSandboxes(ctx context.Context, client service) ([]gc.Sandbox, error) {
 
 	list := make([]gc.Sandbox, 0, len(pods.GetItems()))
 	for _, pod := range pods.GetItems() {
-		id, meta := store.ContainerID(pod.GetId()), pod.GetMetadata()
+		id := store.ContainerID(pod.GetId())
+		meta := pod.GetMetadata()
 		list = append(list, gc.Sandbox{
 			ID: id, Ready: pod.GetState() == runtimeapi.PodSandboxState_SANDBOX_READY, Running: running[id],
 			Pod: store.Pod{Namespace: meta.GetNamespace(), Name: meta.GetName(), UID: store.PodUID(meta.GetUid())},

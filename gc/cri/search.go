@@ -95,7 +95,8 @@ func configuredEndpoint(path string) (string, error) {
 	data, err := textfile.Read(path, maxCrictlConfig)
 	if errors.Is(err, fs.ErrNotExist) {
 		return "", nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return "", err
 	}
 	var config struct {

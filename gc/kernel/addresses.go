@@ -14,8 +14,8 @@ const addressTries = 5
 // errDied means that the netns with an ID has been destroyed.
 var errDied = errors.New("the netns has ended")
 
-// placed is an address and the index of the interface that has it.
-type placed struct {
+// assigned is an address and the index of the interface that has it.
+type assigned struct {
 	addr  netip.Addr
 	index int32
 }
@@ -23,12 +23,12 @@ type placed struct {
 // addresses lists those of the netns target that are of a family, and wanted. A list that changes
 // as it is sent can skip an address of the interface that changed. So it is asked for again, until
 // it is whole or shows no wanted address that the earlier ones lacked.
-func (c *rtnlConn) addresses(target nsid, family uint8, wanted func(netip.Addr) bool) (found []placed, err error) {
+func (c *rtnlConn) addresses(target nsid, family uint8, wanted func(netip.Addr) bool) (found []assigned, err error) {
 	r := request{unix.RTM_GETADDR, unix.NLM_F_DUMP, message{header: []byte{family, unix.SizeofIfAddrmsg - 1: 0}}}
 	if target != noNSID {
 		r.attributes = r.withNumber(unix.IFA_TARGET_NETNSID, int32(target))
 	}
-	var known map[placed]bool
+	var known map[assigned]bool
 	receive := func(m message) {
 		// Families other than IP ignore the target and answer for the socket's netns.
 		if target != noNSID && nsid(m.number(unix.IFA_TARGET_NETNSID)) != target {
@@ -38,8 +38,8 @@ func (c *rtnlConn) addresses(target nsid, family uint8, wanted func(netip.Addr) 
 		if local == nil {
 			local = m.value(unix.IFA_ADDRESS)
 		}
-		if a, ok := netip.AddrFromSlice(local); ok && wanted(a) && !known[placed{a, m.index()}] {
-			found = append(found, placed{a, m.index()})
+		if a, ok := netip.AddrFromSlice(local); ok && wanted(a) && !known[assigned{a, m.index()}] {
+			found = append(found, assigned{a, m.index()})
 		}
 	}
 	for try := range addressTries {
@@ -54,7 +54,7 @@ func (c *rtnlConn) addresses(target nsid, family uint8, wanted func(netip.Addr) 
 		case try > 0 && len(found) == before:
 			return found, nil
 		}
-		known = make(map[placed]bool, len(found))
+		known = make(map[assigned]bool, len(found))
 		for _, p := range found {
 			known[p] = true
 		}

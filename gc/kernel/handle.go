@@ -93,7 +93,8 @@ func (h handle) enter(do func() error) error {
 			return fmt.Errorf("enter it: %w", unix.EPERM)
 		}
 		return err
-	} else if err := netns.Set(h.fd); err != nil {
+	}
+	if err := netns.Set(h.fd); err != nil {
 		return err
 	}
 	defer func() {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -34,6 +33,8 @@ type Question struct {
 	// Brief allows the answer to leave out the end of a long list of the host's IPv4 addresses.
 	// kube-proxy's IPVS mode puts every Service's there, and listing 10,000 takes longer than a whole ADD.
 	Brief bool
+	// Notebook may be nil.
+	Notebook Notebook
 }
 
 // Answer is what the kernel has said to a [Question].
@@ -121,7 +122,7 @@ func onNewSocket(ask func(*rtnlConn) error) error {
 	return ask(conn)
 }
 
-func (all Holders) note(id nsid, found []placed) {
+func (all Holders) note(id nsid, found []assigned) {
 	for _, p := range found {
 		all[p.addr] = append(all[p.addr], Holder{int32(id), p.index})
 	}
@@ -194,7 +195,7 @@ func (h *Host) otherNSIDs(q Question) ([]nsid, error) {
 	}
 	if !whole {
 		var more []nsid
-		more, err = h.nsidsOnLink(conn, q.Link)
+		more, err = h.nsidsOnLink(conn, q)
 		ids = append(ids, more...)
 	}
 	slices.Sort(ids) // Linux 6.1 repeats the last ID if one is added while it sends the list
@@ -205,15 +206,11 @@ func (h *Host) otherNSIDs(q Question) ([]nsid, error) {
 
 // nsidsOnLink finds in another way the IDs that matter, where there are too many for one list. The sandboxes
 // on a bridge or a routed link are behind the host's veths. Any others are found where their runtime mounts them.
-func (h *Host) nsidsOnLink(conn *rtnlConn, on link.Link) ([]nsid, error) {
-	if on.Kind != link.Bridge && on.Kind != link.Routed {
-		return h.pinnedNSIDs()
+func (h *Host) nsidsOnLink(conn *rtnlConn, q Question) ([]nsid, error) {
+	if q.Link.Kind == link.Bridge || q.Link.Kind == link.Routed {
+		return peerIDs(conn, q.Notebook)
 	}
-	peers, err := listInterfaces(conn, func(m message) nsid { return nsid(m.number(unix.IFLA_LINK_NETNSID)) })
-	if err != nil {
-		err = fmt.Errorf("list the host's interfaces: %w", err)
-	}
-	return slices.Collect(maps.Values(peers)), err
+	return h.pinnedNSIDs()
 }
 
 func (h *Host) pinnedNSIDs() (ids []nsid, _ error) {

@@ -41,8 +41,9 @@ func TestEveryHolderIsFoundAmongMany(t *testing.T) {
 	host := New()
 	var all []*testbed.NetNS
 	defer func() { testbed.DestroyAll(all) }()
+	notebook := new(noteInMemory)
 	onVeth := func(i int) bool { return i%8 != 0 }
-	for _, count := range []int{100, 134, 135, 1050, 1400} {
+	for _, count := range []int{100, 134, 135, 1050, 1300, 1400} {
 		for made := len(all); made < count; made++ {
 			ns := testbed.NewNetNS(t)
 			all = append(all, ns)
@@ -57,7 +58,7 @@ func TestEveryHolderIsFoundAmongMany(t *testing.T) {
 		}
 		for kind, rounds := range map[link.Kind]int{link.Routed: 12, link.Parent: 2} {
 			for range rounds {
-				answer, err := New().Holders(t.Context(), Question{Ranges: tenSlashEight, Link: link.Link{Kind: kind}})
+				answer, err := New().Holders(t.Context(), Question{Ranges: tenSlashEight, Link: link.Link{Kind: kind}, Notebook: notebook})
 				testbed.Must(t, err)
 				for i := range count {
 					// Beyond one list, only those that may be on the link need be found.
@@ -70,4 +71,16 @@ func TestEveryHolderIsFoundAmongMany(t *testing.T) {
 		stop()
 		testbed.Must(t, churn.Wait())
 	}
+}
+
+type noteInMemory []byte
+
+func (n *noteInMemory) ReadPeers() []byte     { return *n }
+func (n *noteInMemory) SavePeers(note []byte) { *n = note }
+
+func TestNoteHasOnlyWhatLasts(t *testing.T) {
+	const cookie = 7
+	note := peers{3: 30, 100: 40, 101: noNSID}.encode(cookie)
+	testbed.Equal(t, "what is noted", fmt.Sprint(decodePeers(note, cookie)), "map[100:40]")
+	testbed.Equal(t, "in another netns", len(decodePeers(note, cookie+1)), 0)
 }

@@ -76,7 +76,8 @@ func (c *rtnlConn) hostEndOf(opened handle, id nsid, name string) int32 {
 func (h *Host) Describe(found Namespace) (store.NetNS, bool) {
 	ns := store.NetNS{Machine: h.machine(), SeenFrom: h.vantage(), NSID: found.NSID, HasNSID: found.HasNSID}
 	if found.Path != "" {
-		if ns = h.Identify(found.Path, ""); (NamespaceID{Inode: ns.Inode, Cookie: ns.Cookie}) != found.ID {
+		ns = h.Identify(found.Path, "")
+		if (NamespaceID{Inode: ns.Inode, Cookie: ns.Cookie}) != found.ID {
 			return ns, false
 		}
 	} else if conn, err := dial(); err == nil {

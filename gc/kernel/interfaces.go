@@ -75,7 +75,8 @@ const withVLANRanges, withoutStats = 1 << 2, 1 << 3
 // device describes one interface, by its name if the index is 0.
 func (c *rtnlConn) device(index int32, name string) (d device, err error) {
 	r := interfaceRequest(unix.RTM_GETLINK, 0, index)
-	if r.attributes = r.withNumber(unix.IFLA_EXT_MASK, withoutStats); index == 0 {
+	r.attributes = r.withNumber(unix.IFLA_EXT_MASK, withoutStats)
+	if index == 0 {
 		r.attributes = r.with(unix.IFLA_IFNAME, append([]byte(name), 0))
 	}
 	err = c.ask(r, func(m message) { d = parseDevice(m) })
@@ -86,14 +87,18 @@ func (c *rtnlConn) device(index int32, name string) (d device, err error) {
 type devices map[int32]device
 
 // devices joins what several lists show, if one was interrupted.
-func (c *rtnlConn) devices() (devices, error) { return listInterfaces(c, parseDevice) }
+func (c *rtnlConn) devices() (devices, error) { return listInterfaces(c, interfaceList(), parseDevice) }
+
+func interfaceList() request {
+	r := interfaceRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, 0)
+	r.attributes = r.withNumber(unix.IFLA_EXT_MASK, withoutStats)
+	return r
+}
 
 // listInterfaces returns what parse makes of each, by index. Interfaces that come and go are no
 // failure: one that stays is in the union of a few lists.
-func listInterfaces[T device | nsid](c *rtnlConn, parse func(message) T) (map[int32]T, error) {
+func listInterfaces[T device | nsid](c *rtnlConn, r request, parse func(message) T) (map[int32]T, error) {
 	all := map[int32]T{}
-	r := interfaceRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, 0)
-	r.attributes = r.withNumber(unix.IFLA_EXT_MASK, withoutStats)
 	for try := range interfaceTries {
 		before := len(all)
 		err := c.ask(r, func(m message) { all[m.index()] = parse(m) })

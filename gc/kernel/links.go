@@ -42,7 +42,7 @@ type hostLinks struct {
 	routed map[link.Link]bool
 }
 
-func newHostLinks(all devices, addrs []placed) hostLinks {
+func newHostLinks(all devices, addrs []assigned) hostLinks {
 	h := hostLinks{all, map[link.Link]bool{}}
 	for _, p := range addrs {
 		if p.addr.IsGlobalUnicast() {
@@ -99,8 +99,9 @@ func (h hostLinks) joins() (joins []link.Join) {
 }
 
 // interfaces describes the host's own.
-func (h hostLinks) interfaces(addrs []placed) []Interface {
-	all, hasPort := groupByInterface(addrs, h.devices), map[int32]bool{}
+func (h hostLinks) interfaces(addrs []assigned) []Interface {
+	all := groupByInterface(addrs, h.devices)
+	hasPort := map[int32]bool{}
 	for _, d := range h.devices {
 		hasPort[d.master] = true
 	}
@@ -114,7 +115,7 @@ func (h hostLinks) interfaces(addrs []placed) []Interface {
 
 // groupByInterface returns the interfaces that have one of addrs or are among named, in
 // the order of their indexes. Their links are left unknown, but for loopback's.
-func groupByInterface(addrs []placed, named devices) []Interface {
+func groupByInterface(addrs []assigned, named devices) []Interface {
 	byIndex := map[int32][]netip.Addr{}
 	for index := range named {
 		byIndex[index] = nil

@@ -122,12 +122,13 @@ func (l *look) failIn(ns *Namespace, what string, err error) {
 }
 
 // readAddresses fills in those of ns, which conn reaches as target.
-func readAddresses(conn *rtnlConn, target nsid, ns *Namespace) ([]placed, error) {
+func readAddresses(conn *rtnlConn, target nsid, ns *Namespace) ([]assigned, error) {
 	addrs, err := conn.addresses(target, unix.AF_UNSPEC, netip.Addr.IsValid)
 	for _, p := range addrs {
 		ns.Addrs = append(ns.Addrs, p.addr)
 	}
-	ns.Interfaces, ns.Partial = groupByInterface(addrs, nil), err != nil
+	ns.Interfaces = groupByInterface(addrs, nil)
+	ns.Partial = err != nil
 	if errors.Is(err, errInterrupted) {
 		err = nil
 	}
@@ -171,10 +172,12 @@ func (l *look) addPeers() {
 		if ns == nil || ns.Host {
 			continue
 		}
-		ns.HostLinks, ns.Link = append(ns.HostLinks, HostLink{d.index, d.master}), "to the host's "+d.name
+		ns.HostLinks = append(ns.HostLinks, HostLink{d.index, d.master})
+		ns.Link = "to the host's " + d.name
 		isOtherEnd := func(i Interface) bool { return i.Index == d.lower }
 		if i := slices.IndexFunc(ns.Interfaces, isOtherEnd); i >= 0 && d.driver == "veth" {
-			ns.Interfaces[i].Link, ns.Interfaces[i].Given = l.links.behind(d), true
+			ns.Interfaces[i].Link = l.links.behind(d)
+			ns.Interfaces[i].Given = true
 		}
 	}
 }
@@ -184,7 +187,8 @@ func (l *look) outlasts(veth device, deadline time.Time) bool {
 	for ; ; time.Sleep(2 * time.Millisecond) {
 		if _, err := l.conn.device(veth.index, ""); errors.Is(err, unix.ENODEV) {
 			return false
-		} else if time.Now().After(deadline) || l.ctx.Err() != nil {
+		}
+		if time.Now().After(deadline) || l.ctx.Err() != nil {
 			return true
 		}
 	}
@@ -219,7 +223,7 @@ func (l *look) addByID(id nsid, where string) *Namespace {
 	default:
 		l.failIn(ns, "list the addresses of "+where, err)
 	}
-	if i := slices.IndexFunc(addrs, func(p placed) bool { return p.index != LoopbackIndex }); i >= 0 {
+	if i := slices.IndexFunc(addrs, func(p assigned) bool { return p.index != LoopbackIndex }); i >= 0 {
 		ns.Link = "with " + addrs[i].addr.String()
 	}
 	l.found, l.byNSID[id] = append(l.found, ns), ns
@@ -289,7 +293,9 @@ func (l *look) enter(opened handle, ns *Namespace) error {
 		}
 		return err
 	}
-	ns.Addrs, ns.Partial, ns.Interfaces = seen.Addrs, seen.Partial, groupByInterface(addrs, inside)
+	ns.Addrs = seen.Addrs
+	ns.Partial = seen.Partial
+	ns.Interfaces = groupByInterface(addrs, inside)
 	sandboxLinks{host: l.links, inside: inside, hostID: hostID, nested: ns.Nested}.describe(ns.Interfaces)
 	for _, i := range ns.Interfaces {
 		if inside[i.Index].real && len(ns.HostLinks) == 0 {

@@ -210,11 +210,14 @@ func (c *rtnlConn) readToEnd(r request, receive func(message)) error {
 			c.setReadSize(largestReply)
 		}
 		for len(data) >= unix.SizeofNlMsghdr {
-			size, kind, flags := int(native.Uint32(data)), native.Uint16(data[4:]), native.Uint16(data[6:])
+			size := int(native.Uint32(data))
+			kind := native.Uint16(data[4:])
+			flags := native.Uint16(data[6:])
 			if size < unix.SizeofNlMsghdr || size > len(data) {
 				return errors.New("a netlink reply has a wrong length")
 			}
-			body, sequence := data[unix.SizeofNlMsghdr:size], native.Uint32(data[8:])
+			body := data[unix.SizeofNlMsghdr:size]
+			sequence := native.Uint32(data[8:])
 			data = data[min(padded(size), len(data)):]
 			if sequence != c.sequence {
 				continue // left over from a request that failed

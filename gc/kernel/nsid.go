@@ -39,7 +39,8 @@ func nsidRequest(kind, flags uint16, a attributes) request {
 
 // nsidBy asks for the ID of the netns that a descriptor, a thread or an ID leads to.
 func (c *rtnlConn) nsidBy(attribute uint16, value int32) (nsid, error) {
-	id, ask := noNSID, nsidRequest(unix.RTM_GETNSID, 0, attributes{}.withNumber(attribute, value))
+	id := noNSID
+	ask := nsidRequest(unix.RTM_GETNSID, 0, attributes{}.withNumber(attribute, value))
 	err := c.ask(ask, func(m message) { id = nsid(m.number(unix.NETNSA_NSID)) })
 	return id, err
 }

@@ -14,7 +14,8 @@ import (
 func (l *look) walk(depth Depth, ownMounts uint64) {
 	pids, err := listNumbers("/proc")
 	l.errs.Add(err)
-	own, seenMounts := strconv.Itoa(os.Getpid()), map[uint64]bool{0: true, ownMounts: true}
+	own := strconv.Itoa(os.Getpid())
+	seenMounts := map[uint64]bool{0: true, ownMounts: true}
 	for _, pid := range pids {
 		if pid == own || l.ctx.Err() != nil {
 			continue

@@ -68,7 +68,8 @@ func (t timeline) begin(h Holding) timeline {
 // end finishes the holding that e is about. If its grant has left the log, or was
 // host-local's, e itself says when it began.
 func (t timeline) end(e eventlog.Event) timeline {
-	from, observed := e.Wall.Add(-e.Held), e.By == eventlog.Observed
+	from := e.Wall.Add(-e.Held)
+	observed := e.By == eventlog.Observed
 	i := len(t) - 1
 	for ; i >= max(len(t)-lookBack, 0); i-- {
 		ended := !t[i].To.IsZero()
@@ -89,7 +90,11 @@ func (t timeline) end(e eventlog.Event) timeline {
 		i = len(t) - 1
 	}
 	h := &t[i]
-	h.Pod, h.To, h.EndedBy, h.Why, h.Approximate = cmp.Or(h.Pod, e.Pod), e.Wall, e.By, e.Why, observed
+	h.Pod = cmp.Or(h.Pod, e.Pod)
+	h.To = e.Wall
+	h.EndedBy = e.By
+	h.Why = e.Why
+	h.Approximate = observed
 	if observed {
 		h.Why = unseenEnd
 	}
@@ -107,7 +112,8 @@ type Assembler struct {
 func (a *Assembler) Add(e eventlog.Event) {
 	switch e.Kind {
 	case eventlog.Granted, eventlog.Restored:
-		from, observed := e.Wall.Add(-e.Held), e.By == eventlog.Observed
+		from := e.Wall.Add(-e.Held)
+		observed := e.By == eventlog.Observed
 		a.recent = a.recent.begin(Holding{Addr: e.Addr, Owner: e.Owner, Pod: e.Pod, From: from, Observed: observed})
 	case eventlog.Released, eventlog.TornDown:
 		a.recent = a.recent.end(e)
@@ -118,8 +124,8 @@ func (a *Assembler) Add(e eventlog.Event) {
 	}
 }
 
-// Settle brings the holdings up to date with the address's file, as it was at a time. file is nil if there was none.
-func (a *Assembler) Settle(file *Holding, at time.Time) {
+// Reconcile brings the holdings up to date with the address's file, as it was at a time. file is nil if there was none.
+func (a *Assembler) Reconcile(file *Holding, at time.Time) {
 	t := a.recent
 	if open := t.open(); file == nil && open != nil && open.From.Before(at) {
 		open.To, open.Approximate, open.EndedBy, open.Why = at, true, eventlog.Observed, unseenEnd

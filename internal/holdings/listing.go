@@ -137,7 +137,8 @@ func (l *Listing) Write(w io.Writer) error {
 
 func (l *Listing) writeJSON(out *bufio.Writer) error {
 	head := output.History{Notes: append([]string{}, l.Notes...)}
-	head.Complete, head.Errors = l.Complete, append([]string{}, l.Errors...)
+	head.Complete = l.Complete
+	head.Errors = append([]string{}, l.Errors...)
 	if !l.At.IsZero() {
 		head.At = new(l.At.In(l.Zone))
 	}

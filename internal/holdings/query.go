@@ -33,7 +33,8 @@ func ParseAddress(text string) (netip.Addr, bool) {
 func ParseFilter(text string) Filter {
 	if a, ok := ParseAddress(text); ok {
 		return Filter{Subnet: netip.PrefixFrom(a, a.BitLen())}
-	} else if p, err := netip.ParsePrefix(text); err == nil {
+	}
+	if p, err := netip.ParsePrefix(text); err == nil {
 		return Filter{Subnet: p}
 	}
 	return Filter{Text: text}
@@ -124,7 +125,8 @@ func parsePast(flag, text string, now time.Time) (time.Time, error) {
 	t, err := ParseTime(text, now)
 	if err != nil {
 		return t, fmt.Errorf("%s %w", flag, err)
-	} else if t.After(now.Add(time.Minute)) {
+	}
+	if t.After(now.Add(time.Minute)) {
 		return t, fmt.Errorf("%s %s is in the future; it is now %s", flag, t.Format(TimeLayout), now.Format(TimeLayout))
 	}
 	return t, nil

@@ -42,7 +42,8 @@ func (q Saved) Answer(ctx context.Context, l *Listing) (err error) {
 	r := savedReader{Saved: q, numbers: map[output.Source]int{}}
 	if err := r.read(ctx, transform.NewReader(in, unicode.BOMOverride(transform.Nop))); err != nil {
 		return errors.Join(fmt.Errorf("--from: %w", err), r.sorted.Close())
-	} else if r.whole == 0 {
+	}
+	if r.whole == 0 {
 		return fmt.Errorf("--from %s has no line of ipam-gc's history (%d damaged); agents print them "+
 			"with the chart's agent.logHistory=true, and a node with: ipam-gc history --follow -o json",
 			q.File, r.damaged)
@@ -53,7 +54,7 @@ func (q Saved) Answer(ctx context.Context, l *Listing) (err error) {
 	}
 	l.At, l.Complete = q.At, len(l.Notes) == 0
 	if l.IsEmpty() {
-		l.Notes = append(l.Notes, fmt.Sprintf("the saved log has no holding that matches; it reaches from %s to %s",
+		l.Notes = append(l.Notes, fmt.Sprintf("nothing in the saved log matches; it reaches from %s to %s",
 			r.first.In(l.Zone).Format(TimeLayout), r.last.In(l.Zone).Format(TimeLayout)))
 	}
 	return r.sorted.Close()
@@ -86,7 +87,8 @@ func (r *savedReader) read(ctx context.Context, in io.Reader) error {
 		}
 		if errors.Is(err, io.EOF) {
 			return nil
-		} else if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
+		}
+		if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
 			return err
 		}
 	}
@@ -97,7 +99,8 @@ func (r *savedReader) read(ctx context.Context, in io.Reader) error {
 const groupSize, savedKeySize = 4 + 16, groupSize + 8 + 1
 
 func (r *savedReader) add(line Line) {
-	if r.whole++; r.whole == 1 || line.At.Before(r.first) {
+	r.whole++
+	if r.whole == 1 || line.At.Before(r.first) {
 		r.first = line.At
 	}
 	r.last = later(r.last, line.At)
@@ -139,20 +142,25 @@ func (r *savedReader) assemble(l *Listing) {
 		if !found[number].Offer(h, r.Query) {
 			return
 		}
-		if l.Add(s.Source, h); h.To.IsZero() && s.last.Before(r.At) && !ended[s.Node] {
-			ended[s.Node], l.Notes = true, append(l.Notes, fmt.Sprintf("the last line from node %s is of %s, "+
+		l.Add(s.Source, h)
+		if h.To.IsZero() && s.last.Before(r.At) && !ended[s.Node] {
+			ended[s.Node] = true
+			l.Notes = append(l.Notes, fmt.Sprintf("the last line from node %s is of %s, "+
 				"so the holding may have been over by then", s.Node, s.last.In(l.Zone).Format(TimeLayout)))
 		}
 	}}
 	for record := range r.sorted.All() {
 		if bytes.Equal(record, previous) {
 			continue
-		} else if !bytes.HasPrefix(previous, record[:groupSize]) {
+		}
+		if !bytes.HasPrefix(previous, record[:groupSize]) {
 			assembler.Finish()
 		}
-		previous, number = append(previous[:0], record...), int(binary.BigEndian.Uint32(record))
+		previous = append(previous[:0], record...)
+		number = int(binary.BigEndian.Uint32(record))
 		e, _ := eventlog.Parse(record[savedKeySize+1:])
-		if assembler.Add(e); r.WantsRefusal(e) {
+		assembler.Add(e)
+		if r.WantsRefusal(e) {
 			l.AddRefusal(r.sources[number].Source, e)
 		}
 	}

@@ -30,7 +30,8 @@ func refuse(key, msg, remedy string) *Error { return &Error{msg, remedy, Fault{k
 
 // invalid names a key, its value and what would be right.
 func invalid(key string, v value, want string) *Error {
-	what, remedy := fmt.Sprintf("invalid %s %s", key, clip(v)), want
+	what := fmt.Sprintf("invalid %s %s", key, clip(v))
+	remedy := want
 	if form, ok := strings.CutPrefix(want, "want "); ok {
 		remedy = "write " + form
 	}

@@ -90,7 +90,8 @@ func withPodCIDRs(text value, podCIDRs []netip.Prefix) value {
 func replaceFold(text value, old, replacement string) (replaced value) {
 	for len(text) > 0 {
 		if len(text) >= len(old) && bytes.EqualFold(text[:len(old)], []byte(old)) {
-			replaced, text = append(replaced, replacement...), text[len(old):]
+			replaced = append(replaced, replacement...)
+			text = text[len(old):]
 		} else {
 			replaced, text = append(replaced, text[0]), text[1:]
 		}

@@ -45,7 +45,8 @@ func rangeSets(ipam ipamKeys, runtimeRanges value, cniVersion string) ([]iprange
 	sets := make([]iprange.Set, len(written))
 	for i, ranges := range written {
 		var problem *Error
-		if sets[i], problem = checkSet(ranges); problem != nil {
+		sets[i], problem = checkSet(ranges)
+		if problem != nil {
 			problem.Msg = fmt.Sprintf("invalid range set %d: %s", i, problem.Msg)
 			problem.Key = cmp.Or(problem.Key, "ipam.ranges")
 			return nil, problem

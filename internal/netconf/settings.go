@@ -193,7 +193,8 @@ func DecodeSettings(data []byte) (Settings, bool) {
 			return Settings{}, false
 		}
 	}
-	merged, onRequest := iprange.Merge(exclude), iprange.Merge(requestOnly)
+	merged := iprange.Merge(exclude)
+	onRequest := iprange.Merge(requestOnly)
 	for i := range s.Sets {
 		if len(s.Sets[i].Ranges) == 0 {
 			return Settings{}, false

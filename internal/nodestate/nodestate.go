@@ -123,7 +123,8 @@ func (s Set) Usage() float64 {
 func Clip(text string) string { return clip(text, maxText) }
 
 func clip(text string, most int) string {
-	if text = table.Escape(text[:min(len(text), 4*most)]); len(text) > most {
+	text = table.Escape(text[:min(len(text), 4*most)])
+	if len(text) > most {
 		return strings.ToValidUTF8(text[:most-3], "") + "..."
 	}
 	return text
@@ -187,7 +188,8 @@ func clipProblems(problems []output.Problem) []output.Problem {
 		for j := range lines {
 			lines[j] = Clip(lines[j])
 		}
-		p.Message, p.Remedy = Clip(p.Message), strings.Join(lines, "\n")
+		p.Message = Clip(p.Message)
+		p.Remedy = strings.Join(lines, "\n")
 	}
 	return problems
 }

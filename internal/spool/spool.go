@@ -57,7 +57,8 @@ func (s *Spool) fail(err error) {
 func (s *Spool) writeRun() (err error) {
 	if s.err != nil {
 		return nil
-	} else if s.file == nil {
+	}
+	if s.file == nil {
 		if s.file, err = os.CreateTemp("", "ipam-history"); err != nil {
 			return err
 		}
@@ -97,8 +98,9 @@ func (s *Spool) runs() []*run {
 		return record, nil
 	}}}
 	for _, end := range s.ends {
-		in, size := flate.NewReader(io.NewSectionReader(s.file, start, end-start)), make([]byte, 4)
-		all, start = append(all, &run{next: func(previous []byte) ([]byte, error) {
+		in := flate.NewReader(io.NewSectionReader(s.file, start, end-start))
+		size := make([]byte, 4)
+		all = append(all, &run{next: func(previous []byte) ([]byte, error) {
 			if _, err := io.ReadFull(in, size); err != nil {
 				return nil, err
 			}
@@ -106,7 +108,8 @@ func (s *Spool) runs() []*run {
 			record := slices.Grow(previous[:0], n)[:n]
 			_, err := io.ReadFull(in, record)
 			return record, err
-		}}), end
+		}})
+		start = end
 	}
 	return all
 }
@@ -130,7 +133,8 @@ func (s *Spool) All() iter.Seq[[]byte] {
 		}
 		for len(queue) > 0 && s.err == nil {
 			least := queue[len(queue)-1]
-			if queue = queue[:len(queue)-1]; !yield(least.first) {
+			queue = queue[:len(queue)-1]
+			if !yield(least.first) {
 				return
 			}
 			advance(least)

@@ -64,7 +64,7 @@ func main() {
 	testbed.Main(func() int {
 		b := &bench{Logger: log.New(os.Stderr, "bench: ", 0)}
 		flag.IntVar(&b.rounds, "rounds", 400, "ADD and DEL pairs for each figure")
-		only := flag.String("only", "sizes,live,addresses,crowded,cliffs,concurrent,history,scaling,agent,busy,collector",
+		only := flag.String("only", "sizes,live,addresses,crowded,cliffs,concurrent,history,scaling,rehearsal,agent,busy,collector",
 			"the parts to run")
 		flag.Parse()
 		b.reinstall(testbed.Floor, testbed.Plugin, testbed.HostLocal, testbed.LastRelease)
@@ -74,7 +74,7 @@ func main() {
 		parts := map[string]func(){
 			"sizes": b.sizes, "live": b.live, "addresses": b.addresses, "crowded": b.crowded,
 			"cliffs": b.cliffs, "concurrent": b.concurrent, "history": b.history,
-			"scaling": b.scaling, "agent": b.agent, "busy": b.busy, "collector": b.collector,
+			"scaling": b.scaling, "rehearsal": b.rehearsal, "agent": b.agent, "busy": b.busy, "collector": b.collector,
 		}
 		for name := range strings.SplitSeq(*only, ",") {
 			if parts[name] == nil {

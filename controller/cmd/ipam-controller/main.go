@@ -61,7 +61,8 @@ func run(ctx context.Context, c config.Config) (err error) {
 	if err != nil {
 		return err
 	}
-	api.Cache, api.Teller = m.GetCache(), &nodes.Teller{Recorder: m.GetEventRecorder(name)}
+	api.Cache = m.GetCache()
+	api.Teller = &nodes.Teller{Recorder: m.GetEventRecorder(name)}
 	a = allocator.New(api, lock, plan)
 	lead := manager.RunnableFunc(func(ctx context.Context) error {
 		metrics.Registry.MustRegister(a.Metrics()...) // a standby has counted nothing

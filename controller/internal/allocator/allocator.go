@@ -201,7 +201,8 @@ func (a *Allocator) explain(ctx context.Context, node nodes.Node, err error) err
 	a.mu.Unlock()
 	if errors.Is(err, ErrAsking) {
 		return nil
-	} else if !apierrors.IsConflict(err) { // routine while a kubelet registers
+	}
+	if !apierrors.IsConflict(err) { // routine while a kubelet registers
 		a.cluster.Tell(node, reason, err.Error())
 	}
 	return err

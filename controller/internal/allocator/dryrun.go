@@ -66,7 +66,9 @@ func (a *Allocator) foresee(ctx context.Context, node nodes.Node) string {
 		if err == nil {
 			a.ledger.Record(owner, blocks)
 			return strings.Trim(fmt.Sprint(blocks), "[]")
-		} else if a.ledger.Release(owner); !errors.Is(err, ErrAsking) || ctx.Err() != nil {
+		}
+		a.ledger.Release(owner)
+		if !errors.Is(err, ErrAsking) || ctx.Err() != nil {
 			return "nothing: " + err.Error()
 		}
 	}

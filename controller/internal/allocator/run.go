@@ -47,7 +47,8 @@ func (a *Allocator) count(ctx context.Context) error {
 	for _, node := range all {
 		ctx := log.IntoContext(ctx, log.FromContext(ctx, "node", node.Name))
 		if len(node.CIDRs) == 0 && a.term.Inherited() {
-			if node, err = a.cluster.Fence(ctx, node); errors.Is(err, nodes.ErrRefused) {
+			node, err = a.cluster.Fence(ctx, node)
+			if errors.Is(err, nodes.ErrRefused) {
 				log.FromContext(ctx).Error(err, "going on without a fence")
 			} else if err != nil {
 				return err
@@ -121,7 +122,8 @@ func enqueuer() handler.TypedEventHandler[*corev1.Node, reconcile.Request] {
 		DeleteFunc: func(_ context.Context, e event.TypedDeleteEvent[*corev1.Node], q queue) { add(q, e.Object) },
 		UpdateFunc: func(_ context.Context, e event.TypedUpdateEvent[*corev1.Node], q queue) {
 			was, is := nodes.Of(e.ObjectOld), nodes.Of(e.ObjectNew)
-			if was.ResourceVersion = is.ResourceVersion; !reflect.DeepEqual(was, is) {
+			was.ResourceVersion = is.ResourceVersion
+			if !reflect.DeepEqual(was, is) {
 				add(q, e.ObjectNew)
 			}
 		},

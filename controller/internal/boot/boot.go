@@ -101,7 +101,8 @@ func (f Flags) Manager(
 		}
 		options.LeaderElection, options.LeaderElectionReleaseOnCancel = true, true
 		options.LeaderElectionID, options.LeaderElectionResourceLockInterface = name, lock
-		options.LeaseDuration, options.RenewDeadline = new(leader.Duration), new(leader.RenewDeadline)
+		options.LeaseDuration = new(leader.Duration)
+		options.RenewDeadline = new(leader.RenewDeadline)
 	}
 	if m, err = manager.New(cluster, options); err != nil {
 		return nil, nil, err

@@ -70,7 +70,8 @@ func (l *Ledger) overlapping(prefix netip.Prefix) iter.Seq[claim] {
 			for _, c := range l.claims[l.search(wider):] {
 				if c.prefix != wider && (wider != prefix || !prefix.Contains(c.prefix.Addr())) {
 					break
-				} else if !yield(c) {
+				}
+				if !yield(c) {
 					return
 				}
 			}

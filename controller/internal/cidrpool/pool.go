@@ -90,7 +90,8 @@ func (l *Ledger) free(cidr netip.Prefix) (prefixes []netip.Prefix) {
 		}
 		if !c.last.Less(last) {
 			return prefixes
-		} else if !c.last.Less(next) {
+		}
+		if !c.last.Less(next) {
 			next = c.last.Next()
 		}
 	}
@@ -114,7 +115,8 @@ func (l *Ledger) find(r Range) (netip.Prefix, bool) {
 		for _, p := range fits {
 			if p.Contains(after) && !r.Mixed {
 				return netip.PrefixFrom(after, r.Bits), true
-			} else if after.IsValid() && !p.Addr().Less(after) {
+			}
+			if after.IsValid() && !p.Addr().Less(after) {
 				return netip.PrefixFrom(p.Addr(), r.Bits), true
 			}
 		}
@@ -179,10 +181,12 @@ func (l *Ledger) UseOf(p Pool) (all []Use) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, r := range p.Ranges {
-		use, largest := Use{Range: r.For(defaultMaxPods)}, r.CIDR.Addr().BitLen()
+		use := Use{Range: r.For(defaultMaxPods)}
+		largest := r.CIDR.Addr().BitLen()
 		for c := range l.overlapping(r.CIDR) {
 			if c.owner != Services {
-				use.Nodes, largest = use.Nodes+1, min(largest, c.prefix.Bits())
+				use.Nodes = use.Nodes + 1
+				largest = min(largest, c.prefix.Bits())
 			}
 		}
 		if r.Bits == Auto && use.Nodes > 0 {

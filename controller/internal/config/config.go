@@ -79,7 +79,8 @@ func Parse(args []string, help io.Writer) (c Config, err error) {
 		"which CIDR comes first: `ipv4|ipv6` (default: that of the first cluster CIDR)")
 	if err := c.Parse(flags, args, usage, help); err != nil || c.Version {
 		return c, err
-	} else if *source != "pool" && *source != "ec2-prefix" {
+	}
+	if *source != "pool" && *source != "ec2-prefix" {
 		return c, fmt.Errorf("--ipv6-source is %q, and must be pool or ec2-prefix", *source)
 	}
 	c.EC2, c.Primary = *source == "ec2-prefix", Family(*primary)
@@ -115,7 +116,8 @@ func parsePrefix(text string) (netip.Prefix, error) {
 	prefix, err := netip.ParsePrefix(text)
 	if err != nil || prefix.Addr().Is4In6() {
 		return prefix, fmt.Errorf("%q is not a CIDR, such as 10.244.0.0/16 or fd00:244::/48", text)
-	} else if prefix != prefix.Masked() {
+	}
+	if prefix != prefix.Masked() {
 		return prefix, fmt.Errorf("%s has host bits set; its network is %s", text, prefix.Masked())
 	}
 	return prefix, nil
@@ -139,7 +141,8 @@ func rangeOf(cidr netip.Prefix, mask string) (cidrpool.Range, error) {
 		r.Bits = cidrpool.Auto
 	} else if mask != "" {
 		bits, err := strconv.ParseUint(strings.TrimPrefix(mask, "/"), 10, 8)
-		if r.Bits = int(bits); err != nil || r.Bits > cidr.Addr().BitLen() {
+		r.Bits = int(bits)
+		if err != nil || r.Bits > cidr.Addr().BitLen() {
 			return r, fmt.Errorf("%q is not a mask for %s", mask, cidr)
 		}
 	}
@@ -156,12 +159,14 @@ func lastPool(texts, masks []string) (p cidrpool.Pool, _ error) {
 	cidrs, err := prefixes(lastPoolName, texts)
 	if err != nil {
 		return p, err
-	} else if len(masks) > 0 && len(masks) != len(cidrs) {
+	}
+	if len(masks) > 0 && len(masks) != len(cidrs) {
 		return p, fmt.Errorf(
 			"--node-cidr-mask-sizes has %d masks %v, and --cluster-cidrs has %d CIDRs %v; give one for each",
 			len(masks), masks, len(cidrs), cidrs)
 	}
-	p.Name, masks = lastPoolName, append(masks, make([]string, len(cidrs))...)
+	p.Name = lastPoolName
+	masks = append(masks, make([]string, len(cidrs))...)
 	for i, cidr := range cidrs {
 		r, err := rangeOf(cidr, masks[i])
 		if err != nil {
@@ -197,14 +202,16 @@ func (c *Config) settleFamilies() error {
 			if other := sources[family]; other != "" {
 				return fmt.Errorf("%s %s and %s are two sources of the same family, %s; keep one", name, r.CIDR,
 					other, family)
-			} else if p.Name == lastPoolName && ledger.Used(smallest) == smallest.Capacity() {
+			}
+			if p.Name == lastPoolName && ledger.Used(smallest) == smallest.Capacity() {
 				return fmt.Errorf("--service-cidrs %v leave no block of %s %s", c.Services, name, r.CIDR)
 			}
 			sources[family] = r.CIDR.String()
 		}
 		if c.Primary != "" && sources[c.Primary] == "" {
 			return fmt.Errorf("--primary-family is %s, but %s has no pool of that family", c.Primary, name)
-		} else if FamilyOf(p.Ranges[0].CIDR) != cmp.Or(c.Primary, FamilyOf(c.Pools[0].Ranges[0].CIDR)) {
+		}
+		if FamilyOf(p.Ranges[0].CIDR) != cmp.Or(c.Primary, FamilyOf(c.Pools[0].Ranges[0].CIDR)) {
 			slices.Reverse(p.Ranges)
 		}
 	}

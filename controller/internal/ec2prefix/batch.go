@@ -71,7 +71,8 @@ func (b *batcher) forget(instance string) {
 }
 
 func (b *batcher) run(ctx context.Context) {
-	limit, pause := rate.NewLimiter(rate.Every(callEvery), callBurst), time.Duration(0)
+	limit := rate.NewLimiter(rate.Every(callEvery), callBurst)
+	pause := time.Duration(0)
 	for {
 		select {
 		case <-ctx.Done():
@@ -84,7 +85,8 @@ func (b *batcher) run(ctx context.Context) {
 				return
 			case <-time.After(max(pause, limit.Reserve().Delay())):
 			}
-			if pause = min(max(2*pause, callEvery), longestPause); b.callOnce(ctx) == nil {
+			pause = min(max(2*pause, callEvery), longestPause)
+			if b.callOnce(ctx) == nil {
 				pause = 0
 			}
 		}

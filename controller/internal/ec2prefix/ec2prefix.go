@@ -33,7 +33,8 @@ func New(ctx context.Context, wake func(node string)) (allocator.Source, error) 
 	settings, err := config.LoadDefaultConfig(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("load the AWS settings: %w", err)
-	} else if settings.Region == "" {
+	}
+	if settings.Region == "" {
 		return nil, errors.New("--ipv6-source ec2-prefix needs a region; set AWS_REGION")
 	}
 	api := ec2.NewFromConfig(settings)
@@ -51,7 +52,8 @@ func New(ctx context.Context, wake func(node string)) (allocator.Source, error) 
 		a, known := batches.ask(instance, node.Name)
 		if !known {
 			return netip.Prefix{}, allocator.ErrAsking
-		} else if a.err != nil {
+		}
+		if a.err != nil {
 			batches.forget(instance)
 			return netip.Prefix{}, fmt.Errorf("instance %s: %w", instance, a.err)
 		}

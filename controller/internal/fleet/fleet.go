@@ -102,7 +102,8 @@ func (f Fleet) findAgents(ctx context.Context) ([]Answer, error) {
 	}
 	answers := make([]Answer, len(wanted))
 	for i, name := range wanted {
-		a, pod := Answer{Node: name, Errors: []string{}}, bestOf(agents[name])
+		a := Answer{Node: name, Errors: []string{}}
+		pod := bestOf(agents[name])
 		switch _, exists := slices.BinarySearch(names, name); {
 		case !exists:
 			a.Errors = append(a.Errors, "there is no such node, or --selector leaves it out")
@@ -200,7 +201,8 @@ func (f Fleet) askOne(ctx context.Context, a *Answer, args []string) {
 	// A command that fails on the node exits with 1, and still prints what it could find.
 	var result output.Outcome
 	if json.Unmarshal(out.stdout.Bytes(), &result) == nil {
-		a.Result, a.Errors = out.stdout.Bytes(), append(a.Errors, result.Errors...)
+		a.Result = out.stdout.Bytes()
+		a.Errors = append(a.Errors, result.Errors...)
 		return
 	}
 	complaint, _, _ := strings.Cut(strings.TrimPrefix(out.stderr.String(), "ipam-gc: "), "\n")

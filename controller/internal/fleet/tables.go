@@ -43,7 +43,8 @@ func StatusTable(answers []Answer) string {
 			percent, capacity, leaked := "unknown", "unknown", "unknown"
 			if usage >= 0 {
 				size, _ := strconv.ParseFloat(fullest.Capacity, 64)
-				percent, capacity = fmt.Sprintf("%d%%", int(100*usage)), strconv.FormatFloat(size, 'g', 10, 64)
+				percent = fmt.Sprintf("%d%%", int(100*usage))
+				capacity = strconv.FormatFloat(size, 'g', 10, 64)
 			}
 			if isRecalled := !a.AsOf.IsZero(); isRecalled || n.Outside.Leaked != nil {
 				leaked = strconv.Itoa(n.Verdicts["leaked"])
@@ -158,7 +159,8 @@ func HistoryTable(answers []Answer) string {
 		sure          int
 	)
 	for a, result := range results[output.History](answers) {
-		held, nearest = append(held, onNode(a.Node, result.Holdings)...), append(nearest, onNode(a.Node, result.Nearest)...)
+		held = append(held, onNode(a.Node, result.Holdings)...)
+		nearest = append(nearest, onNode(a.Node, result.Nearest)...)
 		for _, r := range result.Refusals {
 			at := r.Time.Local().Format(holdings.TimeLayout)
 			refusals = append(refusals, []string{a.Node, string(r.Network), r.Pod.FullName(), at, r.Cause})

@@ -73,9 +73,12 @@ func StatusOf(pod string, state nodestate.State) Status {
 	state.LastGrant = time.Time{} // it changes with every pod
 	sum := Summary{Leaked: state.Count("leaked"), Orphans: state.Orphans(), Conflicts: state.Count("conflict")}
 	if _, set, found := state.Fullest(); found {
-		sum.Usage, sum.Used, sum.Cooling = fmt.Sprintf("%d%%", int(100*set.Usage())), set.Used, set.Cooling
+		sum.Usage = fmt.Sprintf("%d%%", int(100*set.Usage()))
+		sum.Used = set.Used
+		sum.Cooling = set.Cooling
 		free, _ := strconv.ParseFloat(set.Free, 64)
-		sum.Free, sum.Range = strconv.FormatFloat(free, 'g', 7, 64), nodestate.Clip(strings.Join(set.Ranges, ","))
+		sum.Free = strconv.FormatFloat(free, 'g', 7, 64)
+		sum.Range = nodestate.Clip(strings.Join(set.Ranges, ","))
 	}
 	status := Status{Agent: Answering, Pod: pod, Message: cmp.Or(state.Plugin.Failure, state.Plugin.Kept),
 		State: &state}

@@ -123,7 +123,8 @@ func (m *Monitor) markNode(ctx context.Context, api *kubernetes.Clientset, n *no
 	if object == nil {
 		return nil
 	}
-	c, version := m.changeFor(object, n.snapshot()), object.ResourceVersion
+	c := m.changeFor(object, n.snapshot())
+	version := object.ResourceVersion
 	if c.taints != nil {
 		patched, err := c.taints.send(ctx, api, n.name)
 		if err == nil {

@@ -57,7 +57,8 @@ func (t *Teller) Tell(node Node, reason Reason, note string) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.goodNews, t.lastGood = append(t.goodNews, func() { post(corev1.EventTypeNormal) }), time.Now()
+	t.goodNews = append(t.goodNews, func() { post(corev1.EventTypeNormal) })
+	t.lastGood = time.Now()
 }
 
 // Run posts the good news until ctx ends: 40 a second in a lull, and otherwise one.

@@ -60,7 +60,8 @@ func (all Ranges) Find() []Overlap {
 		var nodes, networks []string
 		first, last := all[0].From(), all[0].To()
 		for ; len(all) > 0 && !last.Less(all[0].From()); all = all[1:] {
-			nodes, networks = append(nodes, all[0].node), append(networks, all[0].network)
+			nodes = append(nodes, all[0].node)
+			networks = append(networks, all[0].network)
 			if last.Less(all[0].To()) {
 				last = all[0].To()
 			}

@@ -42,7 +42,8 @@ func AgentIn(spec corev1.PodSpec) corev1.Container {
 
 // isCurrent lets a webhook have moved the image to a mirror, or pinned it by digest.
 func isCurrent(pod *corev1.Pod, set *appsv1.DaemonSet) bool {
-	has, wanted := AgentIn(pod.Spec), AgentIn(set.Spec.Template.Spec)
+	has := AgentIn(pod.Spec)
+	wanted := AgentIn(set.Spec.Template.Spec)
 	lacks := func(v corev1.EnvVar) bool {
 		return !slices.ContainsFunc(has.Env,
 			func(other corev1.EnvVar) bool { return equality.Semantic.DeepEqual(v, other) })
@@ -65,7 +66,8 @@ const ModeFlag = "--mode="
 func modesOf(set *appsv1.DaemonSet) (asked, running nodestate.Mode) {
 	for _, arg := range AgentIn(set.Spec.Template.Spec).Args {
 		if mode, isMode := strings.CutPrefix(arg, ModeFlag); isMode {
-			asked, running = cmp.Or(asked, nodestate.Mode(mode)), nodestate.Mode(mode)
+			asked = cmp.Or(asked, nodestate.Mode(mode))
+			running = nodestate.Mode(mode)
 		}
 	}
 	return asked, running

@@ -162,7 +162,8 @@ func Report(nodes []Node) (text string, ok bool) {
 	if !slices.ContainsFunc(nodes, func(n Node) bool { return n.Reported }) {
 		out.WriteString("there are no IPAMNodes that you may read, so this goes by the agents' readiness alone\n")
 	}
-	done, live := Count(nodes, Done), len(nodes)-Count(nodes, Dead)
+	done := Count(nodes, Done)
+	live := len(nodes) - Count(nodes, Dead)
 	fmt.Fprintf(&out, "%d of %d live nodes have the mode and plugin asked for", done, live)
 	for _, mode := range slices.Sorted(maps.Keys(modes)) {
 		fmt.Fprintf(&out, "; %d in %s", modes[mode], nodestate.Clip(string(mode)))

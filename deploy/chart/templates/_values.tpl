@@ -2,7 +2,7 @@
 Gives each value that is missing or null its default, and refuses what the schema cannot. `helm upgrade
 --reuse-values` drops a newer chart's values.yaml, so the defaults come from its copy, defaults.yaml.
 */}}
-{{- define "ipam.settle" -}}
+{{- define "ipam.defaults" -}}
 {{- include "ipam.fill" (list .Values (.Files.Get "defaults.yaml" | fromYaml)) -}}
 {{- with .Values -}}
 {{- if and (or .canary.mode .canary.pluginDefaults) (not .canary.nodeSelector) -}}

@@ -1,4 +1,4 @@
-{{- include "ipam.settle" . -}}
+{{- include "ipam.defaults" . -}}
 {{- $agent := .Values.agent -}}
 {{- $canary := .Values.canary -}}
 {{- if $agent.enabled -}}

@@ -1,4 +1,4 @@
-{{- include "ipam.settle" . -}}
+{{- include "ipam.defaults" . -}}
 {{- with .Values.controller -}}
 {{- if .enabled -}}
 {{- if not (or .pools .clusterCIDRs (has "--ipv6-source=ec2-prefix" .extraArgs)) -}}

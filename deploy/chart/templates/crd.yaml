@@ -1,4 +1,4 @@
-{{- include "ipam.settle" . -}}
+{{- include "ipam.defaults" . -}}
 {{- if and .Values.agent.enabled .Values.monitor.enabled -}}
 {{- $problems := `{type: array, items: {type: object, properties: {code: {type: string}, file: {type: string}, key: {type: string}, message: {type: string}, remedy: {type: string}}}}` -}}
 {{- $supply := `{type: string, enum: [available, unknown, cooling, none], description: What a new pod would meet.}` -}}

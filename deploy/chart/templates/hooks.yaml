@@ -1,4 +1,4 @@
-{{- include "ipam.settle" . -}}
+{{- include "ipam.defaults" . -}}
 {{- $monitored := and .Values.agent.enabled .Values.monitor.enabled -}}
 {{- $untaint := list
   `{apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}` -}}

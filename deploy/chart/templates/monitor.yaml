@@ -1,4 +1,4 @@
-{{- include "ipam.settle" . -}}
+{{- include "ipam.defaults" . -}}
 {{- if and .Values.agent.enabled .Values.monitor.enabled -}}
 {{- with .Values.monitor -}}
 {{- $cluster := list

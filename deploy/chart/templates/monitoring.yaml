@@ -1,4 +1,4 @@
-{{- include "ipam.settle" . -}}
+{{- include "ipam.defaults" . -}}
 {{- if .Values.podMonitor.enabled -}}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -83,7 +83,12 @@ var healthyShapes = map[string]files{
 func checkNode(t *testing.T, all files, args ...string) *exec.Cmd {
 	t.Helper()
 	plugins := t.TempDir()
-	Must(t, os.Symlink(HostLocal.Path(), plugins+"/host-local"))
+	for _, real := range []Binary{HostLocal, Bridge, PTP, Macvlan, Loopback} {
+		Must(t, os.Symlink(real.Path(), filepath.Join(plugins, string(real))))
+	}
+	for _, stub := range []string{"flannel", "calico", "multus", "portmap", "firewall"} {
+		Must(t, os.Symlink(Floor.Path(), filepath.Join(plugins, stub)))
+	}
 	return exec.Command(Collector.Path(), append([]string{"check", "--cni-conf-dir", configDir(t, all), "--cni-bin-dir", plugins}, args...)...)
 }
 
@@ -214,7 +219,7 @@ func TestRangeIsNotFullOnceItsConfigIsLarger(t *testing.T) {
 	running(t, n, "first")
 	running(t, n, "second")
 	for end, want := range map[string]string{"10.0.0.3": "full/", "10.0.0.9": "/"} {
-		config := fmt.Sprintf(`{"type":"macvlan","ipam":{"type":"host-local","dataDir":%q,"subnet":"10.0.0.0/24","rangeEnd":%q}}`, n.DataDir, end)
+		config := fmt.Sprintf(`{"type":"ptp","ipam":{"type":"host-local","dataDir":%q,"subnet":"10.0.0.0/24","rangeEnd":%q}}`, n.DataDir, end)
 		got, out := codesOf(t, checkNode(t, files{"a.conflist": list(n.Name, config)}, "--no-runtime", "--ignore=no-collector,cooldown"))
 		Equal(t, out.String(), got, want)
 	}

@@ -46,7 +46,7 @@ func TestRehearsalNamesTheKey(t *testing.T) {
 	} {
 		Contains(t, Run(t, withPlugins(t, list("net", plugin))).String(), "exit 1", want, "[add-fails]")
 	}
-	Contains(t, Run(t, withPlugins(t, list("net", healthy, `{"type":"firewall"}`))).String(),
+	Contains(t, Run(t, checkNode(t, files{"net.conflist": list("net", healthy, `{"type":"firewall"}`)}, "--no-runtime")).String(),
 		"exit 0", "ADD and DEL work in a rehearsal with bridge, host-local", "skipped: the rehearsal of", "leaves out firewall")
 }
 
@@ -64,6 +64,16 @@ func realADD(t *testing.T, config string) error {
 	return err
 }
 
+func typeOf(value string) string {
+	switch {
+	case value[0] == '"':
+		return "string"
+	case value == "true" || value == "false":
+		return "boolean"
+	}
+	return "other"
+}
+
 func TestCheckSeesExactlyTheADDsThatFail(t *testing.T) {
 	UseDefaultPaths(t)
 	addUplink(t)
@@ -74,7 +84,7 @@ func TestCheckSeesExactlyTheADDsThatFail(t *testing.T) {
 		`{"type":"ptp","ipMasq":false,"mtu":1400,` + ipam + `}`,
 		`{"type":"macvlan","master":"lan0","mode":"bridge","mtu":1400,` + ipam + `}`,
 	}
-	anywhere := []string{`null`, `true`, `0`, `-1`, `20`, `9000`, `70000`, `""`, `"1400"`, `"x"`, `"lo"`, `"lan0"`, `[]`, `{}`}
+	anywhere := []string{`null`, `true`, `false`, `0`, `-1`, `20`, `9000`, `70000`, `""`, `"1400"`, `"x"`, `"lo"`, `"lan0"`, `[]`, `{}`}
 	alike := []string{`"0.3.1"`, `"9.9.9"`, `"ptp"`, `"vepa"`, `"10.1.0.0/16"`, `"172.29.4.1/16"`, `"10.1.0.0"`, `"10.1.0.254"`, `"10.9.0.1"`}
 	value := regexp.MustCompile(`:("[^"]*"|\w+)`)
 	failingADD := regexp.MustCompile(`^(add-fails|syntax|not-loaded|invalid-config|no-range|no-link|no-plugin|old-plugin|bridge-address)$`)
@@ -82,8 +92,12 @@ func TestCheckSeesExactlyTheADDsThatFail(t *testing.T) {
 	for _, plugin := range healthy {
 		config := list("net", plugin)
 		for _, at := range value.FindAllStringSubmatchIndex(config, -1) {
-			for range Scale(2) {
+			for round := range Scale(3) {
+				// Most values of another type fail, so two in three are of the same type.
 				choices := slices.Concat(anywhere, alike)
+				if round%3 > 0 {
+					choices = slices.DeleteFunc(choices, func(other string) bool { return typeOf(other) != typeOf(config[at[2]:at[3]]) })
+				}
 				changed := config[:at[2]] + choices[random.IntN(len(choices))] + config[at[3]:]
 				t.Run("", func(t *testing.T) {
 					RemoveBridgesAfter(t)
@@ -162,7 +176,7 @@ func TestWhatCheckCannotSeeIsSaid(t *testing.T) {
 	UseDefaultPaths(t)
 	healthy := files{"10-net.conflist": list("net", onBridge("cni0", "10.96.0.0/24")), "whereabouts.d/whereabouts.conf": `{"datastore":"kubernetes"}`}
 	runtime := NewRuntime(t).Flag()
-	Contains(t, Run(t, checkNode(t, healthy, runtime)).String(), "exit 0", "skipped: max-pods and clusterDNS", "leaves out bridge")
+	Contains(t, Run(t, checkNode(t, healthy, runtime)).String(), "exit 0", "skipped: max-pods and clusterDNS")
 
 	WriteFile(t, "/var/lib/kubelet/config.yaml", "clusterDNS: [10.96.0.10]")
 	t.Cleanup(func() { Must(t, os.RemoveAll("/var/lib/kubelet")) })

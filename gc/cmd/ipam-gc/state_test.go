@@ -65,7 +65,7 @@ func TestAgentSwapsOnlyAfterATrial(t *testing.T) {
 }
 
 func TestLeavingKeepsOursWhereTheConfigNeedsIt(t *testing.T) {
-	for ipam, want := range map[string]string{subnet: `"name":"host-local"`, subnet + `,"exclude":["10.0.0.9"]`: `has exclude, which stock`} {
+	for ipam, want := range map[string]string{subnet: `"name":"host-local"`, subnet + `,"exclude":["10.0.0.9"]`: `has exclude, which host-local`} {
 		n := NewNetwork(t, ipam).Using(HostLocal).WithTop(`"type":"bridge"`)
 		_, flags := podNetwork(t, n)
 		a := startAgent(t, n, append(flags, "--mode=replace")...)

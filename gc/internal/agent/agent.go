@@ -142,7 +142,8 @@ func (a *Agent) runOnce(ctx context.Context, args []string) (outcome Outcome, er
 	rehearsals, _ := json.Marshal(Findings{Rehearsals: a.found.Rehearsals}) // only this goroutine changes them
 	cmd.Stdin = bytes.NewReader(rehearsals)
 	cmd.Env = append(os.Environ(), OnHostVariable+"=1")
-	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, min(stopTime, a.RunTimeout)
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	cmd.WaitDelay = min(stopTime, a.RunTimeout)
 
 	ended := make(chan error, 1)
 	a.unfinished.Add(1)

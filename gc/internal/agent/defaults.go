@@ -35,7 +35,8 @@ func keepDefaults(text string) (changed bool, err error) {
 		if err := os.Link(netconf.DefaultsFile, adminsDefaults); err != nil && exists(netconf.DefaultsFile) &&
 			!exists(adminsDefaults) {
 			return false, err
-		} else if err := os.WriteFile(defaultsMark, nil, 0o644); err != nil {
+		}
+		if err := os.WriteFile(defaultsMark, nil, 0o644); err != nil {
 			return false, err
 		}
 	}

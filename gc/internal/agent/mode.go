@@ -51,7 +51,8 @@ func (o *Outcome) setUpPlugin(ctx context.Context, wish Wish, n *node.Node, memo
 	step := func(what string, do func() (bool, error)) {
 		if err == nil {
 			var changed bool
-			if changed, err = do(); changed {
+			changed, err = do()
+			if changed {
 				done = append(done, what)
 			}
 		}

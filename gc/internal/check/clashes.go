@@ -29,7 +29,8 @@ func newClashFinder(h *Host, networks []network) clashFinder {
 	lengths := map[int]bool{}
 	for _, n := range networks {
 		for _, subnet := range n.subnets() {
-			lengths[subnet.Bits()], f.configured = true, append(f.configured, iprange.SpanOf(subnet))
+			lengths[subnet.Bits()] = true
+			f.configured = append(f.configured, iprange.SpanOf(subnet))
 		}
 	}
 	f.configured = iprange.Merge(f.configured)
@@ -81,7 +82,8 @@ func (r *Result) subnetClash(n *network, clashes clashFinder) {
 			clash, found := clashes.find(pods.Subnet, own)
 			message := fmt.Sprintf("network %s's subnet %s clashes with %s", n.Network, pods.Subnet, clash)
 			if hop, isRouter := r.facts.Host.nextHop[pods.Gateway]; isRouter {
-				found, message = true, fmt.Sprintf(
+				found = true
+				message = fmt.Sprintf(
 					"network %s gives this node the address %s, which is the router of %s",
 					n.Network, pods.Gateway, hop)
 			}

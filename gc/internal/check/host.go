@@ -69,7 +69,8 @@ func ReadHost() (*Host, error) {
 		name, p := h.names[a.LinkIndex], prefixOf(a.IPNet)
 		h.own = append(h.own, p.Addr())
 		// An interface that is down has no route yet.
-		if h.addrs[name] = append(h.addrs[name], p); !p.IsSingleIP() && p.Addr().IsGlobalUnicast() {
+		h.addrs[name] = append(h.addrs[name], p)
+		if !p.IsSingleIP() && p.Addr().IsGlobalUnicast() {
 			h.routes = append(h.routes, route{to: p.Masked(), dev: name})
 		}
 	}
@@ -81,7 +82,8 @@ func ReadHost() (*Host, error) {
 			h.nextHop[found.via], h.leadsOut[found.dev] = found, found.String()
 		}
 		if found.to.Bits() <= 0 {
-			h.defaultLink, h.leadsOut[found.dev] = cmp.Or(h.defaultLink, found.dev), found.String()
+			h.defaultLink = cmp.Or(h.defaultLink, found.dev)
+			h.leadsOut[found.dev] = found.String()
 		} else if r.Type == unix.RTN_UNICAST && !found.to.IsSingleIP() {
 			h.routes = append(h.routes, found)
 		}

@@ -37,7 +37,7 @@ func (r *Result) links() {
 		}
 		before := r.found
 		r.masterExists(n)
-		r.bridgeHasRoom(n)
+		r.bridgePorts(n)
 		if n.Routed {
 			r.subnetClash(n, clashes)
 			r.ipv6IsOn(n)
@@ -70,7 +70,7 @@ func (r *Result) masterExists(n *network) {
 	r.fail(n.problem(NoLink, "master", "this node has no interface "+n.Link.Name+", so no pod can start", remedy))
 }
 
-func (r *Result) bridgeHasRoom(n *network) {
+func (r *Result) bridgePorts(n *network) {
 	const mostPorts = 1023
 	bridge, exists := r.facts.Host.links[n.Link.Name]
 	if n.Link.Kind == link.Bridge && exists && r.facts.Host.ports[bridge.Attrs().Index] >= mostPorts {
@@ -104,7 +104,8 @@ func (r *Result) ipv6IsOn(n *network) {
 
 // bridgeAddress does as the bridge plugin does, which stops at the first address that is its own or in its way.
 func (r *Result) bridgeAddress(n *network) {
-	present, dev := r.hostAddresses(n.Link), n.Link.GatewayLink()
+	present := r.hostAddresses(n.Link)
+	dev := n.Link.GatewayLink()
 	for _, g := range n.gateways() {
 		var steps []advice.Step
 		stale := slices.IndexFunc(present, func(p netip.Prefix) bool { return isInTheWay(p, g.Prefix) })

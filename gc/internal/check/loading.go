@@ -27,11 +27,13 @@ func (r *Result) load(s *source) {
 	case s.kind != "" || s.name != "" || !isConfig(s.file): // something other than a runtime reads it, or names it
 		return
 	case ext == ".conflist":
-		if _, err = libcni.NetworkConfFromFile(s.file); err != nil && shape.IsPlugin {
+		_, err = libcni.NetworkConfFromFile(s.file)
+		if err != nil && shape.IsPlugin {
 			meant += ".conf"
 		}
 	default:
-		if _, err = libcni.NetworkPluginConfFromBytes(s.text); err != nil && shape.IsList {
+		_, err = libcni.NetworkPluginConfFromBytes(s.text)
+		if err != nil && shape.IsList {
 			meant += ".conflist"
 		}
 	}
@@ -87,7 +89,8 @@ func (r *Result) findWinners() {
 func (r *Result) findWinner(files []*source) {
 	shapes, wanted := make([]netconf.Shape, len(files)), -1
 	for i, s := range slices.Backward(files) {
-		if shapes[i] = netconf.ShapeOf(s.text); servesACluster(s, shapes[i]) {
+		shapes[i] = netconf.ShapeOf(s.text)
+		if servesACluster(s, shapes[i]) {
 			wanted = i
 		}
 	}
@@ -96,7 +99,8 @@ func (r *Result) findWinner(files []*source) {
 	if wanted > 0 && isLocal {
 		var steps []advice.Step
 		for _, s := range files[:wanted] {
-			s.spare, steps = true, append(steps, advice.Step{"mv", s.file, s.file + ".disabled"})
+			s.spare = true
+			steps = append(steps, advice.Step{"mv", s.file, s.file + ".disabled"})
 		}
 		r.fail(files[0].problem(Shadowed, "", fmt.Sprintf("it sorts first, so the runtime uses it and passes over %s; "+
 			"every node with these files hands out the same addresses", files[wanted].file),
@@ -114,7 +118,8 @@ func (r *Result) findWinner(files []*source) {
 		isOther := servesACluster(s, shapes[i])
 		if i <= wanted || (!isOther && !isSample(shapes[i]) && !servesAllPods) || r.hasReservations(shapes[i].Name) {
 			continue
-		} else if isOther && behindMultus { // Multus hands over to the next one
+		}
+		if isOther && behindMultus { // Multus hands over to the next one
 			behindMultus, s.chosen = false, true
 		} else if s.spare = true; isOther {
 			r.warn(s.problem(Shadowed, "", "the runtime passes it over, since "+files[wanted].file+" sorts first",

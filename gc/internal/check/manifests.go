@@ -75,8 +75,10 @@ func (f *manifestFile) read(document *yaml.Node) {
 		f.badYAML(err)
 		return
 	}
-	before, title := len(f.sources), string(m.Kind)+" "+m.Metadata.Name
-	config, ipam := followed(m.Spec.Config), followed(m.Spec.IPAM)
+	before := len(f.sources)
+	title := string(m.Kind) + " " + m.Metadata.Name
+	config := followed(m.Spec.Config)
+	ipam := followed(m.Spec.IPAM)
 	switch {
 	case strings.HasSuffix(string(m.Kind), "List"):
 		for i := range m.Items {
@@ -116,7 +118,8 @@ func followed(value yaml.Node) yaml.Node {
 
 // add gives s the text of value, between what makes a whole config of it.
 func (f *manifestFile) add(s *source, value yaml.Node, opening, closing string) {
-	s.file, s.text = f.path, []byte(opening+fillNumbers(value.Value)+closing)
+	s.file = f.path
+	s.text = []byte(opening + fillNumbers(value.Value) + closing)
 	s.lineAt = func(offset int) int { return lineOf(f.text, value, offset-len(opening)) }
 	f.sources = append(f.sources, s)
 }

@@ -68,7 +68,10 @@ func (r *Result) Node(f Facts) {
 		}
 	}
 	for _, s := range r.configs {
-		if s.chosen && !f.NoRuntime && (f.Runtime.ConfDir == "" || sameDir(filepath.Dir(s.file), f.Runtime.ConfDir)) {
+		isOfRuntime := s.chosen && (f.Runtime.ConfDir == "" || sameDir(filepath.Dir(s.file), f.Runtime.ConfDir))
+		// An engine that is no CRI runtime uses every config, and only the admin knows where its plugins are.
+		isOfEngine := f.PluginsAreCertain && !s.spare
+		if (f.NoRuntime && isOfEngine) || (!f.NoRuntime && isOfRuntime) {
 			r.otherPlugins(s)
 		}
 	}
@@ -85,7 +88,7 @@ func (r *Result) Node(f Facts) {
 		r.dataDir(&usage[i])
 		r.failedLooks(&usage[i])
 		r.sharing(&usage[i])
-		r.room(&usage[i])
+		r.capacity(&usage[i])
 	}
 }
 

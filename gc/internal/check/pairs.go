@@ -36,7 +36,8 @@ func (r *Result) overlaps() {
 		}
 		for _, set := range n.sets {
 			for _, span := range slices.Concat(set.RequestOnly, set.UsableSpans()) {
-				if all = append(all, piece{span, n}); !n.spare {
+				all = append(all, piece{span, n})
+				if !n.spare {
 					byLink[on] = append(byLink[on], piece{span, n})
 				}
 			}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
+	"github.com/ipamlocal/ipam-local/gc/internal/rehearsal"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
 	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
@@ -60,7 +61,8 @@ func (r *Result) ipamPlugin() {
 // LinkSteps make the type ipam-local work in the first of the runtime's plugin directories.
 func LinkSteps(binDirs []string) []advice.Step {
 	source, err := swap.FindSource(binDirs)
-	target, mkdir := filepath.Join(binDirs[0], "ipam-local"), advice.Step{"mkdir", "-p", binDirs[0]}
+	target := filepath.Join(binDirs[0], "ipam-local")
+	mkdir := advice.Step{"mkdir", "-p", binDirs[0]}
 	switch {
 	case err != nil:
 		return []advice.Step{{"make", "install", "CNI_BIN_DIR=" + binDirs[0]}}
@@ -86,8 +88,7 @@ func (r *Result) versionsOf(path string) ([]string, error) {
 	return a.versions, a.err
 }
 
-// otherPlugins checks those of the config that the runtime uses. Only a runtime that has named its
-// directories makes a missing plugin certain.
+// otherPlugins checks those of a config that is in use.
 func (r *Result) otherPlugins(s *source) {
 	f, shape := r.facts, netconf.ShapeOf(s.text)
 	if f.runsLoopback() && f.Plugins.Find("loopback") == "" {
@@ -96,16 +97,21 @@ func (r *Result) otherPlugins(s *source) {
 				strings.Join(f.Plugins.Runtime, " or "), f.Runtime.Name),
 			"install the CNI plugins there"))
 	}
+	for _, other := range netconf.Others(s.text) {
+		if name := other.IPAMType(); name != "" && rehearsal.MakesInterface(other.Main) { // others may have it built in
+			shape.Plugins = append(shape.Plugins, name)
+		}
+	}
 	for _, name := range shape.Plugins {
 		path := f.Plugins.Find(name)
 		if path == "" {
-			r.report(len(f.Runtime.BinDirs) > 0,
+			r.report(f.PluginsAreCertain,
 				s.problem(NoPlugin, "type",
 					fmt.Sprintf("there is no plugin %.40q in %s, so no pod can start",
 						name, strings.Join(f.Plugins.Runtime, " or ")),
 					"install the CNI plugins there"))
 		} else if versions, err := r.versionsOf(path); err != nil {
-			r.report(len(f.Runtime.BinDirs) > 0,
+			r.report(f.PluginsAreCertain,
 				s.problem(NoPlugin, "type", path+" does not work, so no pod can start: "+err.Error(),
 					"install it again"))
 		} else if shape.Version != "" && !slices.Contains(versions, shape.Version) {
@@ -131,7 +137,8 @@ func (r *Result) neededFiles(n network) {
 // dataDir checks that an ADD could write a reservation, and take the lock.
 func (r *Result) dataDir(u *node.Usage) {
 	var st unix.Statfs_t
-	dir, name := u.Store.Dir(), "network "+string(u.Store.Network())
+	dir := u.Store.Dir()
+	name := "network " + string(u.Store.Network())
 	for unix.Statfs(dir, &st) != nil && dir != filepath.Dir(dir) {
 		dir = filepath.Dir(dir)
 	}

@@ -21,7 +21,10 @@ import (
 const agentRun = "agent-run"
 
 func agentCommand(o *options) *cobra.Command {
-	a, wish, address, logHistory := new(agent.Agent), agent.Wish{Mode: nodestate.Observe}, "", false
+	a := new(agent.Agent)
+	wish := agent.Wish{Mode: nodestate.Observe}
+	address := ""
+	logHistory := false
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Collect again and again, as a DaemonSet's process",

@@ -107,7 +107,8 @@ func (s *session) showCheck(result *check.Result, strict bool) (err error) {
 	}
 	if n := len(result.Problems); n > 0 {
 		return errors.Join(err, fmt.Errorf("found %s", table.Plural(n, "problem")))
-	} else if n := len(result.Warnings); n > 0 && strict {
+	}
+	if n := len(result.Warnings); n > 0 && strict {
 		return errors.Join(err, fmt.Errorf("found %s", table.Plural(n, "warning")))
 	}
 	return err

@@ -65,7 +65,8 @@ func errorLines(err error) []string {
 		lines = append(lines, "stopped by a signal; the next run carries on")
 	}
 	for line := range strings.SplitSeq(err.Error(), "\n") {
-		if line = strings.TrimSpace(line); line != "" && !strings.HasSuffix(line, context.Canceled.Error()) &&
+		line = strings.TrimSpace(line)
+		if line != "" && !strings.HasSuffix(line, context.Canceled.Error()) &&
 			!slices.Contains(lines, line) {
 			lines = append(lines, line)
 		}

@@ -23,9 +23,10 @@ const (
 func (s *session) follow(query holdings.Query, zone *time.Location) error {
 	s.DiscoverFiles()
 	s.warn()
-	places := map[string]history.Place{}
+	places := map[string]history.Position{}
 	for _, n := range s.Node.Networks {
-		if s.Err = errors.Join(s.Err, n.Store.CheckSideState()); query.Since.IsZero() {
+		s.Err = errors.Join(s.Err, n.Store.CheckSideState())
+		if query.Since.IsZero() {
 			places[n.Store.Dir()] = history.End(n.Store)
 		}
 	}

@@ -124,13 +124,19 @@ func (s *session) askEachNetwork(listing *holdings.Listing, query holdings.Query
 // sumUp says how far the answer can be trusted, and what it means if it is empty.
 func (s *session) sumUp(l *holdings.Listing, query holdings.Query, subject string) {
 	certain := len(l.Notes) == 0 && s.Err == nil && len(s.Node.Networks) > 0
-	l.At, l.Complete, l.Errors = query.At, certain, errorLines(s.Err)
+	l.At = query.At
+	l.Complete = certain
+	l.Errors = errorLines(s.Err)
 	when := query.At.In(l.Zone).Format(holdings.TimeLayout)
 	served := slices.ContainsFunc(s.Node.Networks, func(n node.Network) bool { return mayServe(n, query.Subnet) })
 	switch {
 	case !l.IsEmpty(), query.At.IsZero() && s.Err != nil:
+	case query.At.IsZero() && query.Text != "":
+		l.Notes = append(l.Notes, "the history shows no address for "+subject)
+	case query.At.IsZero() && query.Subnet.IsValid():
+		l.Notes = append(l.Notes, "the history shows no pod that has had "+subject)
 	case query.At.IsZero():
-		l.Notes = append(l.Notes, "the history has no holding that matches")
+		l.Notes = append(l.Notes, "the history shows no pod that has had an address")
 	case certain && query.Subnet.IsValid() && !l.HasNearest() && !served:
 		l.Notes = append(l.Notes, subject+" is in none of this node's ranges, and no log mentions it")
 	case certain && query.Text != "":
@@ -144,7 +150,8 @@ func (s *session) sumUp(l *holdings.Listing, query holdings.Query, subject strin
 
 // describeGap says why a network's log may lack a holding that the query asks about.
 func describeGap(n node.Network, a history.Answer, q holdings.Query, zone *time.Location) string {
-	from, name := cmp.Or(q.At, q.Since), "network "+string(n.Store.Network())
+	from := cmp.Or(q.At, q.Since)
+	name := "network " + string(n.Store.Network())
 	var gaps []string
 	switch {
 	case q.Subnet.IsValid() && !mayServe(n, q.Subnet) && a.Count+len(a.Nearest()) == 0:

@@ -66,7 +66,8 @@ func (s *session) showList(query string) error {
 }
 
 func describeWithheld(w output.Withheld) string {
-	left, who := time.Duration(w.LeftSeconds)*time.Second, string(w.Owner)
+	left := time.Duration(w.LeftSeconds) * time.Second
+	who := string(w.Owner)
 	if w.Pod != nil {
 		who = strings.TrimSpace(w.Pod.FullName() + " " + who)
 	}
@@ -86,7 +87,8 @@ func (s *session) findWithheld(filter holdings.Filter) []output.Withheld {
 		if len(u.Withheld) == 0 {
 			continue
 		}
-		releases, start := history.LastReleases(u.Store, s.Clock(), u.Ranges.Cooldown+time.Second), len(list)
+		releases := history.LastReleases(u.Store, s.Clock(), u.Ranges.Cooldown+time.Second)
+		start := len(list)
 		for _, w := range u.Withheld {
 			owner, pod := w.Owner, ident.ParsePod(w.Pod)
 			if e, logged := releases[w.Addr]; logged && strings.HasPrefix(string(e.Owner.ID), string(w.Owner)) {

@@ -32,7 +32,8 @@ const (
 func (f *format) String() string { return string(*f) }
 func (*format) Type() string     { return "format" }
 func (f *format) Set(value string) error {
-	if *f = format(value); *f != asTable && *f != asJSON {
+	*f = format(value)
+	if *f != asTable && *f != asJSON {
 		return errors.New("want table or json")
 	}
 	return nil

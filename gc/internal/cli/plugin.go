@@ -95,7 +95,8 @@ func (s *session) showPlugin(done string) error {
 	}
 	if s.Err != nil { // the error has the advice
 		return nil
-	} else if done != "" {
+	}
+	if done != "" {
 		if err := s.println(done); err != nil {
 			return err
 		}
@@ -138,7 +139,8 @@ func (s *session) showDependents() error {
 	}
 	if s.output == asJSON {
 		return output.Write(s.stdout, s.outcome())
-	} else if s.Err == nil {
+	}
+	if s.Err == nil {
 		return s.println("nothing needs the binary called ipam-local")
 	}
 	return nil

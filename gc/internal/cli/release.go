@@ -47,9 +47,11 @@ verdict unless --machine names that machine.`,
 				return err
 			}
 			selection.Force, selection.Teardown, selection.Machine = force, o.plan.Teardown, machine
-			if many := len(selection.Subnets)+len(selection.Verdicts) > 0 || machine != ""; many && force {
+			many := len(selection.Subnets)+len(selection.Verdicts) > 0 || machine != ""
+			if many && force {
 				return errors.New("--force takes only addresses, so that no running pod loses one unnamed")
-			} else if many && o.plan.Teardown {
+			}
+			if many && o.plan.Teardown {
 				return errors.New("--teardown takes only addresses, " +
 					"because a pod that is starting has no process either")
 			}
@@ -62,7 +64,8 @@ verdict unless --machine names that machine.`,
 				}}
 				if s.output == asJSON {
 					return report.WriteJSON(s.stdout, s.outcome(), asked, s.DryRun)
-				} else if verdicts, _ := asked.Tally(); len(verdicts) == 0 && s.Err == nil {
+				}
+				if verdicts, _ := asked.Tally(); len(verdicts) == 0 && s.Err == nil {
 					return s.println("no reservation matches, so nothing was released")
 				}
 				return s.style.Table(s.stdout, asked, true)

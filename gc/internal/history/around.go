@@ -64,7 +64,8 @@ func (a *around) offer(h *head, line []byte) {
 	case distance.Abs() <= clockSlack:
 	case distance < 0:
 		slot := &n.before[n.earlier%nearLines]
-		slot.number, slot.text = a.count, append(slot.text[:0], line...)
+		slot.number = a.count
+		slot.text = append(slot.text[:0], line...)
 		n.earlier++
 		return
 	case n.later == nearLines:
@@ -77,7 +78,8 @@ func (a *around) offer(h *head, line []byte) {
 
 func (a *around) noteBoot(boot []byte, at int64) {
 	if a.lastBoot == nil || a.lastBoot.id != string(boot) {
-		if a.lastBoot = a.boots[string(boot)]; a.lastBoot == nil {
+		a.lastBoot = a.boots[string(boot)]
+		if a.lastBoot == nil {
 			a.lastBoot = &bootTimes{string(boot), at, at}
 			a.boots[a.lastBoot.id] = a.lastBoot
 		}

@@ -48,7 +48,8 @@ func MeasureChurn(s *store.Store, now store.Instant, cooldown time.Duration) (c 
 		who := cmp.Or(ident.FullName(e.Pod), string(e.Owner.ID))
 		window = append(window, demand{e.Uptime, who})
 		for inWindow[who]++; len(window) > 0 && e.Uptime-window[0].at >= cooldown; window = window[1:] {
-			if inWindow[window[0].who]--; inWindow[window[0].who] == 0 {
+			inWindow[window[0].who]--
+			if inWindow[window[0].who] == 0 {
 				delete(inWindow, window[0].who)
 			}
 		}

@@ -11,8 +11,8 @@ import (
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// Place is how far a log has been read. The zero value is before its start.
-type Place struct {
+// Position is how far a log has been read. The zero value is before its start.
+type Position struct {
 	// File is the first event of a file, which no rotation changes. Offset is the end of the last line read in it.
 	File   string
 	Offset int64
@@ -24,20 +24,20 @@ func nameOf(file store.LogFile) string {
 }
 
 // End returns the place after the last event.
-func End(s *store.Store) Place {
+func End(s *store.Store) Position {
 	files := s.OpenLog()
 	defer store.CloseLog(files)
 	for _, file := range slices.Backward(files) {
 		if _, found := file.FirstEvent(); found {
-			return Place{nameOf(file), file.Size}
+			return Position{nameOf(file), file.Size}
 		}
 	}
-	return Place{}
+	return Position{}
 }
 
 // ReadOn visits the events after p, and returns the place after them. If p's file has
 // left the log, every event that is there is newer.
-func ReadOn(s *store.Store, p Place, visit func(eventlog.Event) error) (Place, error) {
+func ReadOn(s *store.Store, p Position, visit func(eventlog.Event) error) (Position, error) {
 	files := s.OpenLog()
 	defer store.CloseLog(files)
 	start := len(files) - 1
@@ -52,13 +52,16 @@ func ReadOn(s *store.Store, p Place, visit func(eventlog.Event) error) (Place, e
 		// A last line that is not whole may be half written, so the place stays before it.
 		for lines, more := bufio.NewReaderSize(file.From(offset), 16<<10), true; more; {
 			text, err := lines.ReadSlice('\n')
-			offset, more = offset+int64(len(text)), err == nil || errors.Is(err, bufio.ErrBufferFull)
-			if e, whole := eventlog.Parse(bytes.TrimSuffix(text, []byte("\n"))); !whole {
+			offset += int64(len(text))
+			more = err == nil || errors.Is(err, bufio.ErrBufferFull)
+			e, whole := eventlog.Parse(bytes.TrimSuffix(text, []byte("\n")))
+			if !whole {
 				continue
-			} else if err := visit(e); err != nil {
+			}
+			if err := visit(e); err != nil {
 				return p, err
 			}
-			p = Place{name, offset}
+			p = Position{name, offset}
 		}
 	}
 	return p, nil
@@ -66,14 +69,14 @@ func ReadOn(s *store.Store, p Place, visit func(eventlog.Event) error) (Place, e
 
 const followedKind = "ipam-local followed 1"
 
-// SavedPlace returns what [SavePlace] kept, or the zero Place.
-func SavedPlace(s *store.Store) (p Place) {
+// SavedPosition returns what [SavePosition] kept, or the zero Position.
+func SavedPosition(s *store.Store) (p Position) {
 	_ = json.Unmarshal(s.ReadNote(store.FollowedNote, followedKind), &p) // a lost place only repeats lines
 	return p
 }
 
-// SavePlace keeps p in the network's side state.
-func SavePlace(s *store.Store, p Place) {
+// SavePosition keeps p in the network's side state.
+func SavePosition(s *store.Store, p Position) {
 	if text, err := json.Marshal(p); err == nil {
 		s.OverwriteNote(store.FollowedNote, followedKind, text)
 	}

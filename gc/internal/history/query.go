@@ -44,7 +44,7 @@ func Ask(ctx context.Context, s *store.Store, clock store.Clock, q holdings.Quer
 		}}
 	)
 	finish := func(addr netip.Addr) {
-		assembler.Settle(files[addr], now.Wall)
+		assembler.Reconcile(files[addr], now.Wall)
 		assembler.Finish()
 		delete(files, addr)
 	}
@@ -56,7 +56,8 @@ func Ask(ctx context.Context, s *store.Store, clock store.Clock, q holdings.Quer
 		if e.Addr != addr {
 			finish(addr)
 		}
-		if addr = e.Addr; q.WantsRefusal(e) {
+		addr = e.Addr
+		if q.WantsRefusal(e) {
 			sink.Refusal(e)
 		}
 		assembler.Add(e)

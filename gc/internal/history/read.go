@@ -191,7 +191,8 @@ func (l *log) eachByAddress(pick func(*head) bool, near *around, visit func(even
 // their line. Searching for the text is many times faster than splitting lines.
 func mentioning(parts []store.LogFile, text string, test func(eventlog.Event) bool) map[string]bool {
 	quoted := strconv.Quote(eventlog.Clip(text))
-	needle, addrs := []byte(quoted[1:len(quoted)-1]), map[string]bool{}
+	needle := []byte(quoted[1 : len(quoted)-1])
+	addrs := map[string]bool{}
 	for chunk := range store.Chunks(parts) {
 		for at := bytes.Index(chunk, needle); at >= 0; at = bytes.Index(chunk, needle) {
 			var line []byte
@@ -208,12 +209,14 @@ func mentioning(parts []store.LogFile, text string, test func(eventlog.Event) bo
 
 // recent visits this boot's events of the last period.
 func recent(s *store.Store, now store.Instant, period time.Duration, visit func(eventlog.Event)) {
-	boot, l := strconv.Quote(eventlog.ShortBoot(string(now.Boot))), openLog(s, now, now.Wall.Add(-period))
+	boot := strconv.Quote(eventlog.ShortBoot(string(now.Boot)))
+	l := openLog(s, now, now.Wall.Add(-period))
 	defer l.close()
 	l.eachLine(func(h *head, line []byte) {
 		if string(h[bootField]) != boot || now.Uptime-time.Duration(h.millis(uptimeField))*time.Millisecond > period {
 			return
-		} else if e, whole := eventlog.Parse(line); whole {
+		}
+		if e, whole := eventlog.Parse(line); whole {
 			e.Wall = l.timeOf(e)
 			visit(e)
 		}

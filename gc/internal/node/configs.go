@@ -54,7 +54,9 @@ func (n *Node) readConfigs(search Search) (cacheDirs []string) {
 		loaded[netconf.NameOf(config)] = true
 	}
 	for i, file := range n.ConfFiles {
-		path, data, err := file.Path, textfile.Normalise(file.Raw), file.Err
+		path := file.Path
+		data := textfile.Normalise(file.Raw)
+		err := file.Err
 		var uses []netconf.Usage
 		if err == nil {
 			// A list may keep its plugins in a directory that has its name.

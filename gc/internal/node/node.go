@@ -45,7 +45,9 @@ type Node struct {
 	ConfDirs  []string
 	Cache     []gc.CacheEntry
 	// Plugins is where they are sought, as far as is known.
-	Plugins swap.Places
+	Plugins swap.SearchPath
+	// PluginsAreCertain is whether the runtime or the admin has named those directories.
+	PluginsAreCertain bool
 	// Defaults are empty if the file has any of DefaultsErrors.
 	Defaults       netconf.Defaults
 	DefaultsErrors []netconf.DefaultsError
@@ -97,6 +99,7 @@ func Discover(search Search) (*Node, error) {
 	node := &Node{Runtime: search.Runtime}
 	cacheDirs := node.readConfigs(search)
 	node.Plugins.Runtime = findBinDirs(search, node.Configs)
+	node.PluginsAreCertain = len(search.BinDirs)+len(search.Runtime.BinDirs) > 0
 	node.Defaults, node.DefaultsErrors = netconf.ReadDefaults()
 	var err error
 	node.Cache, err = cnicache.Read(cacheDirs...)
@@ -146,7 +149,8 @@ func (d discovery) index(node *Node) (dataDirs []string) {
 	for _, c := range node.Configs {
 		at := networkDir{d.dirs.canonical(c.DataDir), c.Network}
 		list(at.dataDir)
-		if d.configs[at] = append(d.configs[at], c); c.Active && c.Certain {
+		d.configs[at] = append(d.configs[at], c)
+		if c.Active && c.Certain {
 			d.unmade[at.dataDir] = append(d.unmade[at.dataDir], c.Network)
 		}
 	}
@@ -175,7 +179,8 @@ func (d discovery) index(node *Node) (dataDirs []string) {
 // networksIn lists a data directory, and explains the usual slips in --data-dir.
 func (d discovery) networksIn(dir string) ([]store.Network, error) {
 	names, err := store.Networks(dir)
-	absent, byHand := errors.Is(err, fs.ErrNotExist), len(d.DataDirs) > 0
+	absent := errors.Is(err, fs.ErrNotExist)
+	byHand := len(d.DataDirs) > 0
 	ofAnAgent := dir == platform.AntreaDataDir // it is mounted into a pod, so a new one would go unread
 	if !absent || !ofAnAgent {
 		names = append(names, d.unmade[dir]...)
@@ -201,7 +206,8 @@ func (d discovery) networksIn(dir string) ([]store.Network, error) {
 
 func (d discovery) describe(s *store.Store) Network {
 	at := networkDir{s.DataDir(), s.Network()}
-	configs, cached := d.configs[at], cmp.Or(d.cached[at], d.cached[networkDir{"", at.network}])
+	configs := d.configs[at]
+	cached := cmp.Or(d.cached[at], d.cached[networkDir{"", at.network}])
 	last := d.lastADDs(s, configs)
 	ranges := d.findRanges(s, last, configs, cached)
 	tuning := ranges.Tuning

@@ -173,7 +173,9 @@ func measure(network Network, report gc.NetworkReport) Usage {
 	}
 	for _, inUse := range report.Unreserved {
 		if set := sets.find(inUse.Addr); set != nil && !restored[inUse.Addr] {
-			set.Used, set.Unreserved, taken = set.Used+1, set.Unreserved+1, append(taken, inUse.Addr)
+			set.Used = set.Used + 1
+			set.Unreserved = set.Unreserved + 1
+			taken = append(taken, inUse.Addr)
 			u.Unreserved = append(u.Unreserved, inUse)
 		}
 	}

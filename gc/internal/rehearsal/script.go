@@ -18,10 +18,11 @@ import (
 )
 
 // This file decides what of a network config is run.
-
-// The reference plugins that act on nothing but their own netns, the sandbox's, and a data directory.
+// It runs only the reference plugins that act on nothing but their own netns, the sandbox's, and a data directory.
 // Among the others, firewall may talk to firewalld, and bandwidth loads a module that makes links on the host.
-func makesInterface(plugin string) bool {
+
+// MakesInterface reports whether a plugin is one of those, and gives the sandbox its interface.
+func MakesInterface(plugin string) bool {
 	return slices.Contains([]string{"bridge", "ptp", "macvlan", "ipvlan", "vlan", "loopback"}, plugin)
 }
 
@@ -91,7 +92,7 @@ func (s Stage) Script(file string, text []byte, setsOf SetsOf) (Script, error) {
 		for _, use := range uses {
 			script.fillCall(use, setsOf(use))
 		}
-		if s.canRun(next) && (makesInterface(name) || hasInterface) {
+		if s.canRun(next) && (MakesInterface(name) || hasInterface) {
 			script.Steps = append(script.Steps, next)
 			hasInterface = hasInterface || name != "loopback"
 			continue
@@ -119,7 +120,7 @@ func load(file string, text []byte) (*libcni.NetworkConfigList, error) {
 
 func (s Stage) canRun(next step) bool {
 	name, ipam := next.Config.text("type"), next.ipamType()
-	isKnown := makesInterface(name) || adjustsInterface(name)
+	isKnown := MakesInterface(name) || adjustsInterface(name)
 	// Such a master is an interface of the pod's, which another network has made.
 	needsAnother := string(next.Config.get("linkInContainer")) == "true"
 	return isKnown && !needsAnother && s.find(name) != "" && (ipam == "" || (keepsFiles(ipam) && s.has(ipam)))

@@ -33,7 +33,8 @@ func standInsFor(script Script) (all []standIn, _ error) {
 			name = cmp.Or(step.Config.text("bridge"), "cni0")
 		case "macvlan", "ipvlan", "vlan":
 			name = step.Config.text("master")
-			if isDefault = name == ""; isDefault {
+			isDefault = name == ""
+			if isDefault {
 				name = defaultLink()
 			}
 		}

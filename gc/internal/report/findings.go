@@ -56,7 +56,8 @@ func (fs Findings) networkLabels() map[*store.Store]string {
 	}
 	labels := map[*store.Store]string{}
 	for _, n := range fs.Networks {
-		if labels[n.Store] = string(n.Store.Network()); uses[n.Store.Network()] > 1 {
+		labels[n.Store] = string(n.Store.Network())
+		if uses[n.Store.Network()] > 1 {
 			labels[n.Store] = n.Store.Dir()
 		}
 	}

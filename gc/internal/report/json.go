@@ -14,7 +14,8 @@ import (
 func WriteJSON(w io.Writer, outcome output.Outcome, fs Findings, dryRun bool) error {
 	doc := output.Findings{Outcome: outcome, DryRun: dryRun, Withheld: fs.Withheld}
 	verdicts, actions := fs.Tally()
-	doc.Verdicts, doc.Actions = renamed[output.Verdict](verdicts), renamed[output.Action](actions)
+	doc.Verdicts = renamed[output.Verdict](verdicts)
+	doc.Actions = renamed[output.Action](actions)
 	head, err := json.Marshal(doc)
 	if err != nil {
 		return err

@@ -21,7 +21,8 @@ func AddAdvice(report *gc.Report, r advice.Reader) {
 }
 
 func adviceOn(r advice.Reader, network store.Network, f *gc.Finding) string {
-	addr, name := cmp.Or(f.Advice.About, f).Addr.String(), ident.ShellWord(string(network))
+	addr := cmp.Or(f.Advice.About, f).Addr.String()
+	name := ident.ShellWord(string(network))
 	switch f.Advice.Kind {
 	case gc.ReleaseIfUnneeded:
 		return "if it is not needed, run: " + r.Command("release", addr, "--network", name)

@@ -22,7 +22,7 @@ import (
 )
 
 // Inspect changes nothing.
-func (p Places) Inspect(ctx context.Context) (s output.Installed) {
+func (p SearchPath) Inspect(ctx context.Context) (s output.Installed) {
 	for i, d := range p.dirs() {
 		if binary := describe(ctx, d.path(hostLocal)); i == 0 {
 			s.HostLocal = binary
@@ -92,7 +92,8 @@ func Versions(ctx context.Context, path, name string) ([]string, error) {
 	out, err := run(ctx, path, name, "VERSION")
 	if err != nil {
 		return nil, fmt.Errorf("run it: %w", err)
-	} else if isCutShort(path) {
+	}
+	if isCutShort(path) {
 		return nil, errors.New("it is only the start of a program")
 	}
 	var answer struct{ SupportedVersions []string }

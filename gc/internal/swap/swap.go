@@ -90,7 +90,8 @@ func (d Dir) isStock(ctx context.Context, name string) bool {
 	for start, last, changed := time.Now(), (unix.Timespec{}), time.Now(); !isOurs(d.path(name)); {
 		err := Runs(ctx, d.path(name), hostLocal)
 		var st unix.Stat_t
-		if _ = unix.Stat(d.path(name), &st); st.Ctim != last || errors.Is(err, unix.ETXTBSY) {
+		_ = unix.Stat(d.path(name), &st)
+		if st.Ctim != last || errors.Is(err, unix.ETXTBSY) {
 			last, changed = st.Ctim, time.Now()
 		}
 		if err == nil || time.Since(changed) > quiet || time.Since(start) > longest {
@@ -127,7 +128,8 @@ func (d Dir) exchangeInSteps() error {
 	if err := errors.Join(d.remove(aside), os.Link(d.path(hostLocal), d.path(aside))); err != nil &&
 		!errors.Is(err, fs.ErrNotExist) {
 		return err
-	} else if err := os.Rename(d.path(stagedName), d.path(hostLocal)); err != nil || !d.has(aside) {
+	}
+	if err := os.Rename(d.path(stagedName), d.path(hostLocal)); err != nil || !d.has(aside) {
 		return err
 	}
 	return os.Rename(d.path(aside), d.path(stagedName))
@@ -204,7 +206,8 @@ func (d Dir) markMissingStock() error {
 func (d Dir) disable(ctx context.Context) (changed bool, err error) {
 	err = d.change(ctx, func() error {
 		// If something has put stock back already, the kept binary is the older one.
-		if changed = isOurs(d.path(hostLocal)) || (d.has(stockName) && !d.isStock(ctx, hostLocal)); changed {
+		changed = isOurs(d.path(hostLocal)) || (d.has(stockName) && !d.isStock(ctx, hostLocal))
+		if changed {
 			if err := d.putStockBack(ctx); err != nil {
 				return err
 			}
@@ -235,7 +238,8 @@ func (d Dir) stageStock(ctx context.Context) error {
 	// After an upgrade the kept link may still work, but only until its target is pruned.
 	isOutdated := len(others) > 0 && !sameFile(others[0], d.path(stockName)) && Runs(ctx, others[0], hostLocal) == nil
 	if d.has(stockName) && !isOutdated {
-		if why = Runs(ctx, d.path(stockName), hostLocal); why == nil {
+		why = Runs(ctx, d.path(stockName), hostLocal)
+		if why == nil {
 			return os.Link(d.path(stockName), d.path(stagedName)) // a hard link does not follow a symbolic one
 		}
 		why = fmt.Errorf("%s does not run (%w), and there is no other host-local", stockName, why)

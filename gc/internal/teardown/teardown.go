@@ -89,7 +89,8 @@ func (r Replayer) replay(ctx context.Context, cni libcni.CNI, entry *gc.CacheEnt
 		call.CapabilityArgs[name] = value
 	}
 	if list, err := libcni.NetworkConfFromBytes(f.Config); err == nil {
-		if list.Plugins = append(list.Plugins, r.pluginsBeside(list)...); len(list.Plugins) > 0 {
+		list.Plugins = append(list.Plugins, r.pluginsBeside(list)...)
+		if len(list.Plugins) > 0 {
 			return cni.DelNetworkList(ctx, list, call)
 		}
 	}

@@ -80,7 +80,7 @@ func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
 	if len(dead) > 0 && !p.healed.DeadIsMapped {
 		got.toRelease = dead
 	}
-	wanted, unplaced := p.add.placeRequests()
+	wanted, unassigned := p.add.assignRequests()
 	got.refusal = p.add.refuseRepeat(live, wanted)
 	for i := 0; i < len(conf.Sets) && got.refusal == nil; i++ {
 		g, refused, err := p.pick(i, wanted[i], dead)
@@ -96,9 +96,9 @@ func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
 			got.mayBeCrowded = true
 		}
 	}
-	if got.refusal == nil && len(unplaced) > 0 {
+	if got.refusal == nil && len(unassigned) > 0 {
 		got.refusal = &refusal{
-			cause: badRequest, msg: "failed to allocate all requested IPs: " + strings.Join(unplaced, " "),
+			cause: badRequest, msg: "failed to allocate all requested IPs: " + strings.Join(unassigned, " "),
 			details: "a requested address must lie in a range set, and each range set gives one",
 		}
 	}
@@ -136,8 +136,8 @@ func (p *picker) namesakeHasFile() bool {
 	})
 }
 
-// placeRequests gives each range set the first requested address that lies in it.
-func (a *add) placeRequests() (wanted []netip.Addr, unplaced []string) {
+// assignRequests gives each range set the first requested address that lies in it.
+func (a *add) assignRequests() (wanted []netip.Addr, unassigned []string) {
 	wanted = make([]netip.Addr, len(a.conf.Sets))
 	for _, addr := range a.conf.Requested {
 		i := slices.IndexFunc(a.conf.Sets, func(s iprange.Set) bool { return s.InRange(addr) })
@@ -146,11 +146,11 @@ func (a *add) placeRequests() (wanted []netip.Addr, unplaced []string) {
 		}
 		if i >= 0 && (!wanted[i].IsValid() || wanted[i] == addr) {
 			wanted[i] = addr
-		} else if !slices.Contains(unplaced, addr.String()) {
-			unplaced = append(unplaced, addr.String())
+		} else if !slices.Contains(unassigned, addr.String()) {
+			unassigned = append(unassigned, addr.String())
 		}
 	}
-	return wanted, unplaced
+	return wanted, unassigned
 }
 
 // refuseRepeat refuses an attachment that has an address for a sandbox that may be alive. Were it to

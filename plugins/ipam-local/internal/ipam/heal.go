@@ -90,7 +90,8 @@ func (a *add) reclaimEarly(ctx context.Context) {
 		return
 	}
 	h := a.healer()
-	h.Collector.LookTimeout, h.Collector.LockTimeout = earlyTimeout, min(earlyTimeout, a.conf.LockTimeout)
+	h.Collector.LookTimeout = earlyTimeout
+	h.Collector.LockTimeout = min(earlyTimeout, a.conf.LockTimeout)
 	// The pod has its addresses, so it waits for no other ADD's turn.
 	endTurn, err := a.store.TakeTurn(ctx, store.Reclaiming, 0)
 	defer endTurn()

@@ -190,7 +190,8 @@ func (p *picker) withheld() (addrs []netip.Addr) {
 
 // nothingFree counts an address as cooling only if it could be given afterwards.
 func (p *picker) nothingFree(set iprange.Set, used int) (*refusal, error) {
-	refused, cooling := &refusal{cause: full, msg: noAddresses(set)}, 0
+	refused := &refusal{cause: full, msg: noAddresses(set)}
+	cooling := 0
 	for _, s := range p.cooling.Stamps() {
 		addr, err := p.firstOf(set, []netip.Addr{s.Addr}, isClear, isDoubtful)
 		if err != nil {

@@ -72,7 +72,8 @@ func (p Plugin) open(where netconf.Location) (*store.Store, error) {
 func (p Plugin) healer(s *store.Store, lockTimeout time.Duration, settings *netconf.Settings) gc.Healer {
 	target := gc.Target{Store: s}
 	if settings != nil {
-		target.HandsOut, target.Links = iprange.Sets(settings.Sets), []link.Link{settings.Link}
+		target.HandsOut = iprange.Sets(settings.Sets)
+		target.Links = []link.Link{settings.Link}
 	}
 	return gc.Healer{ReadCache: p.ReadCache, Collector: gc.Collector{
 		Targets: []gc.Target{target}, Kernel: p.Kernel, Clock: p.Clock, LockTimeout: lockTimeout,

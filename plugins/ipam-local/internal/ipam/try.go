@@ -116,7 +116,7 @@ func (a *add) reserve(ctx context.Context, healed *healing, walked *walk) (got o
 func (a *add) look(ctx context.Context) answer {
 	from := a.plugin.Clock().Uptime
 	seen, err := a.plugin.Kernel.Holders(ctx, kernel.Question{
-		Ranges: a.conf.Sets, Sandbox: a.netns, Link: a.conf.Link, Brief: !a.hasLooked,
+		Ranges: a.conf.Sets, Sandbox: a.netns, Link: a.conf.Link, Brief: !a.hasLooked, Notebook: a.store,
 	})
 	a.hasLooked, a.lookErr = true, cmp.Or(a.lookErr, err)
 	return answer{seen, from, a.plugin.Clock().Uptime}

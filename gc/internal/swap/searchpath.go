@@ -7,8 +7,8 @@ import (
 	"slices"
 )
 
-// Places are the directories in which plugins are sought.
-type Places struct {
+// SearchPath are the directories in which plugins are sought.
+type SearchPath struct {
 	// Runtime are the runtime's, in its order. There is at least one.
 	Runtime []string
 	// Multus are where Multus looks before those.
@@ -16,7 +16,7 @@ type Places struct {
 }
 
 // dirs returns each directory whose host-local is run. The first is the runtime's.
-func (p Places) dirs() []Dir {
+func (p SearchPath) dirs() []Dir {
 	first := func(name string) int {
 		return slices.IndexFunc(p.Runtime, func(dir string) bool { return Dir(dir).has(name) })
 	}
@@ -43,7 +43,7 @@ type Trial func(ctx context.Context, path string) error
 
 // Enable puts the binary at source in host-local's place, and reports whether that
 // changed anything. If agent is set, a later agent in another mode takes it out again.
-func (p Places) Enable(ctx context.Context, source string, agent Trial) (bool, error) {
+func (p SearchPath) Enable(ctx context.Context, source string, agent Trial) (bool, error) {
 	binary, err := os.ReadFile(source)
 	if err != nil {
 		return false, err
@@ -52,7 +52,7 @@ func (p Places) Enable(ctx context.Context, source string, agent Trial) (bool, e
 }
 
 // Install copies the binary at source into the runtime's first directory, as ipam-local.
-func (p Places) Install(ctx context.Context, source string) error {
+func (p SearchPath) Install(ctx context.Context, source string) error {
 	binary, err := os.ReadFile(source)
 	if err != nil {
 		return err
@@ -70,14 +70,14 @@ func (p Places) Install(ctx context.Context, source string) error {
 }
 
 // All returns the directories in which a plugin is sought, in order.
-func (p Places) All() []string { return slices.Concat(p.Runtime, p.Multus) }
+func (p SearchPath) All() []string { return slices.Concat(p.Runtime, p.Multus) }
 
-// Disable restores what was there before [Places.Enable], and reports whether that changed anything.
-func (p Places) Disable(ctx context.Context) (bool, error) {
+// Disable restores what was there before [SearchPath.Enable], and reports whether that changed anything.
+func (p SearchPath) Disable(ctx context.Context) (bool, error) {
 	return p.inEach(func(d Dir) (bool, error) { return d.disable(ctx) })
 }
 
-func (p Places) inEach(do func(Dir) (bool, error)) (changed bool, errs error) {
+func (p SearchPath) inEach(do func(Dir) (bool, error)) (changed bool, errs error) {
 	for _, d := range p.dirs() {
 		here, err := do(d)
 		changed, errs = changed || here, errors.Join(errs, err)
@@ -86,10 +86,10 @@ func (p Places) inEach(do func(Dir) (bool, error)) (changed bool, errs error) {
 }
 
 // Enabled reports whether the runtime runs ipam-local for the type host-local.
-func (p Places) Enabled() bool { return isOurs(p.dirs()[0].path(hostLocal)) }
+func (p SearchPath) Enabled() bool { return isOurs(p.dirs()[0].path(hostLocal)) }
 
 // Find returns the path of the plugin that is run for a type, or "".
-func (p Places) Find(plugin string) string {
+func (p SearchPath) Find(plugin string) string {
 	for _, dir := range p.All() {
 		if Dir(dir).has(plugin) {
 			return Dir(dir).path(plugin)

@@ -14,12 +14,14 @@ import (
 
 // This file checks that each range set has an address for the next pod.
 
-func (r *Result) room(u *node.Usage) {
+func (r *Result) capacity(u *node.Usage) {
 	churn := history.MeasureChurn(u.Store, r.facts.Now, u.Ranges.Cooldown)
 	for _, set := range u.Sets {
 		capacity, _ := set.Capacity.Float64()
-		name, pods := fmt.Sprintf("range set %s of network %s", set, u.Store.Network()), set.Used-set.Leaked
-		maxPods, larger := r.facts.Kubelet.MaxPods, report.Enlarge(*u, r.reader)
+		name := fmt.Sprintf("range set %s of network %s", set, u.Store.Network())
+		pods := set.Used - set.Leaked
+		maxPods := r.facts.Kubelet.MaxPods
+		larger := report.Enlarge(*u, r.reader)
 		switch {
 		case set.Leaked > 0 && set.Free.Sign() == 0:
 			collect := advice.Own()
@@ -84,7 +86,8 @@ func (r *Result) foreseeCooldown(u *node.Usage, set node.SetUsage, name string) 
 	would.Tuning = u.UnderOurs
 	capacity, _ := set.Capacity.Float64()
 	pods := set.Used - set.Leaked
-	spare, wanted := capacity-float64(pods), max(pods, fewestSpare)
+	spare := capacity - float64(pods)
+	wanted := max(pods, fewestSpare)
 	if !would.CooldownRefuses() || capacity <= 1 || spare >= float64(wanted) {
 		return
 	}
