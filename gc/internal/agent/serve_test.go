@@ -21,13 +21,14 @@ func TestStalledClientsNeitherFillMemoryNorBlockAScrape(t *testing.T) {
 	defer server.Close()
 	dial := func() (net.Conn, error) { return net.Dial("unix", listener.Addr().String()) }
 	stall := func(count int, request string) {
+		text := []byte(request)
 		for range count {
 			conn, err := dial()
 			if err != nil {
 				t.Fatal(err)
 			}
 			t.Cleanup(func() { conn.Close() })
-			_, _ = io.WriteString(conn, request) // the server may hang up first
+			go func() { _, _ = conn.Write(text) }() // the server may hang up first
 		}
 	}
 	stall(500, "GET /metrics HTTP/1.1\r\nHost: a\r\nLong: "+strings.Repeat("x", 900<<10))
