@@ -93,7 +93,7 @@ bench-controller: controller ## Measure the controller against kube-controller-m
 	go test -C controller -tags e2e -timeout 90m -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./e2e
 
 soak: ## Run the randomised tests 25 times as long
-	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress|RemovalLoop|EachStepOfALook' ./plugins/...
+	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress|RemovalLoop|EachStepOfALook|StaysBounded' ./plugins/...
 
 # Instrumenting the AWS SDK would take the compiler many minutes and gigabytes.
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)

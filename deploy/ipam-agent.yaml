@@ -81,7 +81,7 @@ spec:
                       network: {type: string}
                       dataDir: {type: string}
                       forPods: {type: boolean, description: Whether it is the runtime's own pod network.}
-                      local: {type: boolean, description: Whether its pods can be reached only from this node.}
+                      outward: {type: boolean, description: Whether its pods can reach other nodes.}
                       supply: {type: string, enum: [available, unknown, cooling, none], description: What a new pod would meet.}
                       orphans: {type: integer}
                       verdicts: {type: object, additionalProperties: {type: integer}}

@@ -91,7 +91,6 @@ func (s *stepT) Context() context.Context { return s.whole.Context() }
 
 // Each step goes on from where the one before it has left the cluster. n1 has five addresses.
 func TestFleet(t *testing.T) {
-	t.Parallel() // it mostly waits, and the virtual machines take one core each
 	current := &stepT{t, t}
 	f := &fleet{cluster: newCluster(current), stock: readFile(t, HostLocal.Path()), old: map[string]string{}}
 	f.version = strings.TrimSpace(readFile(t, Root()+"/VERSION"))
@@ -222,6 +221,12 @@ const crowd = `{"apiVersion":"apps/v1","kind":"Deployment","metadata":{"name":"c
 "affinity":{"nodeAffinity":{"preferredDuringSchedulingIgnoredDuringExecution":[{"weight":100,
 "preference":{"matchExpressions":[{"key":"kubernetes.io/hostname","operator":"In","values":["n1"]}]}}]}}}}}}`
 
+const refuseEviction = `{"apiVersion":"admissionregistration.k8s.io/v1","kind":"ValidatingAdmissionPolicy","metadata":{"name":"keep"},"spec":{
+"matchConstraints":{"resourceRules":[{"apiGroups":[""],"apiVersions":["v1"],"operations":["CREATE"],"resources":["pods/eviction"]}]},
+"validations":[{"expression":"request.name != \"%s\""}]}}
+{"apiVersion":"admissionregistration.k8s.io/v1","kind":"ValidatingAdmissionPolicyBinding","metadata":{"name":"keep"},
+"spec":{"policyName":"keep","validationActions":["Deny"]}}`
+
 const taints = "kubectl get node n1 -o jsonpath='{.spec.taints}'"
 
 func (f *fleet) overfill() {
@@ -232,14 +237,19 @@ func (f *fleet) overfill() {
 	before := f.sh(running)
 	Equal(f.t, "taints in report", f.sh(taints), "")
 
+	// A policy refuses the eviction of the first stuck pod, which must not hold up the others.
+	first := f.sh("kubectl get pods --field-selector status.phase=Pending -o jsonpath='{.items[0].metadata.name}'")
+	f.sh("kubectl apply -f - <<<'" + fmt.Sprintf(refuseEviction, first) + "'")
 	start := time.Now()
 	f.startUpgrade("--set monitor.onFull=evict")
+	f.await("kubectl get deployment crowd | grep 6/7")
+	f.sh("kubectl delete validatingadmissionpolicy,validatingadmissionpolicybinding keep; kubectl delete pod " + first)
 	f.await("kubectl get deployment crowd | grep 7/7")
 	f.t.Logf("every pod runs %.0f s after the upgrade to evict", time.Since(start).Seconds())
 	Contains(f.t, f.sh(taints), "ipam-full")
-	f.await("test $(kubectl get events -n default --field-selector reason=EvictedStuckPod -o name | wc -l) -ge 3")
+	f.await("test $(kubectl get events -n default --field-selector reason=EvictedStuckPod -o name | wc -l) -ge 2")
 	Equal(f.t, "the pods that ran", f.sh(running), before)
-	Equal(f.t, "the monitor's RBAC lacks something", strings.Contains(f.sh("kubectl -n kube-system logs deployment/ipam-monitor"), "is forbidden"), false)
+	Equal(f.t, "the monitor's RBAC lacks something", strings.Contains(f.sh("kubectl -n kube-system logs deployment/ipam-monitor"), "is forbidden: User"), false)
 
 	f.startUpgrade("--set monitor.onFull=report")
 	Equal(f.t, "taints back in report", f.sh(taints), "")

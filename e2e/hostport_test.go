@@ -34,7 +34,6 @@ func (n *node) leakHostPort(name string) *pod {
 }
 
 func TestHostPortGoesBeforeItsAddress(t *testing.T) {
-	t.Parallel()
 	n := bareNode(t, conflist(bridge, Plugin, `"subnet":"10.88.0.0/30","cooldown":0`))
 	n.withPortmap()
 	n.sh(`cd "$TESTBED_ROOT"; BIN=bin SHARE=.tools/share packaging/install.sh`)
@@ -66,7 +65,6 @@ func TestHostPortGoesBeforeItsAddress(t *testing.T) {
 }
 
 func TestHostPortOnPodman(t *testing.T) {
-	t.Parallel()
 	h := newPodmanHost(t)
 	h.withPortmap()
 	h.sh("ipam-gc plugin enable")

@@ -15,7 +15,6 @@ import (
 
 // ctr passes no arguments, and never tries again.
 func TestJobsOfCtrInTurn(t *testing.T) {
-	t.Parallel()
 	n := newNode(t, conflist(bridge, Plugin, `"subnet":"10.88.0.0/29","cooldown":"10s"`))
 	for i := range 6 {
 		n.sh(fmt.Sprint("ctr -n k8s.io run --rm --cni ", image, " job", i, " /bin/sleep 0"))
@@ -26,7 +25,6 @@ func TestJobsOfCtrInTurn(t *testing.T) {
 // Each job leaves the one address cooling for 30 s, so the last two reach the limit of five minutes. The
 // calls are podman's, and are made without it, so that one job ends before the next begins on any machine.
 func TestThirteenJobsOnOneAddress(t *testing.T) {
-	t.Parallel()
 	n := NewNetwork(t, `"subnet":"10.91.0.0/30"`)
 	job := func(i int) error {
 		call := n.Call(Add, fmt.Sprint("job", i), nil)

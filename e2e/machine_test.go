@@ -28,7 +28,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(clusterVar) != "" {
 		runClusterByHand()
 	}
-	Main(m.Run)
+	MainInShards(m, "TestOnDebiansKernel", "TestFleet")
 }
 
 // machine is a set of namespaces with a disk that outlives them.

@@ -62,7 +62,6 @@ func TestRebootAndPowerCut(t *testing.T) {
 		runPhase(t, guestPhase())
 		return
 	}
-	t.Parallel()
 	program, err := os.Executable()
 	Must(t, err)
 	dir := t.TempDir()

@@ -33,7 +33,6 @@ func TestOnDebiansKernel(t *testing.T) {
 		fmt.Println(phasePassed)
 		return
 	}
-	t.Parallel()
 	program, err := os.Executable()
 	Must(t, err)
 	dir := t.TempDir()

@@ -23,7 +23,7 @@ func (c *Collector) updateSideState(ctx context.Context, report *Report) {
 
 // forget drops the stale records. One that a port mapping may lead to stays, so that ADD gives its address last.
 func (c *Collector) forget(ctx context.Context, report *Report, n *NetworkReport) {
-	stale := slices.DeleteFunc(slices.Clone(n.stale), report.seen.isMappedRecord)
+	stale := slices.DeleteFunc(slices.Clone(n.deadWithNoFiles), report.seen.isMappedRecord)
 	report.errs.Add(inBatches(ctx, n.Store, c.LockTimeout, len(stale), func(tx *store.Tx, i int) {
 		// A new ADD may have written it since.
 		if now := tx.RecordOf(stale[i].Owner); now != nil && now.Uptime == stale[i].Uptime {

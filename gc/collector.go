@@ -45,10 +45,10 @@ type Collector struct {
 	LookTimeout time.Duration
 	// Teardown undoes all of a sandbox's attachments and unpins its netns. If
 	// it is nil, orphans are only reported.
-	Teardown func(ctx context.Context, attachments []*CacheEntry, netns string) error
+	Teardown func(ctx context.Context, entries []*CacheEntry, netns string) error
 	// ReplayDEL sends the DEL of attachments whose sandbox has gone. If it is nil, a leak that has
 	// port mappings is only reported.
-	ReplayDEL func(ctx context.Context, attachments []*CacheEntry) error
+	ReplayDEL func(ctx context.Context, entries []*CacheEntry) error
 	// DryRun plans every action and takes none.
 	DryRun bool
 	// Progress, if set, is told how far the changes to a network have got.

@@ -18,15 +18,15 @@ import (
 type authority uint8
 
 const (
-	byProof     authority = iota // ADD, which has no runtime to ask
+	byADD       authority = iota // ADD, which has no runtime to ask
 	byGCVerb                     // the runtime has said that it knows none of the owners
 	byCollector                  // a runtime's list, where there is a runtime
 	byAdmin                      // release, which may free an address of any verdict
-	byTeardown                   // release, which may also remove a sandbox that has no process
+	byTeardown                   // release --teardown, and the last look before any teardown
 )
 
 // inPlugin reports whether the runtime started this process, which therefore sees what the runtime sees.
-func (a authority) inPlugin() bool { return a == byProof || a == byGCVerb }
+func (a authority) inPlugin() bool { return a == byADD || a == byGCVerb }
 
 // mayOverrule reports whether it may free an address that is not leaked.
 func (a authority) mayOverrule() bool { return a == byAdmin || a == byTeardown }
@@ -106,7 +106,7 @@ type facts struct {
 	maker     maker
 	// olderThanKernel is whether the file's mtime lies before this boot.
 	olderThanKernel bool
-	// age is the reservation's. Below grace nothing frees it, and below settle only proof does.
+	// age is the reservation's. Below grace it is freed only if it is from an earlier boot. Below settle, only proof frees it.
 	age, grace, settle time.Duration
 	ownership          ownership
 	// links are the network's.

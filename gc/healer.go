@@ -38,9 +38,9 @@ func (h Healer) prepare(ctx context.Context, s scope) (*Collector, scope) {
 	return &c, s
 }
 
-// Dead returns those of the chosen reservations that [Healer.Heal] would free. It changes nothing.
-func (h Healer) Dead(ctx context.Context, chosen func(store.Reservation) bool) (dead []store.Reservation) {
-	c, s := h.prepare(ctx, scope{by: byProof, extent: reservationsOnly, only: chosen})
+// Freeable returns those of the chosen reservations that [Healer.Heal] would free. It changes nothing.
+func (h Healer) Freeable(ctx context.Context, chosen func(store.Reservation) bool) (dead []store.Reservation) {
+	c, s := h.prepare(ctx, scope{by: byADD, extent: reservationsOnly, only: chosen})
 	if c == nil {
 		return nil
 	}
@@ -79,10 +79,10 @@ type ADD struct {
 
 // Healing is what [Healer.Heal] found. It is plain data, so an ADD can read it under the lock.
 type Healing struct {
-	// Dead is what the ADD's own attachment holds for a sandbox that is provably dead.
-	Dead []store.Reservation
-	// DeadIsMapped is whether a host port still points to those.
-	DeadIsMapped bool
+	// OwnDead is what the ADD's own attachment holds for a sandbox that is provably dead.
+	OwnDead []store.Reservation
+	// OwnHasHostPort is whether a host port still points to those.
+	OwnHasHostPort bool
 	// InUse has the proof for each address that is in use, whether or not it had a file.
 	InUse map[netip.Addr]string
 	// Records are those that it judged. Ended are those of them that no longer say anything against an address.
@@ -97,7 +97,7 @@ type Healing struct {
 // provably dead, and says which addresses are in use.
 func (h Healer) Heal(ctx context.Context, add ADD) Healing {
 	everything := func(store.Reservation) bool { return true }
-	c, s := h.prepare(ctx, scope{by: byProof, only: everything, newSandbox: add.NetNS, neighbourRecords: add.NeighbourRecords})
+	c, s := h.prepare(ctx, scope{by: byADD, only: everything, newSandbox: add.NetNS, neighbourRecords: add.NeighbourRecords})
 	report := c.survey(ctx, s)
 	n := &report.Networks[0]
 	c.restore(ctx, report, n, eventlog.ByAdd)
@@ -108,7 +108,7 @@ func (h Healer) Heal(ctx context.Context, add ADD) Healing {
 
 	found := Healing{
 		InUse: map[netip.Addr]string{}, Records: slices.Concat(n.records, add.NeighbourRecords),
-		Ended:   slices.DeleteFunc(slices.Clone(n.ended), report.seen.isMappedRecord),
+		Ended:   slices.DeleteFunc(slices.Clone(n.deadWithLostFile), report.seen.isMappedRecord),
 		LookErr: errors.Join(report.seen.lookErr, report.Trouble), Err: report.Err(),
 	}
 	for _, u := range n.Unreserved {
@@ -119,8 +119,8 @@ func (h Healer) Heal(ctx context.Context, add ADD) Healing {
 		case f.Verdict == Held: // its file may go before the ADD has the lock
 			found.InUse[f.Addr] = f.Reason
 		case f.Verdict == Leaked && f.Owner.Covers(add.Owner):
-			found.Dead = append(found.Dead, f.Reservation)
-			found.DeadIsMapped = f.mapped
+			found.OwnDead = append(found.OwnDead, f.Reservation)
+			found.OwnHasHostPort = f.mapped
 		case f.Verdict == Leaked && f.mapped:
 			found.LeftToCollector++
 		}

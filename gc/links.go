@@ -163,14 +163,14 @@ func (o *observations) bridgesOf(path string) (bridges []link.Link) {
 }
 
 // reservationsOf returns addr's in every network that shares a data directory with a target.
-func (o *observations) reservationsOf(addr netip.Addr) []attachment {
+func (o *observations) reservationsOf(addr netip.Addr) []findingInNetwork {
 	o.wantNeighbours = true
 	if o.reservations == nil {
-		o.reservations = map[netip.Addr][]attachment{}
+		o.reservations = map[netip.Addr][]findingInNetwork{}
 		for _, n := range o.allNetworks() {
 			for i := range n.Findings {
 				if f := &n.Findings[i]; f.Reserved() && len(o.holders[f.Addr])+len(o.reporters[f.Addr]) > 0 {
-					o.reservations[f.Addr] = append(o.reservations[f.Addr], attachment{f, n})
+					o.reservations[f.Addr] = append(o.reservations[f.Addr], findingInNetwork{f, n})
 				}
 			}
 		}

@@ -50,7 +50,7 @@ func (o *observations) noteIfRunning(id store.ContainerID) {
 // container is all that a report has of one ID.
 type container struct {
 	id       store.ContainerID
-	findings []attachment
+	findings []findingInNetwork
 	networks []*NetworkReport
 	// addrs are those of its files and its records.
 	addrs []netip.Addr
@@ -74,7 +74,7 @@ func (r *Report) mappedContainers() (all []*container) {
 		for j := range n.Findings {
 			if f := &n.Findings[j]; r.seen.hasPortMappings(f.Owner.ID) {
 				owner := on(n, f.Owner.ID)
-				owner.findings = append(owner.findings, attachment{f, n})
+				owner.findings = append(owner.findings, findingInNetwork{f, n})
 				owner.addrs = append(owner.addrs, f.Addr)
 			}
 		}
@@ -91,12 +91,12 @@ func (r *Report) mappedContainers() (all []*container) {
 // replayMapped frees each chosen reservation that has port mappings, by its container's DEL.
 func (c *Collector) replayMapped(ctx context.Context, report *Report, by eventlog.Actor, chosen func(*Finding) bool) {
 	for _, owner := range report.mappedContainers() {
-		ending := slices.DeleteFunc(slices.Clone(owner.findings), func(a attachment) bool { return !chosen(a.Finding) })
-		if !slices.ContainsFunc(ending, func(a attachment) bool { return a.mapped }) {
+		ending := slices.DeleteFunc(slices.Clone(owner.findings), func(a findingInNetwork) bool { return !chosen(a.Finding) })
+		if !slices.ContainsFunc(ending, func(a findingInNetwork) bool { return a.mapped }) {
 			continue
 		}
 		mayRun := report.seen.running[owner.id] || len(ending) < len(owner.findings) ||
-			slices.ContainsFunc(ending, func(a attachment) bool { return inUse(a.Finding) })
+			slices.ContainsFunc(ending, func(a findingInNetwork) bool { return inUse(a.Finding) })
 		note := func(action Action, reason string) {
 			for _, a := range ending {
 				a.Action, a.Reason, a.mapped = action, a.Reason+reason, true
@@ -132,7 +132,7 @@ func (c *Collector) replayStale(ctx context.Context, report *Report) {
 	for _, owner := range report.mappedContainers() {
 		mayBeAlive := func(n *NetworkReport) bool {
 			return slices.ContainsFunc(n.records, func(r *store.Record) bool {
-				return r.Owner.ID == owner.id && !(slices.Contains(n.stale, r) && report.seen.isMappedRecord(r))
+				return r.Owner.ID == owner.id && !(slices.Contains(n.deadWithNoFiles, r) && report.seen.isMappedRecord(r))
 			})
 		}
 		if c.ReplayDEL == nil || len(owner.findings) > 0 || report.seen.running[owner.id] ||
@@ -195,10 +195,10 @@ func checkUnchanged(tx *store.Tx, n *NetworkReport, id store.ContainerID) error 
 }
 
 // releaseAfterDEL removes the files that a DEL has left, as flannel's does once it has lost its own.
-func (c *Collector) releaseAfterDEL(ctx context.Context, ending []attachment, by eventlog.Actor) error {
+func (c *Collector) releaseAfterDEL(ctx context.Context, ending []findingInNetwork, by eventlog.Actor) error {
 	var errs []error
 	for i, a := range ending {
-		sameAttachment := func(other attachment) bool { return other.network == a.network && other.Owner == a.Owner }
+		sameAttachment := func(other findingInNetwork) bool { return other.network == a.network && other.Owner == a.Owner }
 		errs = append(errs, a.network.Store.Update(context.WithoutCancel(ctx), c.LockTimeout, func(tx *store.Tx) error {
 			if by != eventlog.ByAdmin && !slices.ContainsFunc(ending[:i], sameAttachment) {
 				tx.CountLostDEL(by)

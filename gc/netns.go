@@ -60,8 +60,8 @@ func (n netnsFacts) describe() string {
 		return its + " has no process and no link"
 	case n.found != nil && n.found.Ending:
 		return its + " may be the one that is ending, whose veth is still on the host"
-	case n.found != nil && n.found.Link != "":
-		return its + " still has the link " + n.found.Link
+	case n.found != nil && n.found.InterfaceNote != "":
+		return its + " still has the link " + n.found.InterfaceNote
 	case n.found != nil && n.found.PID != 0:
 		return its + " still has a process"
 	}
@@ -72,7 +72,7 @@ func (n netnsFacts) describe() string {
 func existing(path string, ns *kernel.Namespace) netnsFacts {
 	state := netnsEmpty
 	switch {
-	case ns == nil || ns.PID != 0 || ns.Link != "" || ns.Partial:
+	case ns == nil || ns.PID != 0 || ns.InterfaceNote != "" || ns.Partial:
 		state = netnsAlive
 	case ns.HasNSID && ns.Path == "":
 		state = netnsUnopened
@@ -181,7 +181,7 @@ func (o *observations) recordedNetNS(n *NetworkReport, record *store.Record) net
 		}
 		return netnsFacts{state: netnsGoneByBoot}
 	case was.HasNSID && o.wasMadeHere(record) && o.depth >= kernel.HostLinks:
-		return o.netnsByID(record)
+		return o.netnsByNSID(record)
 	}
 	return o.aliveOr(record, o.netnsByPath(record))
 }
@@ -219,7 +219,7 @@ func hasHostLink(ns *kernel.Namespace, index int32) bool {
 func (o *observations) netnsByPath(record *store.Record) netnsFacts {
 	was := record.NetNS
 	// A process or a descriptor keeps a netns alive after its path has gone.
-	if found := o.find(kernel.NamespaceID{Inode: was.Inode, Cookie: was.Cookie}, was.Path); found != nil {
+	if found := o.find(kernel.Identity{Inode: was.Inode, Cookie: was.Cookie}, was.Path); found != nil {
 		return existing(was.Path, found)
 	}
 	seen := kernel.Sighting{Why: "its netns cannot be found by its ID from here"}
@@ -255,13 +255,13 @@ func (o *observations) hostHasEnded(record *store.Record) bool {
 }
 
 // mayBeOne goes by the inode alone where a cookie is missing. The kernel reuses inodes.
-func mayBeOne(a, b kernel.NamespaceID) bool {
+func mayBeOne(a, b kernel.Identity) bool {
 	return a.Inode == b.Inode && (a.Cookie == b.Cookie || a.Cookie == 0 || b.Cookie == 0)
 }
 
-// netnsByID asks which netns has the recorded ID now. The kernel drops an ID only
+// netnsByNSID asks which netns has the recorded ID now. The kernel drops an ID only
 // when it destroys the netns, but it reuses the IDs that it chose itself.
-func (o *observations) netnsByID(record *store.Record) netnsFacts {
+func (o *observations) netnsByNSID(record *store.Record) netnsFacts {
 	was, ns := record.NetNS, o.byNSID[record.NetNS.NSID]
 	// A netns answers ARP for as long as its veth is there. Under ptp, the record cannot say which that is.
 	for _, ending := range o.ending {
@@ -277,7 +277,7 @@ func (o *observations) netnsByID(record *store.Record) netnsFacts {
 	switch {
 	case isSurely(ns, was):
 		return existing(was.Path, ns)
-	case hasInodes && !mayBeOne(ns.ID, kernel.NamespaceID{Inode: was.Inode, Cookie: was.Cookie}):
+	case hasInodes && !mayBeOne(ns.ID, kernel.Identity{Inode: was.Inode, Cookie: was.Cookie}):
 		return netnsFacts{state: netnsGoneByID}
 	case hasInodes && (hasCookies || o.atRecordedPath.get(record).Presence == kernel.Alive):
 		return existing(was.Path, ns)
@@ -304,7 +304,7 @@ func (o *observations) idWasGivenAgain(record *store.Record) bool {
 }
 
 // find returns the netns that is, or may be, the one that was at where.
-func (o *observations) find(id kernel.NamespaceID, where string) *kernel.Namespace {
+func (o *observations) find(id kernel.Identity, where string) *kernel.Namespace {
 	sameName := func(pin string) bool { return path.Base(pin) == path.Base(where) }
 	for _, ns := range o.byInode[id.Inode] {
 		// With no cookie, a reused inode looks the same. Runtimes pin each

@@ -56,17 +56,17 @@ type lookup struct {
 	// hostLinks has the link of each of the host's interfaces, by name.
 	hostLinks map[string]link.Link
 	// reservations is built by reservationsOf.
-	reservations map[netip.Addr][]attachment
+	reservations map[netip.Addr][]findingInNetwork
 }
 
 // recordedID is a netns ID with the netns in which it is valid.
 type recordedID struct {
-	host kernel.NamespaceID
+	host kernel.Identity
 	nsid int32
 }
 
 func idOf(ns store.NetNS) recordedID {
-	return recordedID{kernel.NamespaceID{Inode: ns.SeenFrom.Net, Cookie: ns.HostCookie}, ns.NSID}
+	return recordedID{kernel.Identity{Inode: ns.SeenFrom.Net, Cookie: ns.HostCookie}, ns.NSID}
 }
 
 func (c *Collector) newObservations(report *Report, s scope) *observations {

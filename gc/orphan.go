@@ -6,15 +6,15 @@ import (
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// attachment is a finding with its network.
-type attachment struct {
+// findingInNetwork is a finding with its network.
+type findingInNetwork struct {
 	*Finding
 	network *NetworkReport
 }
 
 // attachmentsInUse returns, for each sandbox that has a finding that passes the test,
 // all its reservations that are in use. The sandboxes are in the order of the report.
-func (r *Report) attachmentsInUse(test func(*Finding) bool) (sandboxes [][]attachment) {
+func (r *Report) attachmentsInUse(test func(*Finding) bool) (sandboxes [][]findingInNetwork) {
 	position := map[store.ContainerID]int{}
 	for _, f := range r.Findings() {
 		if _, listed := position[f.Owner.ID]; !listed && test(f) {
@@ -24,7 +24,7 @@ func (r *Report) attachmentsInUse(test func(*Finding) bool) (sandboxes [][]attac
 	}
 	for n, f := range r.Findings() {
 		if i, wanted := position[f.Owner.ID]; wanted && inUse(f) {
-			sandboxes[i] = append(sandboxes[i], attachment{f, n})
+			sandboxes[i] = append(sandboxes[i], findingInNetwork{f, n})
 		}
 	}
 	return sandboxes
@@ -35,7 +35,7 @@ func isIdle(f *Finding) bool   { return f.ground == orphaned || f.ground == idle
 
 // cacheReaches reports whether a DEL through the cached netns path would take a's address off its
 // interface. DEL frees the address even if it cannot reach the interface.
-func (o *observations) cacheReaches(a attachment) bool {
+func (o *observations) cacheReaches(a findingInNetwork) bool {
 	entry := o.cached(a.network.name, a.Owner)
 	return entry != nil && entry.NetNS != "" && o.followEntry(entry).found == a.ownNetNS
 }
@@ -44,7 +44,7 @@ func (o *observations) cacheReaches(a attachment) bool {
 // netns ends all its attachments, so one that cannot be torn down stops the others.
 func (c *Collector) explainOrphans(report *Report) {
 	for _, attachments := range report.attachmentsInUse(isOrphan) {
-		stuck := slices.IndexFunc(attachments, func(a attachment) bool {
+		stuck := slices.IndexFunc(attachments, func(a findingInNetwork) bool {
 			return a.ground != orphaned || !a.delReaches
 		})
 		for _, a := range attachments {

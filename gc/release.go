@@ -76,7 +76,7 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 		if !isPending(f) {
 			continue
 		}
-		switch refusal := s.refusal(report, attachment{f, n}, networksOf[f.Addr]); {
+		switch refusal := s.refusal(report, findingInNetwork{f, n}, networksOf[f.Addr]); {
 		case refusal != nil:
 			f.Action = Refused
 			report.errs.Add(refusal)
@@ -148,7 +148,7 @@ func (c *Collector) releaseRecords(ctx context.Context, report *Report, addr net
 }
 
 // refusal says why a's address, which is reserved in so many networks, may not be released. Otherwise it is nil.
-func (s Selection) refusal(report *Report, a attachment, networks int) error {
+func (s Selection) refusal(report *Report, a findingInNetwork, networks int) error {
 	force := fmt.Sprintf(`"release --force %s" frees it all the same`, a.Addr)
 	switch {
 	case networks > 1:

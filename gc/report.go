@@ -74,9 +74,10 @@ type NetworkReport struct {
 
 	name    store.Network
 	records []*store.Record
-	// ended are the records that have lost a file and their sandbox. stale are those of them with no file left.
-	ended, stale []*store.Record
-	onNetworkFS  bool
+	// deadWithLostFile are the records whose sandbox has gone, and one of whose files has too.
+	// deadWithNoFiles are those of them that have no file left.
+	deadWithLostFile, deadWithNoFiles []*store.Record
+	onNetworkFS                       bool
 	// unbound has, for each address, the records that name it and are not bound to its file.
 	unbound map[netip.Addr][]*store.Record
 	// onHost is Links as the last look at the host showed them.

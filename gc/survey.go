@@ -207,7 +207,7 @@ func (p *pass) judgeReservations(network int, whose ownership) {
 func (p *pass) noteMeans(n *NetworkReport, f *Finding) {
 	f.mapped = f.era == thisBoot && p.hasPortMappings(f.Owner.ID)
 	f.adoptable = p.by == byCollector && p.mayAdopt(f)
-	f.delReaches = (isOrphan(f) || isIdle(f)) && p.cacheReaches(attachment{f, n})
+	f.delReaches = (isOrphan(f) || isIdle(f)) && p.cacheReaches(findingInNetwork{f, n})
 	if f.mapped {
 		p.noteIfRunning(f.Owner.ID)
 	}
@@ -215,7 +215,7 @@ func (p *pass) noteMeans(n *NetworkReport, f *Finding) {
 
 // judgeRecords finds those that have lost a file, and whose sandbox has ended.
 func (p *pass) judgeRecords(n *NetworkReport) {
-	n.ended, n.stale = nil, nil
+	n.deadWithLostFile, n.deadWithNoFiles = nil, nil
 	for _, record := range n.records {
 		isUnbound := func(a netip.Addr) bool { return slices.Contains(n.unbound[a], record) }
 		addrs := record.Addresses()
@@ -225,12 +225,12 @@ func (p *pass) judgeRecords(n *NetworkReport) {
 		}
 		f := facts{sight: p.sight, subject: subjectUnreserved, named: []netnsFacts{p.namedBy(n, record)}}
 		f.listing = p.listingOf(record.Owner.ID)
-		if judge(&f, byProof).verdict != "" {
+		if judge(&f, byADD).verdict != "" {
 			continue
 		}
-		n.ended = append(n.ended, record)
+		n.deadWithLostFile = append(n.deadWithLostFile, record)
 		if len(bound) == 0 {
-			n.stale = append(n.stale, record)
+			n.deadWithNoFiles = append(n.deadWithNoFiles, record)
 			p.noteIfRunning(record.Owner.ID)
 		}
 	}

@@ -55,8 +55,8 @@ type ruling struct {
 	gap error
 }
 
-// judge is the only place where a verdict or a depth is decided. It is pure. In each
-// table the first row that fits wins.
+// judge says what the evidence shows of one address, or how much deeper a look it needs. It is pure.
+// In each table the first row that fits wins.
 func judge(f *facts, by authority) ruling {
 	switch f.subject {
 	case subjectClaim:
@@ -125,7 +125,7 @@ func heldByRecord(f *facts, named netnsFacts) ruling {
 }
 
 // judgeUnreserved rules on an address with no file. It is Held on proof that it is in use, and ADD then never
-// gives it. It is Unverified while something else has it or names it, and ADD then gives it last.
+// gives it. It is Unverified while something else has it or names it, which only keeps its record from being dropped.
 func judgeUnreserved(f *facts) ruling {
 	if h := f.provenHolder(); h != nil {
 		return ruling{verdict: Held, reason: "the address is on an interface in " + h.ns.Where, needs: depthForLinks(f)}
@@ -153,7 +153,7 @@ func held(f *facts, by authority, reason string) ruling {
 	if f.listing == notReady {
 		r.reason += "; its sandbox is NOTREADY, and kubelet's removal of that frees it"
 	}
-	if f.netns.state == netnsUnopened && by != byProof {
+	if f.netns.state == netnsUnopened && by != byADD {
 		r.needs = min(f.depth+1, kernel.Tasks) // from inside, it may turn out to be empty
 	} else if !f.netns.exists() {
 		r.needs = depthForLinks(f)
@@ -202,7 +202,7 @@ func ruleOnAbsence(f *facts, by authority) ruling {
 		return leaked(provablyDead, "made in an earlier boot"+unheld)
 	case f.netns.isGone():
 		return leaked(provablyDead, "its netns is gone"+unheld)
-	case by == byProof:
+	case by == byADD:
 		return unverified(NoAdvice, "its sandbox is not provably gone")
 
 	case f.netns.state == netnsEmpty:
@@ -238,7 +238,7 @@ func depthForAbsence(f *facts, by authority, r ruling) kernel.Depth {
 		return 0
 	case f.netns.state == netnsUndecided, f.netns.state == netnsElsewhere && f.place == onTheNode:
 		return f.netns.depthToDecide(f.sight)
-	case !mayBeFreed && (by == byProof || f.netns.state == netnsDummy ||
+	case !mayBeFreed && (by == byADD || f.netns.state == netnsDummy ||
 		(f.Record == nil && f.ownerKind == placeholder)):
 		return 0
 	case !mayBeFreed:

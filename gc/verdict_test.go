@@ -42,7 +42,7 @@ func TestVerdictTable(t *testing.T) {
 		{Held, "on an interface", NoAdvice, func(f *facts) { f.holders, f.netns = onInterface(), gone }},
 		{Held, "on an interface", NoAdvice, func(f *facts) { f.holders, f.runtimeErr = onInterface(), errors.New("down") }},
 		{Held, "has a process", NoAdvice, func(f *facts) { f.netns = there(&kernel.Namespace{PID: 1}) }},
-		{Held, "has the link", NoAdvice, func(f *facts) { f.netns = there(&kernel.Namespace{Link: "eth0"}) }},
+		{Held, "has the link", NoAdvice, func(f *facts) { f.netns = there(&kernel.Namespace{InterfaceNote: "eth0"}) }},
 		{Held, "still exists", NoAdvice, func(f *facts) { f.netns = there(nil) }},
 		{Held, "still exists", NoAdvice, func(f *facts) { f.netns = there(&kernel.Namespace{Partial: true}) }},
 		{Held, "still exists", NoAdvice, func(f *facts) { f.netns = there(&kernel.Namespace{HasNSID: true}) }},
@@ -89,7 +89,7 @@ func TestVerdictTable(t *testing.T) {
 }
 
 func TestWhatEachAuthorityMayFree(t *testing.T) {
-	for by, want := range map[authority]Verdict{byProof: Unverified, byGCVerb: Leaked, byCollector: Unverified} {
+	for by, want := range map[authority]Verdict{byADD: Unverified, byGCVerb: Leaked, byCollector: Unverified} {
 		f := leak()
 		f.Record, f.listing = nil, notAsked
 		if got := judge(&f, by); got.verdict != want {
@@ -134,7 +134,7 @@ func TestInodeAloneErrsTowardsAlive(t *testing.T) {
 		{"/run/netns/a", []string{"/run/netns/b"}, false},
 		{"/proc/9/ns/net", []string{"/run/docker/netns/b"}, true},
 	} {
-		id := kernel.NamespaceID{Inode: 7}
+		id := kernel.Identity{Inode: 7}
 		seen := observations{lookup: newLookup(kernel.View{Namespaces: []kernel.Namespace{{ID: id, Pins: row.pins}}})}
 		if same := seen.find(id, row.was) != nil; same != row.same {
 			t.Errorf("%+v: %t", row, same)
@@ -147,7 +147,7 @@ func TestNetNSIsNotGoneWhileItsVethIsOnTheHost(t *testing.T) {
 	ending := kernel.Namespace{Ending: true, Partial: true, HostLinks: []kernel.HostLink{{Index: 7}}}
 	for hostLink, wantGone := range map[int32]bool{7: false, 8: true, 0: false} {
 		o := observations{lookup: newLookup(kernel.View{Namespaces: []kernel.Namespace{ending}})}
-		if got := o.netnsByID(&store.Record{NetNS: store.NetNS{HasNSID: true, HostLink: hostLink}}); got.isGone() != wantGone {
+		if got := o.netnsByNSID(&store.Record{NetNS: store.NetNS{HasNSID: true, HostLink: hostLink}}); got.isGone() != wantGone {
 			t.Errorf("with the veth %d: %+v", hostLink, got)
 		}
 	}

@@ -11,11 +11,11 @@ import (
 
 // This file has what is recorded and logged when an attachment gains or loses an address.
 
-// Record describes the sandbox that owner has just been given reservations for. If
+// SaveRecord describes the sandbox that owner has just been given reservations for. If
 // another ipam object of the network gave that sandbox an address, it stays in the record.
-func (tx *Tx) Record(owner Owner, netns NetNS, pod Pod, reservations []Reservation) {
+func (tx *Tx) SaveRecord(owner Owner, netns NetNS, pod Pod, reservations []Reservation) {
 	record := &Record{Owner: owner, Boot: tx.now.Boot, Uptime: tx.now.Uptime, NetNS: netns, Pod: pod}
-	old := tx.side.readRecord(recordOf(owner))
+	old := tx.side.readRecord(recordIDOf(owner))
 	if old != nil && old.Boot == record.Boot && old.NetNS == netns {
 		record.bindings = slices.Clone(old.bindings)
 	}
@@ -45,7 +45,7 @@ func (tx *Tx) Adopt(r Reservation, netns NetNS, pod Pod) bool {
 	}
 	made := max(tx.now.Uptime-r.Age(tx.now), 0)
 	record := Record{Owner: r.Owner, Boot: tx.now.Boot, Uptime: made, NetNS: netns, Pod: pod, Adopted: true}
-	old := tx.side.readRecord(recordOf(r.Owner))
+	old := tx.side.readRecord(recordIDOf(r.Owner))
 	if old != nil && tx.stillBound(old) {
 		// The attachment's other address has a record, and it has room for only one netns.
 		if old.Boot != tx.now.Boot || !old.NetNS.HasNSID || old.NetNS.NSID != netns.NSID {
@@ -77,7 +77,7 @@ func (tx *Tx) Restore(by eventlog.Actor, addr netip.Addr, owner Owner, pod Pod) 
 
 // RecordOf returns owner's record, or nil.
 func (tx *Tx) RecordOf(owner Owner) *Record {
-	if record := tx.side.readRecord(recordOf(owner)); record != nil && record.Owner == owner {
+	if record := tx.side.readRecord(recordIDOf(owner)); record != nil && record.Owner == owner {
 		return record
 	}
 	return nil

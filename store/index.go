@@ -61,7 +61,7 @@ func fileEntry(r Reservation) entry { return entry{ownerKey(r.Owner.ID), r.Addr.
 
 func forEachEntry(record *Record, visit func(entry)) {
 	var value [16]byte
-	le.PutUint64(value[:], uint64(recordOf(record.Owner)))
+	le.PutUint64(value[:], uint64(recordIDOf(record.Owner)))
 	for _, b := range record.bindings {
 		visit(entry{addressKey(b.addr), value})
 	}

@@ -83,6 +83,6 @@ func (s *Store) Get(addr netip.Addr) (Reservation, bool) {
 	side := s.side()
 	defer side.close()
 	r, found, _ := readReservation(d, addr)
-	r.bind(side.readRecord(recordOf(r.Owner)))
+	r.bind(side.readRecord(recordIDOf(r.Owner)))
 	return r, found
 }

@@ -21,7 +21,7 @@ const (
 // name. If two owners ever shared one, the earlier would merely lose its record.
 type recordID uint64
 
-func recordOf(o Owner) recordID      { return recordID(digest(encodeOwner(o))) }
+func recordIDOf(o Owner) recordID    { return recordID(digest(encodeOwner(o))) }
 func (id recordID) fileName() string { return strconv.FormatUint(uint64(id), 16) }
 
 func (s *side) recordsDir(create bool) *dir {
@@ -83,7 +83,7 @@ func (tx *Tx) writeRecord(old, record *Record) {
 	x := tx.loadIndex()
 	x.markDirty()
 	if d := tx.side.recordsDir(true); d != nil {
-		name := recordOf(record.Owner).fileName()
+		name := recordIDOf(record.Owner).fileName()
 		text := recordKind.seal(record.encode())
 		_ = tx.side.store.makingRoom(tx.side.store.spareHistory, func() error { return d.recreate(name, text) })
 	}
@@ -95,7 +95,7 @@ func (tx *Tx) writeRecord(old, record *Record) {
 
 func (tx *Tx) removeRecord(record *Record) {
 	x := tx.loadIndex()
-	if d := tx.side.recordsDir(false); d != nil && d.remove(recordOf(record.Owner).fileName()) == nil {
+	if d := tx.side.recordsDir(false); d != nil && d.remove(recordIDOf(record.Owner).fileName()) == nil {
 		x.markDirty()
 		forEachEntry(record, x.drop)
 	}
@@ -111,7 +111,7 @@ func (s *side) trimRecords(all []Reservation) {
 	}
 	needed := make(map[string]bool, len(all))
 	for _, r := range all {
-		needed[recordOf(r.Owner).fileName()] = true
+		needed[recordIDOf(r.Owner).fileName()] = true
 	}
 	spare, _ := d.names()
 	spare = slices.DeleteFunc(spare, func(name string) bool { return needed[name] })

@@ -149,14 +149,14 @@ func (tx *Tx) SaveSettings(settings []byte) {
 	tx.side.replace(settingsName, settingsKind.seal(settings))
 }
 
-// ReadNote returns the body of a side file that this package has no use for, or nil.
+// ReadNote returns the body of a checksummed side file, or nil.
 func (s *Store) ReadNote(name, kind string) []byte {
 	side := s.side()
 	defer side.close()
 	return side.readText(name, textKind(kind))
 }
 
-// OverwriteNote needs no lock, and is for a note that has one writer. A crash can lose the note.
+// OverwriteNote takes no lock. A crash or a second writer can tear the note, which then reads as absent.
 func (s *Store) OverwriteNote(name, kind string, body []byte) {
 	side := s.side()
 	defer side.close()

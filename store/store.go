@@ -1,7 +1,7 @@
 // Package store keeps a network's reservations in host-local's files, under
 // host-local's lock, with side state next to them.
 //
-// The reservation files are the only truth. The real host-local may use the
+// A reservation file makes its address taken, and a record can withhold one whose file is gone. The real host-local may use the
 // directory at any moment, and admins remove files by hand. Side state (records,
 // cooling stamps, settings, the history and the owner index) may be missing, torn,
 // stale or unwritable; that never fails a call and never frees an address.

@@ -57,7 +57,7 @@ func (f *fixture) add(n int, pod string) (r store.Reservation) {
 		Must(f.t, err)
 		r, err = tx.Reserve(addr(n), owner(pod))
 		Must(f.t, err)
-		tx.Record(owner(pod), store.NetNS{Path: pod}, store.Pod{Name: pod}, []store.Reservation{r})
+		tx.SaveRecord(owner(pod), store.NetNS{Path: pod}, store.Pod{Name: pod}, []store.Reservation{r})
 	})
 	return r
 }
@@ -228,7 +228,7 @@ func TestTxIsUselessAfterItsUpdate(t *testing.T) {
 			Contains(t, fmt.Sprint(err), "after its Update had returned")
 		}
 		escaped.SetCursor(0, addr(3))
-		escaped.Record(owner("b"), store.NetNS{}, store.Pod{}, nil)
+		escaped.SaveRecord(owner("b"), store.NetNS{}, store.Pod{}, nil)
 		escaped.SaveSettings([]byte("x"))
 	})
 	Equal(t, "the other network", fmt.Sprint(other.files.Files(t)), "map[lock:]")

@@ -100,8 +100,7 @@ func (tx *Tx) IsReplaying(id ContainerID) bool {
 	return errors.Is(unix.Flock(fd, unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
 }
 
-// RecordRun saves when the finished job began, so that waiting callers can skip theirs. Call it
-// inside [Store.Exclusively].
+// RecordRun saves when the finished job began, so that waiting callers can skip theirs.
 func (s *Store) RecordRun(job Job, started Instant) {
 	text := string(started.Boot) + " " + strconv.FormatInt(int64(started.Uptime), 10)
 	s.OverwriteNote(string(job), string(jobKind), []byte(text))

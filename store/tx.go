@@ -53,7 +53,7 @@ func (tx *Tx) loadIndex() *index {
 func (tx *Tx) Get(addr netip.Addr) (r Reservation, found bool, err error) {
 	r, found, err = readReservation(tx.dir, addr)
 	if r.Owner.ID != "" {
-		r.bind(tx.side.readRecord(recordOf(r.Owner)))
+		r.bind(tx.side.readRecord(recordIDOf(r.Owner)))
 	}
 	return r, found, err
 }
@@ -129,7 +129,7 @@ func (tx *Tx) scan(owner Owner, expectsFiles bool) ([]Reservation, error) {
 // it has no record and expectsFiles is set, it returns those of the files that no record
 // gives to another. So an unreadable file stays taken, and fails few calls.
 func (tx *Tx) unreadableFilesOf(owner Owner, all []Reservation, expectsFiles bool) error {
-	own := tx.side.readRecord(recordOf(owner))
+	own := tx.side.readRecord(recordIDOf(owner))
 	recorded := map[netip.Addr]bool{}
 	if own == nil && expectsFiles {
 		_ = tx.side.eachRecord(context.Background(), func(record *Record) { // any other file may be owner's
@@ -159,7 +159,7 @@ func (tx *Tx) covering(all []Reservation, owner Owner) []Reservation {
 		}
 	}
 	if len(owned) > 0 {
-		record := tx.side.readRecord(recordOf(owner))
+		record := tx.side.readRecord(recordIDOf(owner))
 		for i := range owned {
 			owned[i].bind(record)
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -13,15 +14,15 @@ import (
 )
 
 // MainInShards is [Main] with a process and namespaces for each test, so that tests which mostly
-// wait for the kernel can run side by side.
-func MainInShards(m *testing.M) {
+// wait for the kernel can run side by side. The longest start first, so that none ends long after the rest.
+func MainInShards(m *testing.M, longest ...string) {
 	flag.Parse()
 	option := func(name string) string { return flag.Lookup("test." + name).Value.String() }
 	isPlainRun := option("fuzz")+option("bench")+option("list") == "" && !strings.Contains(option("run"), "/")
 	if os.Getenv(roleVar) != "" || !isPlainRun {
 		Main(m.Run)
 	}
-	failures, err := runShards("(?:" + option("run") + ")")
+	failures, err := runShards("(?:"+option("run")+")", longest)
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "testbed:", err)
 	}
@@ -31,7 +32,7 @@ func MainInShards(m *testing.M) {
 	os.Exit(0)
 }
 
-func runShards(pattern string) (int32, error) {
+func runShards(pattern string, longest []string) (int32, error) {
 	if err := build(); err != nil {
 		return 0, err
 	}
@@ -45,7 +46,9 @@ func runShards(pattern string) (int32, error) {
 		printing sync.Mutex
 		turns    = make(chan struct{}, 2*runtime.NumCPU())
 	)
-	for name := range strings.FieldsSeq(listed.String()) {
+	names := strings.Fields(listed.String())
+	slices.SortStableFunc(names, func(a, b string) int { return slices.Index(longest, b) - slices.Index(longest, a) })
+	for _, name := range names {
 		if strings.HasPrefix(name, "Benchmark") {
 			continue
 		}

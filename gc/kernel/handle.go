@@ -107,8 +107,8 @@ func (h handle) enter(do func() error) error {
 
 // id asks for the cookie in the cheapest way that this kernel has. The way never
 // changes within a boot, so the answers can be compared.
-func (h handle) id() NamespaceID {
-	id := NamespaceID{Inode: h.inode}
+func (h handle) id() Identity {
+	id := Identity{Inode: h.inode}
 	// This call came with Linux 6.18.
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(h.fd), unix.NS_GET_ID, uintptr(unsafe.Pointer(&id.Cookie)))
 	if errno == unix.ENOTTY || errno == unix.EINVAL {

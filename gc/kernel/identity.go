@@ -77,7 +77,7 @@ func (h *Host) Describe(found Namespace) (store.NetNS, bool) {
 	ns := store.NetNS{Machine: h.machine(), SeenFrom: h.vantage(), NSID: found.NSID, HasNSID: found.HasNSID}
 	if found.Path != "" {
 		ns = h.Identify(found.Path, "")
-		if (NamespaceID{Inode: ns.Inode, Cookie: ns.Cookie}) != found.ID {
+		if (Identity{Inode: ns.Inode, Cookie: ns.Cookie}) != found.ID {
 			return ns, false
 		}
 	} else if conn, err := dial(); err == nil {
@@ -90,10 +90,10 @@ func (h *Host) Describe(found Namespace) (store.NetNS, bool) {
 	return ns, ns.HasNSID
 }
 
-// GiveIDs gives an ID to each sandbox that has none, which is how host-local leaves those on macvlan,
+// AssignNSIDs gives an ID to each sandbox that has none, which is how host-local leaves those on macvlan,
 // ipvlan or hardware. From then on [Host.Holders] asks them for their addresses. It walks /proc.
 // It reports whether another try could find more.
-func (h *Host) GiveIDs(ctx context.Context) (tryLater bool, err error) {
+func (h *Host) AssignNSIDs(ctx context.Context) (tryLater bool, err error) {
 	// The pin or task that led to a netns may have gone while another keeps the netns. The next look finds that one.
 	err = askAgain(ctx, func() error {
 		view, err := h.Look(ctx, Query{Depth: Tasks})

@@ -65,7 +65,7 @@ func TestScanDescribesANamespaceOnce(t *testing.T) {
 	testbed.Must(t, err)
 	var got []string
 	for _, ns := range view.Namespaces {
-		got = append(got, fmt.Sprint(ns.Pins, ns.Host, ns.PID, ns.Link == "", slices.Contains(ns.Addrs, netip.MustParseAddr("fd00::2"))))
+		got = append(got, fmt.Sprint(ns.Pins, ns.Host, ns.PID, ns.InterfaceNote == "", slices.Contains(ns.Addrs, netip.MustParseAddr("fd00::2"))))
 	}
 	want := fmt.Sprintf("[] true 1 false false|[%s] false %d false true|[%s] false 0 true false", busy.Path, p.PID(), shell.Path)
 	testbed.Equal(t, "namespaces", strings.Join(got, "|"), want)

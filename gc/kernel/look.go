@@ -66,7 +66,7 @@ func (h *Host) look(ctx context.Context, q Query) (view View, err error) {
 	if here.Net == 0 { // the IDs can still show a sandbox to be alive
 		l.errs.Add(errNoProc())
 	}
-	view.Here = NamespaceID{Inode: here.Net, Cookie: cookieOf(l.conn.fd)}
+	view.Here = Identity{Inode: here.Net, Cookie: cookieOf(l.conn.fd)}
 	view.PIDNamespace, view.InContainer, view.BootStamp = here.PID, here.PID != InitialPIDNamespace, bootStamp()
 	if view.InContainer {
 		view.InitStarted = initStarted()
@@ -135,8 +135,8 @@ func readAddresses(conn *rtnlConn, target nsid, ns *Namespace) ([]assigned, erro
 	return addrs, err
 }
 
-func (l *look) addHost(id NamespaceID) {
-	host := &Namespace{ID: id, Where: "the host's netns", Host: true, Link: "lo"}
+func (l *look) addHost(id Identity) {
+	host := &Namespace{ID: id, Where: "the host's netns", Host: true, InterfaceNote: "lo"}
 	l.found, l.byInode[id.Inode] = append(l.found, host), host
 	if own, _ := l.conn.nsidOfHost(); own != noNSID {
 		l.byNSID[own] = host
@@ -173,7 +173,7 @@ func (l *look) addPeers() {
 			continue
 		}
 		ns.HostLinks = append(ns.HostLinks, HostLink{d.index, d.master})
-		ns.Link = "to the host's " + d.name
+		ns.InterfaceNote = "to the host's " + d.name
 		isOtherEnd := func(i Interface) bool { return i.Index == d.lower }
 		if i := slices.IndexFunc(ns.Interfaces, isOtherEnd); i >= 0 && d.driver == "veth" {
 			ns.Interfaces[i].Link = l.links.behind(d)
@@ -219,12 +219,12 @@ func (l *look) addByID(id nsid, where string) *Namespace {
 	case errors.Is(err, errDied):
 		return nil
 	case l.conn.isUplink(err):
-		ns.Nested, ns.Partial, ns.Link = true, false, "beyond this user namespace"
+		ns.Nested, ns.Partial, ns.InterfaceNote = true, false, "beyond this user namespace"
 	default:
 		l.failIn(ns, "list the addresses of "+where, err)
 	}
 	if i := slices.IndexFunc(addrs, func(p assigned) bool { return p.index != LoopbackIndex }); i >= 0 {
-		ns.Link = "with " + addrs[i].addr.String()
+		ns.InterfaceNote = "with " + addrs[i].addr.String()
 	}
 	l.found, l.byNSID[id] = append(l.found, ns), ns
 	return ns
@@ -299,7 +299,7 @@ func (l *look) enter(opened handle, ns *Namespace) error {
 	sandboxLinks{host: l.links, inside: inside, hostID: hostID, nested: ns.Nested}.describe(ns.Interfaces)
 	for _, i := range ns.Interfaces {
 		if inside[i.Index].real && len(ns.HostLinks) == 0 {
-			ns.Link = i.Name
+			ns.InterfaceNote = i.Name
 		}
 	}
 	return nil
@@ -340,7 +340,7 @@ func (l *look) addUnopenedPins() {
 		ns := l.byInode[p.inode]
 		if ns == nil {
 			where := "netns " + p.path + ", which cannot be opened"
-			ns = &Namespace{ID: NamespaceID{Inode: p.inode}, Where: where, Partial: true}
+			ns = &Namespace{ID: Identity{Inode: p.inode}, Where: where, Partial: true}
 			l.found, l.byInode[p.inode] = append(l.found, ns), ns
 		}
 		addPin(ns, p.path)

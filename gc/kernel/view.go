@@ -36,7 +36,7 @@ type Query struct {
 type View struct {
 	Namespaces []Namespace
 	// Here is this process's own netns.
-	Here NamespaceID
+	Here Identity
 	// PIDNamespace is the inode of this process's.
 	PIDNamespace uint64
 	// InContainer is whether this process has a PID namespace other than the machine's.
@@ -60,12 +60,12 @@ func (v View) Trouble() error {
 	return errs.Err()
 }
 
-// NamespaceID is as in [store.NetNS]. It is zero for a netns that no look has opened.
-type NamespaceID struct{ Inode, Cookie uint64 }
+// Identity is as in [store.NetNS]. It is zero for a netns that no look has opened.
+type Identity struct{ Inode, Cookie uint64 }
 
 // Namespace is a netns that a look found.
 type Namespace struct {
-	ID NamespaceID
+	ID Identity
 	// Where tells an admin how to find it.
 	Where string
 	Host  bool
@@ -73,10 +73,10 @@ type Namespace struct {
 	Pins []string
 	// PID is one of its processes, or 0.
 	PID int
-	// Link is an interface other than loopback and the idle tunnel devices that every
-	// netns is given. It is empty if the look saw none.
-	Link  string
-	Addrs []netip.Addr
+	// InterfaceNote describes for people an interface other than loopback and the idle tunnel
+	// devices that every netns is given. It is empty if the look saw none.
+	InterfaceNote string
+	Addrs         []netip.Addr
 
 	// Path is one by which this process could open it, or empty.
 	Path string
@@ -137,7 +137,7 @@ const (
 type Sighting struct {
 	Presence Presence
 	// ID is that of the netns at the path, if it is Alive.
-	ID NamespaceID
+	ID Identity
 	// Why says what stands in the way of proof, if it is Unknown.
 	Why string
 	// NoNetNS is whether the path was looked at, and leads to no netns at all.

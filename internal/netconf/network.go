@@ -160,6 +160,11 @@ func (u Usage) FlannelFiles() (subnetFile, savedDir string) {
 		cmp.Or(u.plugin.DataDir.text(), platform.FlannelSavedDir)
 }
 
+// FlannelDelegate returns the type of the plugin that a flannel plugin runs.
+func (u Usage) FlannelDelegate() string {
+	return cmp.Or(keysOf[pluginKeys](u.plugin.Delegate).Type.text(), "bridge")
+}
+
 // MultusCacheDir returns where a Multus config keeps its delegates' cache, if it says.
 func MultusCacheDir(data []byte) string {
 	top, _ := asPlugin("network config", data)

@@ -93,8 +93,8 @@ type Network struct {
 	DataDir string `json:"dataDir"`
 	// ForPods is whether it is the runtime's own pod network.
 	ForPods bool `json:"forPods"`
-	// Local is whether its link stays inside the node, so that other nodes may use the same range.
-	Local    bool             `json:"local,omitempty"`
+	// Outward is whether its pods can reach other nodes, which must then not use the same range.
+	Outward  bool             `json:"outward,omitempty"`
 	Supply   Supply           `json:"supply"`
 	Settings []output.Setting `json:"settings,omitempty"`
 	Sets     []Set            `json:"rangeSets"`

@@ -109,7 +109,7 @@ var circumstances = map[string]func(*testing.T, *scene){
 		s.IPAM = small + noCool
 		Must(t, os.Remove(filepath.Join(s.Dir(), s.Add(t, "starting", NewNetNS(t)))))
 	},
-	"The config has a key of ours with a wrong value": func(_ *testing.T, s *scene) { s.IPAM += `,"sticky":"soon"` },
+	"The config has a wrong value for a key that host-local lacks": func(_ *testing.T, s *scene) { s.IPAM += `,"sticky":"soon"` },
 }
 
 func documentedExceptions(t *testing.T) (names []string) {

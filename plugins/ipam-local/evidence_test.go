@@ -78,7 +78,7 @@ func record(t *testing.T, n Network, netns store.NetNS) {
 	Must(t, s.Update(t.Context(), time.Minute, func(tx *store.Tx) error {
 		owner := store.Owner{ID: store.ContainerID(ID("old")), IfName: "eth0"}
 		r, err := tx.Reserve(netip.MustParseAddr("10.0.0.2"), owner)
-		tx.Record(owner, netns, store.Pod{}, []store.Reservation{r})
+		tx.SaveRecord(owner, netns, store.Pod{}, []store.Reservation{r})
 		return err
 	}))
 }

@@ -52,7 +52,7 @@ func (b *bench) network(binary testbed.Binary, c contents) testbed.Network {
 			if err == nil && i < c.cooling {
 				_, err = tx.ReleaseAs(store.Ending{By: eventlog.ByDel}, r)
 			} else if err == nil {
-				tx.Record(owner, netns, store.Pod{Namespace: "default", Name: pod, UID: store.PodUID(pod)},
+				tx.SaveRecord(owner, netns, store.Pod{Namespace: "default", Name: pod, UID: store.PodUID(pod)},
 					[]store.Reservation{r})
 			}
 			if err != nil {

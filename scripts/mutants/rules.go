@@ -18,6 +18,7 @@ const (
 	engine     = "gc"
 	verdict    = engine + "/verdict.go"
 	collector  = "gc/cmd/ipam-gc"
+	rehearsal  = "gc/internal/rehearsal"
 	monitor    = "controller/internal/monitor"
 	controller = "controller/internal/allocator"
 )
@@ -85,7 +86,7 @@ var rules = []rule{
 		"slices.ContainsFunc(sets[:0], isUsable)",
 		test{plugin, "TestNoPodGetsTheBridgesOwnAddress"}},
 
-	{"doubt-stops-no-pod", add + "/standing.go", "return isDoubtful, nil", "return isInUse, nil", selfMade},
+	{"doubt-stops-no-pod", add + "/standing.go", "return standingDoubtful, nil", "return standingInUse, nil", selfMade},
 	{"clear-goes-first", add + "/standing.go", "len(holders)+len(records) == 0", "len(records) == 0", selfMade},
 	{"self-made", kernel + "/sandbox.go", "	}\n	return selfMade", "	}\n	return origin{}", selfMade},
 	{"bridged-inward", kernel + "/sandbox.go", "case bridged != selfMade:", "case false:",
@@ -185,6 +186,16 @@ var rules = []rule{
 		test{collector, "TestEveryAttachmentMustBeDue"}},
 	{"reread-before-teardown", engine + "/teardown.go", "is.Same(was.Reservation) && ", "", askedAgain},
 	{"ask-before-teardown", engine + "/teardown.go", " && how.stillWanted(is.Finding)", "", askedAgain},
+
+	{"scratch-data-dir", rehearsal + "/perform.go", `ipam.withPath("dataDir", dataDir).encode()`, "ipam.encode()",
+		test{rehearsal, "TestNoSpellingLeadsToTheRealDataDir"}},
+	{"only-known-plugins", rehearsal + "/script.go", "return isKnown && ", "return (isKnown || true) && ",
+		test{rehearsal, "TestOnlyKnownPluginsRun"}},
+	{"rehearsal-read-only", rehearsal + "/perform.go", "Attr_set: unix.MOUNT_ATTR_RDONLY", "Attr_set: unix.MOUNT_ATTR_NOSUID",
+		test{collector, "TestRehearsalLeavesNothingEvenIfKilled"}},
+	{"trial-before-swap", "gc/internal/agent/trial.go", `failure != "" && `, `failure == "none" && `,
+		test{collector, "TestNodeWhereTheNewPluginWouldFailKeepsHostLocal"}},
+	{"peers-that-last", kernel + "/peers.go", "index >= firstLastingIndex && ", "", test{kernel, "TestNoteHasOnlyWhatLasts"}},
 
 	{"fence", controller + "/run.go", "a.term.Inherited()", "false", nodesNeverOverlap},
 	{"lease", controller + "/allocator.go", "!a.term.Current()", "false", nodesNeverOverlap},

@@ -58,7 +58,7 @@ type Sandbox struct {
 	Forgotten, Pinned, Process, Hidden bool
 }
 
-var hostNetNS = kernel.NamespaceID{Inode: 1}
+var hostNetNS = kernel.Identity{Inode: 1}
 
 // New returns one with no sandbox, a minute after its boot.
 func New() *Node {
@@ -98,11 +98,11 @@ func (n *Node) Start(pod string) *Sandbox {
 	return s
 }
 
-func (n *Node) id(s *Sandbox) kernel.NamespaceID {
+func (n *Node) id(s *Sandbox) kernel.Identity {
 	if n.NoCookies {
-		return kernel.NamespaceID{Inode: s.Inode}
+		return kernel.Identity{Inode: s.Inode}
 	}
-	return kernel.NamespaceID{Inode: s.Inode, Cookie: s.Cookie}
+	return kernel.Identity{Inode: s.Inode, Cookie: s.Cookie}
 }
 
 // ProcessPath leads to the netns while it has a process.
@@ -145,8 +145,8 @@ func (n *Node) ReadCache() ([]gc.CacheEntry, error) {
 	return slices.SortedFunc(maps.Values(n.Cache), func(a, b gc.CacheEntry) int { return cmp.Compare(a.Owner.ID, b.Owner.ID) }), nil
 }
 
-// GiveIDs reaches the sandboxes that have a pin or a process.
-func (n *Node) GiveIDs(context.Context) (bool, error) {
+// AssignNSIDs reaches the sandboxes that have a pin or a process.
+func (n *Node) AssignNSIDs(context.Context) (bool, error) {
 	if n.FailsFrom != 0 && n.FailsFrom <= kernel.Tasks {
 		return true, errors.New("no answer")
 	}
@@ -206,7 +206,7 @@ func (n *Node) Look(_ context.Context, q kernel.Query) (kernel.View, error) {
 	if n.FailsFrom != 0 && q.Depth >= n.FailsFrom {
 		return view, errors.New("no answer")
 	} else if n.Elsewhere {
-		return kernel.View{Here: kernel.NamespaceID{Inode: 99}}, nil
+		return kernel.View{Here: kernel.Identity{Inode: 99}}, nil
 	}
 	view.Namespaces = []kernel.Namespace{{Host: true, Where: "the host", Interfaces: []kernel.Interface{
 		{Index: 1, Addrs: n.HostAddrs, Idle: true},
@@ -214,7 +214,7 @@ func (n *Node) Look(_ context.Context, q kernel.Query) (kernel.View, error) {
 	}}}
 	for _, pod := range slices.Sorted(maps.Keys(n.Running)) {
 		s := n.Running[pod]
-		ns := kernel.Namespace{Where: pod, Link: "eth0", Addrs: s.OnInterface(), NSID: s.NSID, HasNSID: s.NSID >= 0}
+		ns := kernel.Namespace{Where: pod, InterfaceNote: "eth0", Addrs: s.OnInterface(), NSID: s.NSID, HasNSID: s.NSID >= 0}
 		ns.Interfaces = []kernel.Interface{{Index: 2, Addrs: ns.Addrs}, {Index: 3, Addrs: s.SelfMade}}
 		if s.HostLink != 0 {
 			ns.HostLinks = []kernel.HostLink{{Index: s.HostLink, Bridge: 1}}

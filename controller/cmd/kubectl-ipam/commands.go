@@ -73,9 +73,14 @@ func (o *options) commands() []*cobra.Command {
 	}
 
 	release := &cobra.Command{
-		Use:   "release ADDRESS|ID|POD|VERDICT...",
+		Use:   "release ADDRESS|SUBNET|VERDICT...",
 		Short: "Free reservations by hand, on the nodes that --node names",
-		Args:  cobra.MinimumNArgs(1),
+		Args: func(cmd *cobra.Command, args []string) error {
+			if cmd.Flags().Changed("machine") {
+				return nil
+			}
+			return cobra.MinimumNArgs(1)(cmd, args)
+		},
 	}
 	mend := &cobra.Command{
 		Use:   "mend CODE",
@@ -89,6 +94,7 @@ func (o *options) commands() []*cobra.Command {
 		"leave out problems and warnings with this `CODE` (repeatable)")
 	collect.Flags().Bool("no-runtime", false, "use the kernel's evidence alone")
 	release.Flags().Bool("force", false, "also free a reservation that is in use, or that cannot be judged")
+	release.Flags().String("machine", "", "free what the machine with this `HOSTNAME` has made in a shared data directory")
 	release.Flags().Bool("teardown", false, "first remove the sandbox, if it has no process")
 	for _, cmd := range []*cobra.Command{collect, release, mend} {
 		cmd.Flags().Bool("dry-run", false, "show what would be done, and change nothing")

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -12,6 +13,8 @@ import (
 	"time"
 
 	"github.com/gorilla/websocket"
+
+	"github.com/ipamlocal/ipam-local/internal/advice"
 )
 
 // cluster is an API server with simulated nodes, since hundreds of real ones do not fit on
@@ -185,4 +188,29 @@ func TestReleaseNeedsANode(t *testing.T) {
 	contains(t, c.run("release", "10.0.0.2"), "needs --node", "exit 2")
 	contains(t, c.run("release", "10.0.0.2", "--node=n1", "--dry-run"), "exit 0")
 	contains(t, strings.Join(*c.lastQueryWords.Load(), " "), "release --dry-run=true -- 10.0.0.2")
+}
+
+func TestEachDocumentedFlagExists(t *testing.T) {
+	page, err := os.ReadFile("../../../docs/kubernetes.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var help string
+	for _, command := range []string{"status", "check", "list", "history", "collect", "release", "mend", "wait"} {
+		help += new(cluster).run(command, "--help")
+	}
+	_, section, _ := strings.Cut(string(page), "\n## kubectl ipam\n")
+	section, _, _ = strings.Cut(section, "\n## ")
+	flags := regexp.MustCompile(`--[a-z-]{4,}`).FindAllString(strings.ReplaceAll(section, "---", ""), -1)
+	if len(flags) < 5 {
+		t.Fatalf("got the flags %v, want five or more", flags)
+	}
+	contains(t, help, flags...)
+}
+
+func TestAdviceOnAClonedDiskWorksAsPrinted(t *testing.T) {
+	c := newCluster(t, 1, false, func(int, []string) string { return `{"errors":[]}` })
+	_, command, _ := strings.Cut(advice.Reader{Node: "n0"}.ReleaseMachine("other"), "kubectl ipam ")
+	contains(t, c.run(strings.Fields(command)...), "exit 0")
+	contains(t, strings.Join(*c.lastQueryWords.Load(), " "), "release", "--machine=other")
 }

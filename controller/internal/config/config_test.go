@@ -5,6 +5,8 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"os"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -89,4 +91,22 @@ func FuzzPools(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestEachDocumentedFlagExists(t *testing.T) {
+	page, err := os.ReadFile("../../../docs/controller.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var help strings.Builder
+	_, _ = Parse([]string{"--help"}, &help) // TestHelp checks its error
+	flags := regexp.MustCompile("(?m)^\\| `(--[a-z0-9-]+)").FindAllStringSubmatch(string(page), -1)
+	if len(flags) < 5 {
+		t.Fatalf("got the flags %v, want five or more", flags)
+	}
+	for _, flag := range flags {
+		if !strings.Contains(help.String(), "  "+flag[1]) {
+			t.Errorf("the docs show %s, and the help does not", flag[1])
+		}
+	}
 }

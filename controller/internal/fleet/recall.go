@@ -85,7 +85,15 @@ func recall(node string, status ipamnode.Status, networks []string) Answer {
 		a.Errors = append(a.Errors, cmp.Or(status.Message, "it has no IPAMNode"))
 		return a
 	}
-	result := recalled{a.Errors, []recalledNetwork{}, output.Installed{}, status.Problems, status.Warnings, status.Skipped}
+	if status.Plugin.Failure != "" {
+		a.Errors = append(a.Errors, "it keeps "+status.Plugin.Name+": "+status.Plugin.Failure)
+	}
+	if status.Mode == nodestate.Leave {
+		a.Errors = append(a.Errors, "its agent is leaving; finish the uninstall, or install the chart again")
+	}
+	result := recalled{
+		Errors: []string{}, Networks: []recalledNetwork{}, Problems: status.Problems, Warnings: status.Warnings, Skipped: status.Skipped,
+	}
 	result.Plugin.HostLocal = output.Binary{Kind: output.Program(status.Plugin.Name), Version: status.Plugin.Version}
 	for _, n := range status.Networks {
 		network := recalledNetwork{Network: n}

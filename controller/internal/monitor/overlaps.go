@@ -11,7 +11,7 @@ func markOverlaps(all []*node) {
 	for _, n := range all {
 		for _, network := range n.snapshot().last.State.Networks {
 			for _, set := range network.Sets {
-				if !network.Local && set.Used > 0 {
+				if network.Outward && set.Used > 0 {
 					ranges.Add(n.name, network.Name, set.Ranges)
 				}
 			}

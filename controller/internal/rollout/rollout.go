@@ -140,7 +140,7 @@ func (f Fleet) Wait(ctx context.Context, progress func(done, total int)) (nodes 
 	}
 }
 
-// Report names each node of which there is something to say, and reports whether every live one is.
+// Report names each node of which there is something to say, and reports whether there are live ones and all are done.
 func Report(nodes []Node) (text string, ok bool) {
 	const mostPending = 20
 	var out strings.Builder
@@ -168,5 +168,5 @@ func Report(nodes []Node) (text string, ok bool) {
 	for _, mode := range slices.Sorted(maps.Keys(modes)) {
 		fmt.Fprintf(&out, "; %d in %s", modes[mode], nodestate.Clip(string(mode)))
 	}
-	return out.String() + "\n", done == live
+	return out.String() + "\n", live > 0 && done == live
 }

@@ -197,7 +197,7 @@ func TestRemediesDoNoHarm(t *testing.T) {
 	check := func(all files) *exec.Cmd { return checkNode(t, all, "--no-runtime") }
 
 	Equal(t, "the machine's own bridge", mend(t, "bridge-address", check(files{"a.conflist": list("a", onBridge("br0", "10.88.0.0/24"))})), "bridge-address/")
-	Equal(t, "an interface that is no bridge", mend(t, "bridge-address", check(files{"a.conflist": list("a", onBridge("lo", "10.88.0.0/24"))})), "/")
+	Equal(t, "an interface that is no bridge", mend(t, "bridge-address", check(files{"a.conflist": list("a", onBridge("lo", "10.88.0.0/24"))})), "add-fails/")
 	Contains(t, Run(t, exec.Command("cat", "/proc/net/fib_trie")).Stdout, "127.0.0.1")
 	good := list("a", onBridge("a", "10.1.0.0/24"))
 	beside := check(files{"a.conf": list("b", onBridge("b", "10.2.0.0/24")), "a.conflist": good})

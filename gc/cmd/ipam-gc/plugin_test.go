@@ -244,6 +244,7 @@ func TestCheckOfTheNode(t *testing.T) {
 	n, configs, dir := NewNetwork(t, subnet+`,"exclude":["10.0.0.9"]`).Using(HostLocal).WithTop(`"type":"bridge"`), t.TempDir(), t.TempDir()
 	WriteFile(t, configs+"/10-net.conf", n.Config())
 	copyBinary(t, HostLocal, dir+"/host-local")
+	Must(t, os.Symlink(Bridge.Path(), dir+"/bridge"))
 	_, live := running(t, n, "live")
 	check := func(runtime string) Outcome {
 		return Run(t, n.Collector("check", runtime, "--cni-conf-dir", configs, "--cni-bin-dir", dir))

@@ -182,3 +182,24 @@ func TestWhatCheckCannotSeeIsSaid(t *testing.T) {
 	t.Cleanup(func() { Must(t, os.RemoveAll("/var/lib/kubelet")) })
 	Contains(t, Run(t, checkNode(t, healthy, runtime)).String(), "exit 1", "10.96.0.10, which is kubelet's clusterDNS")
 }
+
+func TestNodeWhereTheNewPluginWouldFailKeepsHostLocal(t *testing.T) {
+	n := NewNetwork(t, subnet+`,"sticky":"soon"`).Using(HostLocal).WithTop(`"type":"bridge"`)
+	plugins, flags := podNetwork(t, n)
+	Must(t, os.Symlink(Bridge.Path(), plugins+"/bridge"))
+	before := listing(t, plugins)
+	a := startAgent(t, n, append(flags, "--mode=replace", "--interval=1h")...)
+	a.await("/node", `"name":"host-local"`, "it fails on", "ipam.sticky")
+	Equal(t, "the plugins", listing(t, plugins), before)
+}
+
+func TestFlannelsDelegateIsRehearsedAsFlannelWouldCallIt(t *testing.T) {
+	UseDefaultPaths(t)
+	const subnets = "FLANNEL_SUBNET=10.42.1.1/24\nFLANNEL_IPV6_SUBNET=fd42::1/64\nFLANNEL_IPMASQ=true\n"
+	WriteFile(t, "/run/flannel/subnet.env", subnets+"FLANNEL_MTU=1210")
+	check := checkNode(t, files{"10-flannel.conflist": flannelList}, "--no-runtime")
+	again := exec.Command(check.Path, check.Args[1:]...)
+	Contains(t, Run(t, check).String(), "exit 1", "[add-fails]")
+	Must(t, os.Remove(check.Args[5]+"/bridge"))
+	Contains(t, Run(t, again).String(), "exit 1", `there is no plugin "bridge"`)
+}

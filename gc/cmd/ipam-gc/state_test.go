@@ -10,7 +10,7 @@ import (
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
-// podNetwork makes n the runtime's own, and returns the flags that lead to it and to a directory with stock host-local.
+// podNetwork makes n the runtime's own, and returns the flags that lead to it and to a directory with host-local.
 func podNetwork(t *testing.T, n Network) (plugins string, flags []string) {
 	t.Helper()
 	configs, plugins := t.TempDir(), t.TempDir()

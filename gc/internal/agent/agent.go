@@ -50,6 +50,8 @@ type Agent struct {
 	totals    metrics.Totals
 	drifts    float64
 	lastDrift time.Time
+	// unreported is whether the last run ended with no outcome, so that found is from an earlier one.
+	unreported bool
 	// ready is whether the last run reported, and left the plugin as the mode asks.
 	ready bool
 	// lastTurn is when the loop last went round.
@@ -175,6 +177,8 @@ func (a *Agent) note(outcome Outcome, reported bool, start time.Time) {
 		a.drifts, a.lastDrift = a.drifts+1, time.Now()
 	}
 	a.totals.Add(outcome.Run)
+	a.unreported = !reported
+	a.counts = counts{}
 	a.last, a.ready, a.lastTurn = outcome, reported && outcome.PluginFailure == "", time.Now()
 	if reported {
 		a.take(outcome.Findings)

@@ -38,7 +38,7 @@ type Watched struct {
 	// RealDataDir is DataDir with no links in it, which would lead out of the host's mounts.
 	DataDir, RealDataDir string
 	Ranges               node.Ranges
-	ForPods, Local       bool
+	ForPods, Outward     bool
 	// WasFull is whether a range set had no free address. FullRemedy is for one that has filled since.
 	WasFull    bool
 	FullRemedy string
@@ -66,7 +66,7 @@ func watch(ctx context.Context, u node.Usage, healer gc.Healer) Watched {
 	}
 	if w.Ranges.Reclaim && w.WasFull {
 		w.Reserved, _ = u.Store.Newest()
-		for _, r := range healer.Dead(ctx, func(store.Reservation) bool { return true }) {
+		for _, r := range healer.Freeable(ctx, func(store.Reservation) bool { return true }) {
 			w.Dead = append(w.Dead, r.Addr)
 		}
 	}
@@ -120,6 +120,12 @@ func (a *Agent) recount() counts {
 		return a.counts
 	}
 	fresh, state := counts{at: time.Now()}, a.describe()
+	if a.unreported {
+		state.Problems = append(state.Problems, output.Problem{
+			Code: check.NoCollector, Message: "the agent's last run did not finish, so all but the counts is out of date",
+			Remedy: "see the agent's log",
+		})
+	}
 	for _, w := range a.found.Watched {
 		u := node.Recount(w.open(a.found.Boot), w.Ranges, w.Unreserved)
 		u.Verdicts, u.Orphans = w.Verdicts, w.Orphans
@@ -156,7 +162,7 @@ func (a *Agent) fullness(w Watched, u node.Usage) []output.Problem {
 }
 
 func (a *Agent) addNetwork(state *nodestate.State, w Watched, u node.Usage) {
-	n := nodestate.Network{Name: string(w.Network), DataDir: w.DataDir, ForPods: w.ForPods, Local: w.Local, Orphans: w.Orphans}
+	n := nodestate.Network{Name: string(w.Network), DataDir: w.DataDir, ForPods: w.ForPods, Outward: w.Outward, Orphans: w.Orphans}
 	n.Supply, n.Verdicts = nodestate.Available, map[string]int{}
 	for verdict, count := range w.Verdicts {
 		n.Verdicts[string(verdict)] = count

@@ -3,6 +3,7 @@ package agent
 import (
 	"math/big"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -42,5 +43,16 @@ func TestStoreHasTheNodesBootID(t *testing.T) {
 	got := clockOfBoot("of-the-node")().Boot
 	if got != "of-the-node" {
 		t.Errorf("got the boot ID %q, want the node's", got)
+	}
+}
+
+func TestRunThatDidNotFinishIsAProblem(t *testing.T) {
+	a := new(Agent)
+	for _, reported := range []bool{true, false, true} {
+		a.note(Outcome{}, reported, time.Now())
+		state := string(a.recount().state)
+		if strings.Contains(state, "out of date") == reported {
+			t.Errorf("after a run that reported: %v, got %s", reported, state)
+		}
 	}
 }

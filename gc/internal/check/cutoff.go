@@ -38,8 +38,13 @@ func (r *Result) cutOffPods() {
 		if !isRunning || links[name].Kind != link.Bridge || named[f.Owner.ID] {
 			continue
 		}
-		end, found := findVeth(netnsOf[attachment{name, f.Owner}], f.Owner.IfName, f.Addr)
+		path := netnsOf[attachment{name, f.Owner}]
+		if path == "" && f.Record != nil {
+			path = f.Record.NetNS.Path
+		}
+		end, found := findVeth(path, f.Owner.IfName, f.Addr)
 		if !found {
+			r.skip(fmt.Sprintf("whether every pod of network %s is on its bridge: the veth of at least one could not be found", name))
 			continue
 		}
 		if why := r.facts.Host.whyCutOff(end, links[name]); why != "" {

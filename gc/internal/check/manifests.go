@@ -76,7 +76,7 @@ func (f *manifestFile) read(document *yaml.Node) {
 		return
 	}
 	before := len(f.sources)
-	title := string(m.Kind) + " " + m.Metadata.Name
+	title := strings.TrimSpace(string(m.Kind) + " " + m.Metadata.Name)
 	config := followed(m.Spec.Config)
 	ipam := followed(m.Spec.IPAM)
 	switch {

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/gc/internal/flannel"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/rehearsal"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
@@ -97,6 +98,12 @@ func (r *Result) otherPlugins(s *source) {
 				strings.Join(f.Plugins.Runtime, " or "), f.Runtime.Name),
 			"install the CNI plugins there"))
 	}
+	uses, _ := netconf.Uses(s.text) // lint has reported any error
+	for _, use := range uses {
+		if use.Main == "flannel" {
+			shape.Plugins = append(shape.Plugins, use.FlannelDelegate())
+		}
+	}
 	for _, other := range netconf.Others(s.text) {
 		if name := other.IPAMType(); name != "" && rehearsal.MakesInterface(other.Main) { // others may have it built in
 			shape.Plugins = append(shape.Plugins, name)
@@ -128,7 +135,7 @@ func (r *Result) neededFiles(n network) {
 		r.fail(n.problem(DataDir, "ipam.dataDir", n.DataDir+" is no directory, so no pod can start",
 			"name another, or move the file that is in the way"))
 	}
-	if subnetFile, _ := n.FlannelFiles(); n.Main == "flannel" && len(node.FlannelSubnets(subnetFile)) == 0 {
+	if subnetFile, _ := n.FlannelFiles(); n.Main == "flannel" && len(flannel.Read(subnetFile).Subnets) == 0 {
 		r.fail(n.problem(NoFile, "subnetFile", subnetFile+" has no subnet, so no pod can start",
 			"see why flannel's pod has not written it\nit needs the Node's podCIDR, inside its own Network"))
 	}

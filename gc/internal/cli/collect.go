@@ -24,7 +24,7 @@ Verdicts:
   held        the kernel shows it in use
   young       newer than --grace
   leaked      its sandbox is gone; only these are freed
-  foreign     the owner is not a sandbox ID
+  foreign     the owner is not a sandbox ID, or another machine made it
   unverified  evidence is lacking; the reason says which
   missing     a running pod has no reservation; it is restored
   conflict    two sandboxes have the address; it is left alone

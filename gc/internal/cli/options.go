@@ -83,7 +83,7 @@ func (o *options) addSharedFlags(root *cobra.Command) {
 
 func (o *options) addGraceFlag(cmd *cobra.Command) {
 	cmd.Flags().DurationVar(&o.plan.Grace, "grace", node.DefaultGrace,
-		"never call a reservation leaked that is newer than this")
+		"never call a reservation of this boot leaked that is newer than this")
 }
 
 // addRunFlags adds those that a run and the agent share.

@@ -6,11 +6,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/gc/internal/flannel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/platform"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
@@ -23,7 +23,7 @@ import (
 func findPodCIDRs(s *store.Store, use netconf.Usage) ([]netip.Prefix, string) {
 	if use.Main == "flannel" {
 		subnetFile, savedDir := use.FlannelFiles()
-		if subnets := FlannelSubnets(subnetFile); len(subnets) > 0 {
+		if subnets := flannel.Read(subnetFile).Subnets; len(subnets) > 0 {
 			return subnets, subnetFile
 		}
 		return savedSubnets(s, savedDir), savedDir
@@ -32,23 +32,10 @@ func findPodCIDRs(s *store.Store, use netconf.Usage) ([]netip.Prefix, string) {
 	// which leaves routing to flannel. Only a subnet with one of our files in it counts.
 	addrs, _ := s.Addresses()
 	unused := func(p netip.Prefix) bool { return !slices.ContainsFunc(addrs, p.Contains) }
-	if subnets := slices.DeleteFunc(FlannelSubnets(platform.FlannelSubnetFile), unused); len(subnets) > 0 {
+	if subnets := slices.DeleteFunc(flannel.Read(platform.FlannelSubnetFile).Subnets, unused); len(subnets) > 0 {
 		return subnets, platform.FlannelSubnetFile
 	}
 	return slices.DeleteFunc(blackholes(), unused), "Calico's blackhole routes"
-}
-
-// FlannelSubnets reads those that flanneld has written for this node, IPv4 first.
-func FlannelSubnets(file string) (subnets []netip.Prefix) {
-	data, _ := textfile.Read(file, 1<<16)
-	for line := range strings.Lines(string(data)) {
-		key, value, _ := strings.Cut(strings.TrimSpace(line), "=")
-		if p, err := netip.ParsePrefix(value); err == nil && (key == "FLANNEL_SUBNET" || key == "FLANNEL_IPV6_SUBNET") {
-			subnets = append(subnets, p.Masked())
-		}
-	}
-	slices.SortStableFunc(subnets, func(a, b netip.Prefix) int { return a.Addr().BitLen() - b.Addr().BitLen() })
-	return subnets
 }
 
 // savedSubnets reads the newest config that flannel has saved for the network.

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/internal/flannel"
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
@@ -179,7 +180,7 @@ func (d discovery) rangesOf(s *store.Store, use netconf.Usage, ipRanges []byte, 
 func (n *Node) SetsOf(use netconf.Usage) iprange.Sets {
 	if use.Main == "flannel" {
 		subnetFile, _ := use.FlannelFiles()
-		settings, _ := use.Settings(netconf.Filling{PodCIDRs: FlannelSubnets(subnetFile)}, netconf.Defaults{})
+		settings, _ := use.Settings(netconf.Filling{PodCIDRs: flannel.Read(subnetFile).Subnets}, netconf.Defaults{})
 		return settings.Sets
 	}
 	own := use.OwnRanges()

@@ -53,7 +53,8 @@ func Perform(ctx context.Context, stdin io.Reader, stdout io.Writer) error {
 
 // furnish makes the scratch directory, the sandbox and the stand-ins.
 func (r request) furnish() error {
-	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+	// The host's unmounts still reach us, so we keep no volume busy.
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return fmt.Errorf("keep new mounts from the host: %w", err)
 	}
 	// The plugins find their own netns there by their process ID, which is new.

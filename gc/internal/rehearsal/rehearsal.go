@@ -30,6 +30,7 @@ const Command = "rehearse"
 const (
 	// timeout is for one ADD and DEL. With IPv6, a plugin may wait ten seconds for its address.
 	timeout = 20 * time.Second
+	tooSlow = "the plugins had not finished after 20 s"
 	// An outcome also depends on what its key does not show, such as iptables, so it is kept only this long.
 	successLasts, failureLasts = time.Hour, 5 * time.Minute
 )
@@ -91,12 +92,18 @@ func (s Stage) Run(ctx context.Context, script Script) Outcome {
 		return Outcome{Obstacle: err.Error()}
 	}
 	key := s.digest(input, script)
-	outcome, known := s.Memory[key]
-	if !known {
-		outcome = inChild(ctx, input)
-		outcome.At = time.Now()
-		s.Memory[key] = outcome
+	if outcome, known := s.Memory[key]; known {
+		return outcome
 	}
+	outcome := inChild(ctx, input)
+	if outcome.Failure == tooSlow { // a moment's load must not count against the config
+		outcome = inChild(ctx, input)
+	}
+	if ctx.Err() != nil {
+		return Outcome{Obstacle: "it was cut short"}
+	}
+	outcome.At = time.Now()
+	s.Memory[key] = outcome
 	return outcome
 }
 
@@ -153,7 +160,7 @@ func inChild(ctx context.Context, input []byte) (outcome Outcome) {
 	case json.Unmarshal(stdout.Bytes(), &outcome) == nil:
 		return outcome
 	case errors.Is(ctx.Err(), context.DeadlineExceeded):
-		return Outcome{Failure: fmt.Sprintf("the plugins had not finished after %s", timeout)}
+		return Outcome{Failure: tooSlow}
 	}
 	return Outcome{Obstacle: fmt.Sprintf("%v: %.200s", err, strings.TrimSpace(stderr.String()))}
 }

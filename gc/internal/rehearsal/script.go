@@ -8,10 +8,12 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/containernetworking/cni/libcni"
 
+	"github.com/ipamlocal/ipam-local/gc/internal/flannel"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
@@ -144,21 +146,36 @@ func (s Stage) addSubstitute(script *Script, use netconf.Usage, sets iprange.Set
 	ipam := objectOf(plugin.get("ipam")).with("type", quoted(ipamType))
 	if use.Main == "flannel" {
 		ipam = ipam.with("ranges", asRanges(script.subnetsOf(sets)))
-		delegate := objectOf(plugin.get("delegate")).orElse("type", quoted("bridge")).orElse("isGateway", []byte("true"))
-		next := step{Config: delegate.with("ipam", ipam.encode())}
+		next := step{Config: delegateOf(plugin, use).with("ipam", ipam.encode())}
 		if s.canRun(next) {
 			script.Steps = append(script.Steps, next)
 			return true
 		}
+		script.LeftOut = append(script.LeftOut, next.Config.text("type"))
 	}
 	script.Steps = append(script.Steps, step{Config: plugin.with("type", quoted(ipamType)).with("ipam", ipam.encode())})
 	return false
 }
 
+// delegateOf fills in a flannel plugin's delegate as flannel does.
+func delegateOf(plugin object, use netconf.Usage) object {
+	subnetFile, _ := use.FlannelFiles()
+	env := flannel.Read(subnetFile)
+	return objectOf(plugin.get("delegate")).
+		orElse("type", quoted("bridge")).
+		orElse("isGateway", []byte("true")).
+		orElse("mtu", []byte(strconv.Itoa(env.MTU))).
+		orElse("ipMasq", []byte(strconv.FormatBool(env.LeavesMasquerading)))
+}
+
 // fillCall adds what the config leaves to its caller.
 func (s *Script) fillCall(use netconf.Usage, sets iprange.Sets) {
 	if use.TakesRuntimeRanges() && len(use.OwnRanges()) == 0 {
-		s.IPRanges = asRanges(s.subnetsOf(sets))
+		subnets := s.subnetsOf(sets)
+		if s.HasSampleRanges { // nothing shows that the node is meant to have IPv6
+			subnets = subnets[:1]
+		}
+		s.IPRanges = asRanges(subnets)
 	}
 	for _, set := range sets {
 		if len(set.UsableSpans()) == 0 && len(set.RequestOnly) > 0 {

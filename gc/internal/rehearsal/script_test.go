@@ -33,6 +33,7 @@ func TestOnlyKnownPluginsRun(t *testing.T) {
 		`{"type":"bridge",` + ipam + `},{"type":"firewall"},{"type":"portmap"}`: "[bridge host-local portmap] [firewall]",
 		`{"type":"calico",` + ipam + `},{"type":"portmap"}`:                     "[host-local] [calico portmap]",
 		`{"type":"flannel"},{"type":"portmap"}`:                                 "[bridge host-local portmap] [flannel]",
+		`{"type":"flannel","delegate":{"type":"ipvlan"}}`:                       "[host-local] [flannel ipvlan]",
 		`{"type":"bridge","ipam":{"type":"dhcp"}}`:                              "[] [bridge]",
 		`{"type":"ptp",` + ipam + `}`:                                           "[host-local] [ptp]",
 	} {

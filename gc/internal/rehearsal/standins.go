@@ -74,7 +74,7 @@ func describe(link netlink.Link, name string) standIn {
 	attrs := link.Attrs()
 	s := standIn{Name: name, MTU: attrs.MTU, IsUp: attrs.Flags&net.FlagUp != 0}
 	if master, err := netlink.LinkByIndex(attrs.MasterIndex); err == nil {
-		s.IsPort = master.Type() == "bridge"
+		s.IsPort = master.Type() != "vrf" // a bond's or a switch's port can have no macvlan either
 	}
 	// Only the plugin bridge looks at the addresses of the host's interface.
 	bridge, isBridge := link.(*netlink.Bridge)

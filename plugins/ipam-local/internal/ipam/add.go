@@ -14,12 +14,13 @@ import (
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// mostRounds bounds how often an ADD starts again because the node changed under it.
-const mostRounds = 16
+// An ADD starts again when the node changes under it. After roundsBeforeFinalHealing, what appears during
+// a healing no longer makes it heal again, so a busy node cannot keep it from an answer.
+const roundsBeforeFinalHealing = 16
 
 // Add gives the attachment one address from every range set, or none, and writes the result to out.
-// It refuses an address only on proof that it is in use: a file, an interface on the link, or the
-// record of a sandbox that is alive.
+// An address with a file is taken. One with none is withheld only while it cools, or on proof that it is
+// in use: an interface on the link, or the record of a sandbox that is alive.
 func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) error {
 	a, err := p.parse(args)
 	if err != nil {
@@ -64,7 +65,7 @@ func (a *add) grantOrRefuse(ctx context.Context) (outcome, error) {
 	for round := 1; ; round++ {
 		got, err := a.try(ctx, nil)
 		if err == nil && got.state == needsHealing {
-			healed := a.heal(ctx, got, round >= mostRounds)
+			healed := a.heal(ctx, got, round >= roundsBeforeFinalHealing)
 			got, err = a.try(ctx, healed)
 		}
 		if err != nil || got.state != outdated {

@@ -77,7 +77,7 @@ func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
 	conf := p.add.conf
 	live, dead := p.healed.split(owned)
 	// Where a host port points to a dead one, only the container's DEL may free it, since that removes the rule.
-	if len(dead) > 0 && !p.healed.DeadIsMapped {
+	if len(dead) > 0 && !p.healed.OwnHasHostPort {
 		got.toRelease = dead
 	}
 	wanted, unassigned := p.add.assignRequests()
@@ -103,7 +103,7 @@ func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
 		}
 	}
 	got.state = p.stateOf(got.refusal, len(live) > 0)
-	got.metDoubt = p.metDoubt || len(live) > 0
+	got.needsJudging = p.metDoubt || len(live) > 0
 	got.neighbourRecords = p.neighbourRecords
 	if got.state == refused && p.healed != nil && p.healed.Err != nil {
 		got.refusal.details += "; could not look for dead sandboxes: " + oneLine(p.healed.Err)

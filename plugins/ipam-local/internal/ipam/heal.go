@@ -35,7 +35,7 @@ func (h *healing) isFinal() bool { return h != nil && h.final }
 // has found dead. Before any healing, all may be alive.
 func (h *healing) split(owned []store.Reservation) (live, dead []store.Reservation) {
 	for _, r := range owned {
-		if h != nil && slices.ContainsFunc(h.Dead, r.Same) {
+		if h != nil && slices.ContainsFunc(h.OwnDead, r.Same) {
 			dead = append(dead, r)
 		} else {
 			live = append(live, r)
@@ -58,7 +58,7 @@ func (a *add) heal(ctx context.Context, first outcome, final bool) *healing {
 	defer endTurn()
 
 	healed := &healing{final: final}
-	hasSomethingToJudge := first.metDoubt || final
+	hasSomethingToJudge := first.needsJudging || final
 	mayFreeSomething := a.conf.Reclaim && !a.store.StartedAfter(store.Reclaiming, first.lockedAt)
 	if hasSomethingToJudge || mayFreeSomething {
 		healed.Healing = a.runHealer(ctx, a.healer(), first.neighbourRecords)

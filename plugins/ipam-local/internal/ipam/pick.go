@@ -28,7 +28,7 @@ func (p *picker) pick(i int, wanted netip.Addr, dead []store.Reservation) (grant
 		return granting(wanted, inTurn), refused, err
 	}
 	// A pod's former address counts as one that it asks for.
-	if addr, err := p.firstOf(set, p.formerAddresses(), isClear, isDoubtful); err != nil || addr.IsValid() {
+	if addr, err := p.firstOf(set, p.formerAddresses(), standingClear, standingDoubtful); err != nil || addr.IsValid() {
 		return granting(addr, outOfTurn), nil, err
 	}
 	if addr, err := set.Next(p.tx.Cursor(i), p.obstacle); err != nil || addr.IsValid() {
@@ -47,7 +47,7 @@ func (p *picker) inherit(set iprange.Set, wanted netip.Addr, dead []store.Reserv
 		if !fits {
 			continue
 		}
-		if s, err := p.standingOf(r.Addr, r); err != nil || s == isClear || s == isDoubtful {
+		if s, err := p.standingOf(r.Addr, r); err != nil || s == standingClear || s == standingDoubtful {
 			return grant{r, inherited}, err
 		}
 	}
@@ -87,7 +87,7 @@ func (p *picker) firstOf(set iprange.Set, addrs []netip.Addr, standings ...stand
 		if err != nil || slices.Contains(standings, s) {
 			return addr, err
 		}
-		p.wantsHealing = p.wantsHealing || s == isUnjudged
+		p.wantsHealing = p.wantsHealing || s == standingUnjudged
 	}
 	return netip.Addr{}, nil
 }
@@ -106,7 +106,7 @@ func (p *picker) checkRequest(set iprange.Set, addr netip.Addr) (*refusal, error
 	if !mayAskFor(set, addr) {
 		return &refusal{cause: badRequest, msg: notAvailable(addr, set), details: "ipam.exclude covers it"}, nil
 	}
-	if s, err := p.standingOf(addr); err != nil || s == isClear || s == isDoubtful {
+	if s, err := p.standingOf(addr); err != nil || s == standingClear || s == standingDoubtful {
 		return nil, err
 	}
 	details := "it has no file, but " + p.inUse[addr]
@@ -129,12 +129,12 @@ func (p *picker) obstacle(addr netip.Addr) (netip.Addr, error) {
 		return addr, nil
 	}
 	s, err := p.standingOf(addr)
-	if err != nil || s == isClear {
+	if err != nil || s == standingClear {
 		return netip.Addr{}, err
 	}
 	p.passedOver = append(p.passedOver, addr)
 	// Healing restores the file that a record has lost, or else drops the record.
-	if s == isUnjudged && len(p.recordsNaming(addr)) > 0 {
+	if s == standingUnjudged && len(p.recordsNaming(addr)) > 0 {
 		p.wantsHealing = true
 	}
 	return addr, nil
@@ -156,12 +156,12 @@ func (p *picker) lastResort(set iprange.Set) (grant, error) {
 	// First the cooling address of an earlier pod of this name, whose traffic was meant for this one.
 	namesakes := p.cooling.LastHeldUnderName(p.add.pod)
 	withheld := slices.Concat(namesakes, p.withheld())
-	addr, err := p.firstOf(set, withheld, isClear)
+	addr, err := p.firstOf(set, withheld, standingClear)
 	if err == nil && !addr.IsValid() {
 		// An interface that proves nothing is a smaller doubt than a record whose sandbox cannot be found.
 		doubtful := slices.Concat(p.passedOver, withheld)
 		unnamed := slices.DeleteFunc(slices.Clone(doubtful), func(a netip.Addr) bool { return len(p.recordsNaming(a)) > 0 })
-		addr, err = p.firstOf(set, slices.Concat(unnamed, doubtful), isDoubtful)
+		addr, err = p.firstOf(set, slices.Concat(unnamed, doubtful), standingDoubtful)
 	}
 	if p.setAside[addr] != "" || slices.Contains(namesakes, addr) {
 		return granting(addr, outOfTurn), err
@@ -193,7 +193,7 @@ func (p *picker) nothingFree(set iprange.Set, used int) (*refusal, error) {
 	refused := &refusal{cause: full, msg: noAddresses(set)}
 	cooling := 0
 	for _, s := range p.cooling.Stamps() {
-		addr, err := p.firstOf(set, []netip.Addr{s.Addr}, isClear, isDoubtful)
+		addr, err := p.firstOf(set, []netip.Addr{s.Addr}, standingClear, standingDoubtful)
 		if err != nil {
 			return nil, err
 		}

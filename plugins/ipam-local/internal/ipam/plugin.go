@@ -30,7 +30,7 @@ type Kernel interface {
 	Identify(netnsPath string, ifName store.IfName) store.NetNS
 	Holders(context.Context, kernel.Question) (kernel.Answer, error)
 	MayHave(netip.Addr) bool
-	GiveIDs(context.Context) (tryLater bool, err error)
+	AssignNSIDs(context.Context) (tryLater bool, err error)
 }
 
 // Plugin is the verbs with what they need from outside.
@@ -198,5 +198,5 @@ func (p Plugin) Status(ctx context.Context, args *skel.CmdArgs) error {
 // hasDead reports whether an ADD would reclaim something in set. A node that is
 // NotReady is sent no ADD, so it would never heal.
 func (p Plugin) hasDead(ctx context.Context, s *store.Store, set iprange.Set) bool {
-	return len(p.healer(s, 0, nil).Dead(ctx, func(r store.Reservation) bool { return set.Usable(r.Addr) })) > 0
+	return len(p.healer(s, 0, nil).Freeable(ctx, func(r store.Reservation) bool { return set.Usable(r.Addr) })) > 0
 }

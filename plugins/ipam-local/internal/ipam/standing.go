@@ -13,35 +13,35 @@ import (
 type standing uint8
 
 const (
-	// isClear means that nothing has it or names it. It is given in turn.
-	isClear standing = iota
-	// isDoubtful means that something has it or names it, which proves nothing. It is given on request, or last.
-	isDoubtful
-	// isInUse has a file, or proof of its use. It is never given.
-	isInUse
-	// isUnjudged means that something has it or names it which no healing has judged yet.
-	isUnjudged
+	// standingClear means that nothing has it or names it. It is given in turn.
+	standingClear standing = iota
+	// standingDoubtful means that something has it or names it, which proves nothing. It is given on request, or last.
+	standingDoubtful
+	// standingInUse has a file, or proof of its use. It is never given.
+	standingInUse
+	// standingUnjudged means that something has it or names it which no healing has judged yet.
+	standingUnjudged
 )
 
 // standingOf checks the files, the kernel's answer and the records. own is the attachment's dead reservations.
 func (p *picker) standingOf(addr netip.Addr, own ...store.Reservation) (standing, error) {
 	file, taken, err := p.tx.Get(addr)
 	if err != nil || (taken && !slices.ContainsFunc(own, file.Same)) {
-		return isInUse, err
+		return standingInUse, err
 	}
 	holders := p.holders[addr]
 	neighbours, hasNeighbourFile := p.neighboursNaming(addr)
 	records := append(p.recordsNaming(addr), neighbours...)
 	if len(holders)+len(records) == 0 && !hasNeighbourFile {
-		return isClear, nil
+		return standingClear, nil
 	}
 	p.metDoubt = true
 	switch {
 	case p.healed == nil:
-		return isUnjudged, nil
+		return standingUnjudged, nil
 	case p.healed.InUse[addr] != "":
 		p.inUse[addr] = p.healed.InUse[addr]
-		return isInUse, nil
+		return standingInUse, nil
 	}
 	// The healing found no proof. But it cannot have judged a record or a holder that has appeared since.
 	hasNewRecord := slices.ContainsFunc(records, func(r *store.Record) bool { return !includes(p.healed.Records, r) })
@@ -49,12 +49,12 @@ func (p *picker) standingOf(addr netip.Addr, own ...store.Reservation) (standing
 	switch {
 	case isNews && !p.healed.final:
 		p.metUnjudged = true
-		return isUnjudged, nil
+		return standingUnjudged, nil
 	case hasNewRecord: // no further healing will come, and only an ADD of a moment ago leaves a new record
 		p.inUse[addr] = "another sandbox has just been given it"
-		return isInUse, nil
+		return standingInUse, nil
 	}
-	return isDoubtful, nil
+	return standingDoubtful, nil
 }
 
 // recordsNaming leaves out the records that are of no sandbox or of one that has ended, and the one of this very attachment.

@@ -41,8 +41,9 @@ type outcome struct {
 	seen     answer
 	lockedAt time.Duration
 	scan     store.Scan
-	// metDoubt is whether it met anything but a full range, and neighbourRecords what it met of other networks.
-	metDoubt         bool
+	// needsJudging is whether an address with no file had a holder or a record, or the attachment has files.
+	needsJudging bool
+	// neighbourRecords are those that it met of other networks.
 	neighbourRecords []*store.Record
 }
 
@@ -126,7 +127,7 @@ func (a *add) look(ctx context.Context) answer {
 func (a *add) walk(ctx context.Context, after store.Scan) *walk {
 	ctx, cancel := context.WithTimeout(ctx, walkTimeout)
 	defer cancel()
-	tryLater, err := a.plugin.Kernel.GiveIDs(ctx)
+	tryLater, err := a.plugin.Kernel.AssignNSIDs(ctx)
 	a.lookErr = cmp.Or(a.lookErr, err)
 	return &walk{after, tryLater}
 }
@@ -135,9 +136,9 @@ func (a *add) walk(ctx context.Context, after store.Scan) *walk {
 // and its record. So the answer stands if the lock was had at once, and the asking did not stall.
 const longestWait, longestAsking = 5 * time.Millisecond, 250 * time.Millisecond
 
-// wasTakenMeanwhile asks again if the answer grew old before the files were written, as in a wait for the
-// lock. Asking before the lock instead could go on for ever, since others take the lock meanwhile.
-// It also asks for what a brief answer left out.
+// wasTakenMeanwhile runs after the files are written and the lock is let go. It asks again if the answer had grown
+// old by then, and for what a brief answer left out. Refreshing the answer before writing could starve the ADD,
+// since each refresh gives up the lock.
 func (a *add) wasTakenMeanwhile(ctx context.Context, got outcome) bool {
 	before := got.seen
 	if got.lockedAt-before.until <= longestWait && before.until-before.from <= longestAsking {

@@ -80,7 +80,7 @@ func TestCooldownRunsOnTheBootClock(t *testing.T) {
 func TestSideStateStaysBounded(t *testing.T) {
 	w := newWorld()
 	n := Network{Name: "net", Version: "1.0.0", DataDir: Tmpfs(t, "size=1280k,nr_inodes=40"), IPAM: `"subnet":"fd00::/64","history":"256KiB"`}
-	for i := range 100_000 {
+	for i := range min(Scale(25_000), 100_000) { // the stamps of 25,000 alone would fill the filesystem
 		pod := fmt.Sprint("p", i)
 		w.Start(pod)
 		Equal(t, "code", w.call(t, n, Add, pod).Code+w.call(t, n, Del, pod).Code, 0)

@@ -45,7 +45,7 @@ func (a *add) write(tx *store.Tx, got outcome) (err error) {
 		tx.CountLostDEL(eventlog.ByReclaim)
 	}
 	moveCursors(tx, got.grants)
-	tx.Record(a.owner, a.netns, a.pod, given)
+	tx.SaveRecord(a.owner, a.netns, a.pod, given)
 	return nil
 }
 
