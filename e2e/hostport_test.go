@@ -72,7 +72,6 @@ func TestHostPortOnPodman(t *testing.T) {
 		p := h.start(name, "-p 8080:80")
 		h.crash(p)
 		h.unmount(p)
-		h.sh("rm -f " + p.netns) // podman starts no container whose pin is a plain file
 		Equal(t, "rules of the dead container", h.rulesTo(p.addrs[0]), "1")
 		return p
 	}
@@ -80,13 +79,14 @@ func TestHostPortOnPodman(t *testing.T) {
 	expect(t, h.gc(now), map[*pod]string{p: "leaked/released"})
 	Equal(t, "rules after the run", h.rulesTo(p.addrs[0]), "0")
 
-	// The collector's DEL is held up in portmap, while podman starts that ID again.
+	// The collector's DEL is held up in portmap, while podman starts that ID again. With its state in
+	// /run gone, podman forgets the dead sandbox and sends no DEL of its own.
 	p = crashed("again")
 	h.sh(`mkdir /opt/slow; cp /opt/cni/bin/* /opt/slow/; rm /opt/slow/portmap`)
 	h.write("/opt/slow/portmap", "#!/bin/sh\ntouch /run/replaying; sleep 4; exec /opt/cni/bin/portmap\n")
 	h.sh(`ipam-gc --grace 0s --cni-bin-dir /opt/slow >$NODE/gc.log 2>&1 &
 		until [ -e /run/replaying ]; do sleep 0.05; done
-		podman ps --sync >/dev/null; podman restart -t 0 again; wait`)
+		rm -r /run/libpod/alive /dev/shm/libpod_lock /run/runc/*; podman start again; wait`)
 	again := h.inspect("again")
 	Equal(t, "its ID", again.id, p.id)
 	h.ownOnly(again)
