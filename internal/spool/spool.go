@@ -18,12 +18,16 @@ import (
 // inMemory is how many bytes are sorted at a time. Each such run then goes to a temporary file.
 const inMemory = 3 << 20
 
+// bufferSize is small, since most lists are, and clearing a large buffer would be much of a short query's time.
+const bufferSize = 64 << 10
+
 // Spool is a list of records, which it gives back in the order of their bytes. The zero value is empty.
 type Spool struct {
-	// pending are the records that are not in a run yet. They lie in buffer.
-	pending [][]byte
-	buffer  []byte
-	count   int
+	// pending are the records that are not in a run yet. The latest lie in buffer.
+	pending     [][]byte
+	pendingSize int
+	buffer      []byte
+	count       int
 
 	file   *os.File
 	packer *flate.Writer
@@ -34,12 +38,15 @@ type Spool struct {
 
 // Add copies record.
 func (s *Spool) Add(record []byte) {
-	if len(s.buffer)+len(record) > cap(s.buffer) {
-		if s.buffer != nil {
-			s.fail(s.writeRun())
-		}
-		s.pending, s.buffer = s.pending[:0], slices.Grow(s.buffer[:0], max(inMemory, len(record)))
+	if s.pendingSize > inMemory {
+		s.fail(s.writeRun())
+		s.pending = nil
+		s.pendingSize = 0
 	}
+	if len(s.buffer)+len(record) > cap(s.buffer) {
+		s.buffer = make([]byte, 0, max(bufferSize, len(record)))
+	}
+	s.pendingSize += len(record)
 	s.buffer = append(s.buffer, record...)
 	s.pending = append(s.pending, s.buffer[len(s.buffer)-len(record):])
 	s.count++
