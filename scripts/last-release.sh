@@ -1,6 +1,6 @@
 #!/bin/bash
 # Takes the last release out of git's history into .tools/last-release, and builds its node binaries, which
-# the upgrade tests and the benchmark run. With --image it also builds the agent's image that its chart expects.
+# the upgrade tests and the benchmark run. With --image it also builds the images that its chart expects.
 set -euo pipefail
 commit=8873ea8 to=.tools/last-release
 if [ "$(cat $to/.commit 2>/dev/null)" != $commit ]; then
@@ -10,6 +10,6 @@ if [ "$(cat $to/.commit 2>/dev/null)" != $commit ]; then
 	CGO_ENABLED=0 go build -C $to -ldflags '-s -w' -o bin/ ./plugins/ipam-local ./gc/cmd/ipam-gc
 	echo $commit >$to/.commit
 fi
-if [ "${1:-}" = --image ] && [ ! -e $to/dist/ipam-agent.oci.tar ]; then
-	MAKEFLAGS= make -s -C $to image IMAGES=agent ARCHES="$(go env GOARCH)" VERSION="$(cat $to/VERSION)"
+if [ "${1:-}" = --image ] && [ ! -e $to/dist/ipam-controller.oci.tar ]; then
+	MAKEFLAGS= make -s -C $to image ARCHES="$(go env GOARCH)" VERSION="$(cat $to/VERSION)"
 fi
