@@ -132,7 +132,8 @@ func (c *Collector) replayStale(ctx context.Context, report *Report) {
 	for _, owner := range report.mappedContainers() {
 		mayBeAlive := func(n *NetworkReport) bool {
 			return slices.ContainsFunc(n.records, func(r *store.Record) bool {
-				return r.Owner.ID == owner.id && !(slices.Contains(n.deadWithNoFiles, r) && report.seen.isMappedRecord(r))
+				isStale := slices.Contains(n.deadWithNoFiles, r) && report.seen.isMappedRecord(r)
+				return r.Owner.ID == owner.id && !isStale
 			})
 		}
 		if c.ReplayDEL == nil || len(owner.findings) > 0 || report.seen.running[owner.id] ||

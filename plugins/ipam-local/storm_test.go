@@ -122,6 +122,8 @@ func TestKillStorm(t *testing.T) {
 	collect := func() *exec.Cmd { return s.network.Collector("--no-runtime", "--grace=0s") }
 	target := int64(Scale(4000))
 	MacvlanParent()
+	// The tests' namespaces are a container. This pod's record shows the collector that it is the node.
+	lasting := s.network.Add(t, "lasting", NewNetNS(t))
 	var all sync.WaitGroup
 	for w := range uint64(workers) {
 		all.Go(func() {
@@ -147,5 +149,5 @@ func TestKillStorm(t *testing.T) {
 	s.network.CheckWhole(t)
 	time.Sleep(time.Second) // for the kernel to let go of the last namespaces
 	last := Run(t, collect())
-	Equal(t, last.String(), s.network.Reserved(t), "")
+	Equal(t, last.String(), s.network.Reserved(t), lasting)
 }

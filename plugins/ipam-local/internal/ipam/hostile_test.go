@@ -58,10 +58,6 @@ func (h *hostile) pick() (string, *fakenode.Sandbox) {
 	return id, h.Running[id]
 }
 
-func (h *hostile) on(parent string) (sandboxes []*fakenode.Sandbox) {
-	return slices.DeleteFunc(slices.Collect(maps.Values(h.Running)), func(s *fakenode.Sandbox) bool { return s.Link.Name != parent })
-}
-
 // withFault runs do on a kernel that may not answer, and reports whether it did.
 func (h *hostile) withFault(do func()) (healthy bool) {
 	depths := []kernel.Depth{0, 0, 0, 0, 0, kernel.HostLinks, kernel.Pins, kernel.Tasks, kernel.Everything}
