@@ -114,7 +114,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Nodes have pod CIDRs that overlap."
-          description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs --sort-by .spec.podCIDR"
+          description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"
       - alert: IPAMPoolNearlyFull
         expr: >-
           min by (pool) (ipam_controller_pool_nodes_left / (ipam_controller_pool_nodes_left + ipam_controller_pool_nodes)) < 0.15
