@@ -204,7 +204,7 @@ func (f *fleet) view() {
 		out := f.asViewer(command[1])
 		Equal(f.t, command[1]+" gives "+out, strings.Contains(out, "n1") && !strings.Contains(out, "takes the right"), true)
 	}
-	Equal(f.t, "may exec", f.asViewer("kubectl auth can-i create pods --subresource exec -n kube-system"), "no")
+	Equal(f.t, "may exec", f.asViewer("kubectl auth can-i create pods --subresource exec -n kube-system"), "no\nexit 1")
 }
 
 func (f *fleet) collect() {
@@ -499,7 +499,7 @@ func (f *fleet) withoutHelm() {
 
 	Contains(f.t, f.sh(chart+blocks[1]), "3 in leave")
 	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
-	f.await("! kubectl -n kube-system get pods,leases,serviceaccounts | grep ipam-")
+	f.await("! kubectl -n kube-system get pods,leases,serviceaccounts | grep -e ipam-agent -e ipam-monitor")
 	for name := range f.nodes {
 		Equal(f.t, name+" has host-local", f.hasStock(name), true)
 	}

@@ -119,7 +119,7 @@ var rules = []rule{
 	{"rule-before-address", engine + "/collect.go", "isLeaked(f) && !f.mapped", "isLeaked(f)",
 		test{collector, "TestRuleGoesBeforeTheAddress"}},
 	{"no-del-for-a-live-id", engine + "/mappings.go", "case mayRun:", "case mayRun && false:",
-		test{collector, "TestNoDELForAnIDThatRunsAgain"}},
+		test{collector, "TestNoDELForAnIDThatRunsOnAnotherNetwork"}},
 	{"add-waits-for-replay", add + "/try.go", "if tx.IsReplaying(a.owner.ID) {", "if false {",
 		test{collector, "TestRestartDuringTheReplayKeepsItsAddress"}},
 	{"reread-before-replay", engine + "/mappings.go", "return checkUnchanged(tx, n, owner.id)", "return nil",

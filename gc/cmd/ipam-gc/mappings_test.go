@@ -40,8 +40,8 @@ func (m mappedNode) start(pod string) *NetNS {
 }
 
 func (m mappedNode) cache(pod string, ns *NetNS, addr string) {
-	list := `{"cniVersion":"1.0.0","name":"net","plugins":[` + m.WithTop(`"type":"ipam-local"`).Config() + `,{"type":"portmap"}]}`
-	CacheEntry{Network: "net", ID: ID(pod), Pod: pod, NetNS: ns.Path, Config: list, Addrs: []string{addr}, HostPort: 8080}.Write(m.t, "/var/lib/cni")
+	list := `{"cniVersion":"1.0.0","name":"` + m.Name + `","plugins":[` + m.WithTop(`"type":"ipam-local"`).Config() + `,{"type":"portmap"}]}`
+	CacheEntry{Network: m.Name, ID: ID(pod), Pod: pod, NetNS: ns.Path, Config: list, Addrs: []string{addr}, HostPort: 8080}.Write(m.t, "/var/lib/cni")
 }
 
 func (m mappedNode) collect(args ...string) Report {
@@ -172,4 +172,15 @@ func TestMarkOfAReplayThatHasEndedStopsNoPod(t *testing.T) {
 		return Fault{}
 	})
 	Contains(t, out.String(), "exit 0", "10.0.0.2/")
+}
+
+// Nothing in this network's directory shows the new sandbox, so only the kernel can.
+func TestNoDELForAnIDThatRunsOnAnotherNetwork(t *testing.T) {
+	m := newMappedNode(t, "")
+	m.start("web").Destroy()
+	other := m
+	other.Name, other.IPAM = "other", `"subnet":"10.0.1.0/30"`
+	other.start("web")
+	Contains(t, m.collect(now, "--network=net").String(), "a DEL would also end")
+	Equal(t, "reserved, and what portmap met", m.Reserved(t)+m.log(), "10.0.0.2")
 }
