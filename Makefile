@@ -34,7 +34,7 @@ build: ## Build bin/ipam-local and bin/ipam-gc, with man pages and completions
 	@cp packaging/ipam-* deploy/chart/alerts.yaml $(SHARE)/
 	@SOURCE_DATE_EPOCH=$${SOURCE_DATE_EPOCH:-$$(git log -1 --format=%ct 2>/dev/null)} GOARCH= go run ./gc/internal/manpages $(SHARE)
 
-controller: ## Build bin/ipam-controller, bin/ipam-monitor and bin/kubectl-ipam
+controller: ## Build bin/ipam-controller, bin/ipam-monitor, bin/ipam-leaser and bin/kubectl-ipam
 	$(GO_BUILD_CONTROLLER) -o ../bin/ ./cmd/...
 
 image: ## Build the agent's and the controller's images into dist/; PUSH=REPOSITORY also pushes them

@@ -81,6 +81,7 @@ spec:
                       network: {type: string}
                       dataDir: {type: string}
                       forPods: {type: boolean, description: Whether it is the runtime's own pod network.}
+                      sharedRange: {type: string, description: The IPAMRange that it uses.}
                       outward: {type: boolean, description: Whether its pods can reach other nodes.}
                       supply: {type: string, enum: [available, unknown, cooling, none], description: What a new pod would meet.}
                       orphans: {type: integer}
@@ -116,7 +117,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: ipam-viewer}
 rules:
-  - {apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [get, list, watch]}
+  - {apiGroups: [ipam-local.dev], resources: [ipamnodes, ipamranges, ipamleases, ipamstickyaddresses], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-monitor], verbs: [get]}
 ---

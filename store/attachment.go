@@ -14,6 +14,16 @@ import (
 // SaveRecord describes the sandbox that owner has just been given reservations for. If
 // another ipam object of the network gave that sandbox an address, it stays in the record.
 func (tx *Tx) SaveRecord(owner Owner, netns NetNS, pod Pod, reservations []Reservation) {
+	tx.bindRecord(owner, netns, pod, reservations)
+	for _, r := range reservations {
+		tx.gained = append(tx.gained,
+			eventlog.Event{Kind: eventlog.Granted, By: eventlog.ByAdd, Addr: r.Addr, Owner: owner, Pod: pod})
+	}
+	// finish must not remove the new record along with what owner has released.
+	tx.released = slices.DeleteFunc(tx.released, func(r Reservation) bool { return r.Owner == owner })
+}
+
+func (tx *Tx) bindRecord(owner Owner, netns NetNS, pod Pod, reservations []Reservation) {
 	record := &Record{Owner: owner, Boot: tx.now.Boot, Uptime: tx.now.Uptime, NetNS: netns, Pod: pod}
 	old := tx.side.readRecord(recordIDOf(owner))
 	if old != nil && old.Boot == record.Boot && old.NetNS == netns {
@@ -21,12 +31,8 @@ func (tx *Tx) SaveRecord(owner Owner, netns NetNS, pod Pod, reservations []Reser
 	}
 	for _, r := range reservations {
 		record.bind(r)
-		tx.gained = append(tx.gained,
-			eventlog.Event{Kind: eventlog.Granted, By: eventlog.ByAdd, Addr: r.Addr, Owner: owner, Pod: pod})
 	}
 	tx.writeRecord(old, record)
-	// finish must not remove the new record along with what owner has released.
-	tx.released = slices.DeleteFunc(tx.released, func(r Reservation) bool { return r.Owner == owner })
 }
 
 // bind ties the record to r's file, in place of any earlier file of that address.

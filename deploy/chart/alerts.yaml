@@ -33,7 +33,7 @@ groups:
           description: "Run: kubectl ipam check --node {{ $labels.instance }}"
       - alert: IPAMAddsRefused
         # A repeated ADD or a bad request is the caller's mistake, and keeps no other pod waiting.
-        expr: sum without (cause) (increase(ipam_gc_refused_adds_total{cause=~"full|cooling|lock-timeout"}[10m])) > 0
+        expr: sum without (cause) (increase(ipam_gc_refused_adds_total{cause=~"full|cooling|lock-timeout|no-lease"}[10m])) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -86,6 +86,37 @@ groups:
         annotations:
           summary: "{{ $labels.node }} and another node hand out the same addresses."
           description: "Run: kubectl ipam check"
+      - alert: IPAMSharedRangeNearlyFull
+        # A spare goes to whichever node needs it, and so does a set-aside address in the end.
+        expr: >-
+          sum by (range) (max by (range, state) (ipam_monitor_shared_addresses{state=~"free|spare|set-aside"}))
+          / max by (range) (ipam_monitor_shared_capacity_addresses > 1) < 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Less than 10% of the shared range {{ $labels.range }} is left."
+          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}\nAn admin can widen it while it is in use."
+      - alert: IPAMLeasesStranded
+        expr: max by (range) (ipam_monitor_shared_addresses{state="stranded"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Addresses of the shared range {{ $labels.range }} are leased to nodes that are gone or silent."
+          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}\nOnce such a node is surely powered off, an admin frees them with: kubectl ipam fence NODE"
+      - alert: IPAMLeaseConflict
+        expr: max by (range) (ipam_monitor_shared_conflicts) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "An address of the shared range {{ $labels.range }} has two holders."
+          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}"
+      - alert: IPAMSharedRangeNotReady
+        expr: max by (range) (ipam_monitor_shared_ready) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "No new lease is made from the shared range {{ $labels.range }}."
+          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}"
       - alert: IPAMAgentGone
         # The agent's own series go with it, so the monitor tells.
         expr: max by (node) (ipam_monitor_agent_up) == 0

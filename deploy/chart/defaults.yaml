@@ -12,7 +12,7 @@ canary:
   pluginDefaults: {}
 
 image:
-  # The images are REPOSITORY/ipam-agent and REPOSITORY/ipam-controller. The monitor is in the second.
+  # The images are REPOSITORY/ipam-agent and REPOSITORY/ipam-controller. The monitor and the leaser are in the second.
   repository: localhost
   # If it is empty, the chart's appVersion is used, and a released chart also pins each digest.
   tag: ""
@@ -66,6 +66,15 @@ monitor:
   podAnnotations: {}
   resources:
     requests: {cpu: 10m, memory: 200Mi}
+
+# One range for all nodes, as a Multus network needs. It takes Kubernetes 1.32, the monitor, and collect or replace.
+sharedRanges:
+  enabled: false
+  # Every dataDir of a network that uses one. The leaser sees no other directory of the node's.
+  dataDirs: [/var/lib/cni/networks]
+  # These are the leaser's, which is a second container in the agent's pod.
+  resources:
+    requests: {cpu: 5m, memory: 40Mi}
 
 uninstall:
   # Whether `helm uninstall` puts host-local back. Without it, each node keeps the plugin that it has.

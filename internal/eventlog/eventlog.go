@@ -167,6 +167,8 @@ const (
 	RefusedUnavailable Counter = "unavailable"
 	RefusedBadRequest  Counter = "bad-request"
 	RefusedLockTimeout Counter = "lock-timeout"
+	// RefusedNoLease is an ADD on a shared range that got no lease in time.
+	RefusedNoLease Counter = "no-lease"
 	// RefusedNoAnswer is only in the totals that store format 3 kept.
 	RefusedNoAnswer Counter = "no-answer"
 )
@@ -175,6 +177,6 @@ const (
 func Refusals() []Counter {
 	return []Counter{
 		RefusedFull, RefusedCooling, RefusedRepeated, RefusedUnavailable, RefusedBadRequest,
-		RefusedLockTimeout, RefusedNoAnswer,
+		RefusedLockTimeout, RefusedNoLease, RefusedNoAnswer,
 	}
 }

@@ -15,6 +15,35 @@ func (n Network) Valid() bool {
 	return n != "" && n[0] != '.' && !strings.ContainsAny(string(n), "/\x00")
 }
 
+// RangeName is the name of an IPAMRange.
+type RangeName string
+
+const longestLabel = 63
+
+// Valid reports whether r is a DNS label, as the API server demands.
+func (r RangeName) Valid() bool {
+	const letters = "abcdefghijklmnopqrstuvwxyz0123456789-"
+	name := string(r)
+	return name != "" && len(name) <= longestLabel && strings.Trim(name, letters) == "" && strings.Trim(name, "-") == name
+}
+
+// RangeNameFor returns the name that is nearest to that of another Kubernetes object.
+func RangeNameFor(object string) RangeName {
+	name := strings.ToLower(strings.NewReplacer(".", "-", "_", "-").Replace(object))
+	return RangeName(strings.Trim(name[:min(len(name), longestLabel)], "-"))
+}
+
+// Follower is NAMESPACE/NAME/INTERFACE of a pod whose address follows it from node to node.
+type Follower string
+
+// FollowerOf returns "" for a pod whose name will not come back, and for a container outside Kubernetes.
+func FollowerOf(pod Pod, ifName IfName) Follower {
+	if pod.Namespace == "" || ChanceOfReturn(FullName(pod)) == 0 {
+		return ""
+	}
+	return Follower(FullName(pod) + "/" + string(ifName))
+}
+
 // ContainerID is a runtime's name for a sandbox. Read from a file, it is any text.
 type ContainerID string
 

@@ -36,8 +36,10 @@ func (u Usage) TakesRuntimeRanges() bool {
 	return keysOf[callKeys](u.plugin.Capabilities).IPRanges.isTrue()
 }
 
-// ShowsEverySubnet is false if the runtime or the main plugin adds some to each call.
-func (u Usage) ShowsEverySubnet() bool { return !u.TakesRuntimeRanges() && !u.NeedsPodCIDRs() }
+// ShowsEverySubnet is false if the runtime or the main plugin adds some to each call, or an IPAMRange has them.
+func (u Usage) ShowsEverySubnet() bool {
+	return !u.TakesRuntimeRanges() && !u.NeedsPodCIDRs() && u.ipam.SharedRange == nil
+}
 
 // Settings returns what an ADD would go by. If only one of our own keys is wrong, it returns them along with the error.
 func (u Usage) Settings(filling Filling, defaults Defaults) (Settings, error) {

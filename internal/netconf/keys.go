@@ -47,6 +47,7 @@ type (
 		tuningKeys
 		Type, DataDir, Ranges, Routes, ResolvConf value
 		Exclude, RequestOnly, StatusFailsWhenFull value
+		SharedRange                               value
 	}
 	rangeKeys  struct{ Subnet, RangeStart, RangeEnd, Gateway value }
 	tuningKeys struct{ Cooldown, CooldownPolicy, Sticky, History, Reclaim, LockTimeout value }

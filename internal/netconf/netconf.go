@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
-	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
@@ -34,6 +33,8 @@ const (
 	MaxRoutes = 16384
 	// MaxHistory is the largest value of the key history.
 	MaxHistory = 4 << 30
+	// These two are Linux's.
+	maxName, maxPath = 255, 4096
 )
 
 // Policy says what ADD does when only cooling addresses remain.
@@ -70,11 +71,15 @@ type Config struct {
 	ResolvConf          string
 	Requested           []netip.Addr
 	StatusFailsWhenFull bool
+
+	plugin pluginKeys
 }
 
 // Settings is the part of a config that decides which addresses can be had.
 type Settings struct {
 	Sets []iprange.Set
+	// SharedRange names the IPAMRange that Sets come from, or is "" for ranges of the node's own.
+	SharedRange ident.RangeName
 	// Link is what the main plugin attaches pods to.
 	Link link.Link
 	Tuning
@@ -101,7 +106,7 @@ func open(data []byte) (doc document, err error) {
 	if err != nil {
 		return doc, err
 	}
-	if len(name) > unix.NAME_MAX {
+	if len(name) > maxName {
 		return doc, invalid("name", doc.top.Name, "want at most 255 bytes, since it names a directory")
 	}
 	doc.Network = ident.Network(name)
@@ -111,7 +116,7 @@ func open(data []byte) (doc document, err error) {
 
 func dataDir(ipam ipamKeys) (string, error) {
 	dir, err := asString("ipam.dataDir", ipam.DataDir)
-	if len(dir) > unix.PathMax {
+	if len(dir) > maxPath {
 		err = invalid("ipam.dataDir", ipam.DataDir, "want a shorter path")
 	}
 	return cmp.Or(dir, ident.DefaultDataDir), err
@@ -150,7 +155,7 @@ func Parse(data []byte, defaults Defaults) (*Config, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Config{Location: doc.Location}
+	c := &Config{Location: doc.Location, plugin: doc.top}
 	c.Link = linkOf(doc.top)
 	if c.CNIVersion, err = asString("cniVersion", doc.top.CNIVersion); err != nil {
 		return nil, err
@@ -160,6 +165,9 @@ func Parse(data []byte, defaults Defaults) (*Config, error) {
 		return nil, err
 	}
 	if c.Requested, err = requested(doc.top, runtimeConfig); err != nil {
+		return nil, err
+	}
+	if c.SharedRange, err = sharedRange(doc.ipam, runtimeConfig.IPRanges); err != nil {
 		return nil, err
 	}
 	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig.IPRanges, c.CNIVersion); err != nil {

@@ -18,7 +18,7 @@ import (
 
 // OurKeys returns the keys under ipam that host-local ignores.
 func OurKeys() []string {
-	return slices.Sorted(slices.Values(append(TuningKeys(), "exclude", "requestOnly", "statusFailsWhenFull")))
+	return slices.Sorted(slices.Values(append(TuningKeys(), "exclude", "requestOnly", "sharedRange", "statusFailsWhenFull")))
 }
 
 // readOurKeys returns an error or nil for each of them, so that a check can list all that is wrong.

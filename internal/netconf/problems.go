@@ -28,10 +28,12 @@ func (u Usage) Problems() (problems []error) {
 		c.Sets, err = rangeSets(ipam, nil, u.CNIVersion)
 		problems = append(problems, err)
 		// A plugin that we do not know may fill the ranges in, as Antrea does.
-		if err == nil && len(c.Sets) == 0 && !u.TakesRuntimeRanges() && passesIPAMOn(u.Main) {
+		if err == nil && len(c.Sets) == 0 && !u.TakesRuntimeRanges() && ipam.SharedRange == nil && passesIPAMOn(u.Main) {
 			problems = append(problems, NoRanges())
 		}
 	}
+	_, err = sharedRange(ipam, nil)
+	problems = append(problems, err)
 	_, err = requested(u.plugin, callKeys{})
 	problems = slices.Concat(problems, []error{err}, c.readResultKeys(ipam), c.readOurKeys(ipam, Defaults{}))
 	problems = append(problems, checkNoGateway(u.plugin, c.Sets))

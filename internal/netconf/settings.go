@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/link"
 )
@@ -78,6 +79,9 @@ func (s Settings) Encode() []byte {
 	}
 	if l := s.Link; l.Kind != link.Unknown {
 		b = append(b, "link "+linkKinds[l.Kind]+" "+oneField(l.Name)+" "+strconv.Itoa(l.VLAN)+"\n"...)
+	}
+	if s.SharedRange != "" {
+		b = append(b, "shared-range "+s.SharedRange+"\n"...)
 	}
 	for _, set := range s.Sets {
 		b = append(b, "set\n"...)
@@ -169,6 +173,8 @@ func DecodeSettings(data []byte) (Settings, bool) {
 			s.Link.Kind = link.Kind(max(slices.Index(linkKinds[:], f[1]), 0))
 			s.Link.Name, _ = strconv.Unquote(f[2])
 			s.Link.VLAN, err = strconv.Atoi(f[3])
+		case len(f) == 2 && f[0] == "shared-range":
+			s.SharedRange = ident.RangeName(f[1])
 		case len(f) == 2 && f[0] == "policy":
 			s.Policy = Policy(f[1])
 		case len(f) == 2 && f[0] == "unasked": // of store format 3

@@ -13,10 +13,11 @@ type Origin string
 
 // The origins, from the strongest to the weakest.
 const (
-	FromConfig   Origin = "config"
-	FromNetwork  Origin = "defaults-for-network"
-	FromDefaults Origin = "defaults"
-	BuiltIn      Origin = "built-in"
+	FromSharedRange Origin = "shared-range"
+	FromConfig      Origin = "config"
+	FromNetwork     Origin = "defaults-for-network"
+	FromDefaults    Origin = "defaults"
+	BuiltIn         Origin = "built-in"
 	// FromLastADD is a value that an earlier ADD left, where nothing says who set it.
 	FromLastADD Origin = ""
 )
@@ -41,11 +42,11 @@ type tunable struct {
 	text func(t Tuning) string
 }
 
-// The places of cooldownPolicy and history among the tunables, and their number.
-const policyAt, historyAt, tunableCount = 1, 3, 6
+// The places of some keys among the tunables, and their number.
+const cooldownAt, policyAt, stickyAt, historyAt, tunableCount = 0, 1, 2, 3, 6
 
 var tunables = [tunableCount]tunable{
-	{"cooldown", func(t *Tuning, raw value) (err error) {
+	cooldownAt: {"cooldown", func(t *Tuning, raw value) (err error) {
 		t.Cooldown, err = duration("cooldown", raw, DefaultCooldown)
 		return err
 	}, func(t Tuning) string { return t.Cooldown.String() }},
@@ -53,7 +54,7 @@ var tunables = [tunableCount]tunable{
 		t.Policy, err = policy(raw)
 		return err
 	}, func(t Tuning) string { return string(t.Policy) }},
-	{"sticky", func(t *Tuning, raw value) (err error) {
+	stickyAt: {"sticky", func(t *Tuning, raw value) (err error) {
 		t.Sticky, err = duration("sticky", raw, 0)
 		return err
 	}, func(t Tuning) string { return t.Sticky.String() }},
@@ -112,7 +113,7 @@ func (t Tuning) Under(defaults Defaults, network ident.Network) Tuning {
 	for i, was := range t.Origins {
 		v, origin := defaults.get(network, i)
 		// A built-in value stays as it was saved, since the built-in policy depends on the caller.
-		if was == FromConfig || was == FromLastADD || (was == BuiltIn && origin == BuiltIn) {
+		if was == FromSharedRange || was == FromConfig || was == FromLastADD || (was == BuiltIn && origin == BuiltIn) {
 			continue
 		}
 		t.Origins[i] = origin

@@ -93,6 +93,8 @@ type Network struct {
 	DataDir string `json:"dataDir"`
 	// ForPods is whether it is the runtime's own pod network.
 	ForPods bool `json:"forPods"`
+	// SharedRange names the IPAMRange that it uses. Its counts are then only this node's part.
+	SharedRange string `json:"sharedRange,omitempty"`
 	// Outward is whether its pods can reach other nodes, which must then not use the same range.
 	Outward  bool             `json:"outward,omitempty"`
 	Supply   Supply           `json:"supply"`
@@ -158,7 +160,7 @@ func (s State) Clipped() State {
 }
 
 func (n *Network) clip() {
-	clipNames(&n.Name, &n.DataDir)
+	clipNames(&n.Name, &n.DataDir, &n.SharedRange)
 	n.Supply, n.Settings, n.Sets = Worse(n.Supply, Available), first(n.Settings, maxItems), first(n.Sets, maxItems)
 	for i := range n.Settings {
 		clipNames(&n.Settings[i].Key, &n.Settings[i].Value, &n.Settings[i].Origin)
@@ -210,9 +212,12 @@ func (s State) Orphans() (n int) {
 	return n
 }
 
-// Fullest returns the range set that will run out first: of the pod network, if that is known.
+// Fullest returns the range set that will run out first: of the pod network, if that is known. It leaves out shared ranges.
 func (s State) Fullest() (network Network, set Set, found bool) {
 	for _, n := range s.Networks {
+		if n.SharedRange != "" {
+			continue
+		}
 		for _, candidate := range n.Sets {
 			if !found || (n.ForPods && !network.ForPods) ||
 				(n.ForPods == network.ForPods && candidate.Usage() > set.Usage()) {

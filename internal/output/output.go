@@ -20,7 +20,7 @@ type Outcome struct {
 
 // Document is the output of any command.
 type Document interface {
-	Outcome | Findings | Status | Check | Mend | Plugin | History
+	Outcome | Findings | Status | Check | Mend | Plugin | History | FlatFile
 }
 
 // Write indents the document, so that people can read it too.

@@ -19,6 +19,7 @@ type Network struct {
 	Network         ident.Network               `json:"network"`
 	DataDir         string                      `json:"dataDir"`
 	RangesFrom      string                      `json:"rangesFrom"`
+	SharedRange     ident.RangeName             `json:"sharedRange,omitempty"`
 	CooldownSeconds *float64                    `json:"cooldownSeconds"`
 	CooldownPolicy  string                      `json:"cooldownPolicy"`
 	RangeSets       []RangeSet                  `json:"rangeSets"`
@@ -108,4 +109,11 @@ func (s Installed) NotSwapped() (Binary, bool) {
 func (s Installed) Drifted() bool {
 	_, found := s.NotSwapped()
 	return s.StockKept && found
+}
+
+// FlatFile is whereabouts' own config on a node. Path is empty if there is none.
+type FlatFile struct {
+	Outcome
+	Path string `json:"path"`
+	Text string `json:"text"`
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/release"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
 	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
 
 func main() {
@@ -34,7 +35,9 @@ func main() {
 	// If the runtime has closed our output, ADD must live to undo its reservations.
 	signal.Ignore(syscall.SIGPIPE)
 	readCache := func() ([]gc.CacheEntry, error) { return cnicache.Read() }
-	plugin := ipam.Plugin{Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), ReadCache: readCache}
+	plugin := ipam.Plugin{
+		Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), ReadCache: readCache, Leases: leasedir.Default,
+	}
 	plugin.Defaults, _ = netconf.ReadDefaults() // ipam-gc check reports a broken file
 	verb := func(run func(context.Context, *skel.CmdArgs) error) func(*skel.CmdArgs) error {
 		return func(args *skel.CmdArgs) error { return ipam.CNIError(run(context.Background(), args)) }

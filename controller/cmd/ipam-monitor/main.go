@@ -18,7 +18,10 @@ import (
 
 	"github.com/ipamlocal/ipam-local/controller/internal/boot"
 	"github.com/ipamlocal/ipam-local/controller/internal/installed"
+	"github.com/ipamlocal/ipam-local/controller/internal/lender"
+	"github.com/ipamlocal/ipam-local/controller/internal/lending"
 	"github.com/ipamlocal/ipam-local/controller/internal/monitor"
+	"github.com/ipamlocal/ipam-local/controller/internal/resource"
 	"github.com/ipamlocal/ipam-local/controller/internal/rollout"
 )
 
@@ -27,7 +30,7 @@ var version = "devel"
 
 const usage = `ipam-monitor polls each node's agent, and writes an IPAMNode, a condition and Events.
 
-  ipam-monitor [--on-full=report|taint|evict]
+  ipam-monitor [--on-full=report|taint|evict] [--shared-ranges]
 
 The chart's hooks run it once, with a command before the flags:
 
@@ -44,6 +47,7 @@ type config struct {
 	monitor.Options
 	command, job string
 	timeout      time.Duration
+	sharedRanges bool
 }
 
 func main() {
@@ -65,6 +69,7 @@ func (c *config) parse(args []string) error {
 	flags.IntVar(&c.EvictionsPerMinute, "evictions-per-minute", 60,
 		"evict at most this `NUMBER` of pods a minute in the cluster")
 	flags.BoolVar(&c.Leaving, "leave", false, "take every taint and condition off the Nodes, before an uninstall with no hooks")
+	flags.BoolVar(&c.sharedRanges, "shared-ranges", false, "also lease the addresses of the IPAMRanges to the nodes")
 	flags.DurationVar(&c.timeout, "timeout", 4*time.Minute, "how long wait and uninstall wait for the nodes")
 	flags.StringVar(&c.job, "job", "", "the `NAME` of the Job that runs a command")
 	err := c.Parse(flags, args, usage, os.Stdout)
@@ -94,6 +99,11 @@ func (c *config) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if c.sharedRanges {
+		if c.Lender, err = addLender(m, cluster, lock.Current); err != nil {
+			return err
+		}
+	}
 	watcher, err := monitor.New(m, cluster, lock.Current, c.Options)
 	if err != nil {
 		return err
@@ -105,12 +115,27 @@ func (c *config) run(ctx context.Context) error {
 	return m.Start(ctx)
 }
 
+func addLender(m manager.Manager, cluster *rest.Config, leads func() bool) (*lender.Lender, error) {
+	client, err := resource.NewClient(cluster)
+	if err != nil {
+		return nil, err
+	}
+	l := lender.New(lending.NewAPI(client), leads)
+	metrics.Registry.MustRegister(l)
+	return l, m.Add(manager.RunnableFunc(l.Run))
+}
+
 func (c *config) runOnce(ctx context.Context, cluster *rest.Config) (err error) {
 	api, err := kubernetes.NewForConfig(cluster)
 	if err != nil {
 		return err
 	}
 	fleet := hook{rollout.Fleet{API: api, Namespace: c.Namespace}}
+	if c.sharedRanges && (c.command == "uninstall" || c.command == "clean") {
+		if err := fleet.removeRanges(ctx, os.Stdout); err != nil {
+			return err
+		}
+	}
 	switch c.command {
 	case "wait":
 		ctx, cancel := context.WithTimeout(ctx, c.timeout)

@@ -33,9 +33,12 @@ type options struct {
 	fleet     fleet.Fleet
 	output    string
 	// These flags are followed here, and not on the nodes.
-	from           string
-	strict         bool
-	ignored        []string
+	from    string
+	strict  bool
+	ignored []string
+	// sharedRange is followed both here and there.
+	sharedRange    string
+	stdin          io.Reader
 	stdout, stderr io.Writer
 }
 
@@ -43,6 +46,9 @@ type options struct {
 type document struct {
 	Nodes    []fleet.Answer    `json:"nodes"`
 	Overlaps []overlap.Overlap `json:"overlaps"`
+	// SharedRanges are in the output of status, and Leases in that of list --range.
+	SharedRanges []fleet.SharedRange `json:"sharedRanges,omitempty"`
+	Leases       []fleet.Lease       `json:"leases,omitempty"`
 	// Cluster is only in the output of check.
 	Cluster fleet.Cluster `json:"cluster,omitzero"`
 	// Source is set if the nodes were not asked, and says how old their IPAMNodes may be.
@@ -107,12 +113,15 @@ func (o *options) commands() []*cobra.Command {
 	for _, cmd := range []*cobra.Command{status, list, collect} {
 		cmd.Flags().Duration("grace", 2*time.Minute, "never call a reservation leaked that is newer than this")
 	}
+	for _, cmd := range []*cobra.Command{status, list, history} {
+		cmd.Flags().StringVar(&o.sharedRange, "range", "", "only the networks that use the shared range of this `NAME`")
+	}
 	all := []*cobra.Command{status, list, history, check, collect, release, mend}
 	for _, cmd := range all {
 		cmd.Flags().StringSlice("network", nil, "only the network with this `NAME`")
 		cmd.RunE = o.run
 	}
-	return append(all, o.waitCommand())
+	return append(all, o.waitCommand(), o.fenceCommand(), o.adoptCommand())
 }
 
 // nodeArgs returns the command for ipam-gc. A command's own flags have the same names there.
@@ -174,6 +183,8 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 		return err
 	case cmd.Flags().Changed("at") && cmd.Flags().Changed("since"):
 		return errors.New("give --at or --since, not both")
+	case cmd.Flags().Changed("from") && cmd.Flags().Changed("range"):
+		return errors.New("a saved log does not name the ranges; give --network in place of --range")
 	case cmd.Flags().Changed("from"):
 		return o.historyFrom(cmd, strings.Join(args, ""))
 	case name == "release" && len(o.fleet.Nodes) == 0,
@@ -182,6 +193,9 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 	}
 	doc, err := o.ask(cmd, nodeArgs(cmd, args))
 	if err != nil {
+		return o.fail(err)
+	}
+	if err := o.addSharedRanges(cmd, strings.Join(args, ""), &doc); err != nil {
 		return o.fail(err)
 	}
 	if cmd.Name() == "check" {
@@ -226,7 +240,7 @@ func (o *options) forThisCluster(text string) string {
 	return adviceStart.ReplaceAllStringFunc(text, func(start string) string { return start + flags })
 }
 
-var adviceStart = regexp.MustCompile(`: kubectl (ipam [a-z]+|delete|taint|describe|-n [a-z0-9-]+ (logs|describe))\b`)
+var adviceStart = regexp.MustCompile(`: kubectl (ipam [a-z]+|get|edit|delete|taint|describe|-n [a-z0-9-]+ (logs|describe))\b`)
 
 func (o *options) connect() (err error) {
 	o.fleet.Namespace = o.overrides.Context.Namespace
@@ -251,7 +265,7 @@ func (o *options) ask(cmd *cobra.Command, args []string) (doc document, err erro
 				"history --from work", command, o.fleet.Namespace)
 		}
 		networks, _ := cmd.Flags().GetStringSlice("network") // every command has it
-		doc.Nodes, doc.Source, err = o.fleet.Recall(ctx, networks)
+		doc.Nodes, doc.Source, err = o.fleet.Recall(ctx, networks, o.sharedRange)
 		doc.Overlaps = fleet.Overlaps(doc.Nodes)
 		return doc, err
 	}
@@ -282,9 +296,9 @@ func (o *options) ask(cmd *cobra.Command, args []string) (doc document, err erro
 func (o *options) render(command string, doc document) (text string, problems int) {
 	switch command {
 	case "status":
-		text = fleet.StatusTable(doc.Nodes)
+		text = joinTables(fleet.StatusTable(doc.Nodes), fleet.RangesTable(doc.SharedRanges))
 	case "list":
-		text = fleet.ListTable(doc.Nodes)
+		text = joinTables(fleet.ListTable(doc.Nodes), fleet.LeasesTable(doc.Leases))
 	case "history":
 		text = fleet.HistoryTable(doc.Nodes)
 	case "mend":

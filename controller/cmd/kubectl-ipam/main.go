@@ -22,10 +22,10 @@ var version = "devel"
 // other error is wrong usage.
 var errFailed = errors.New("failed")
 
-func main() { os.Exit(run(os.Args[1:], os.Stdout, os.Stderr)) }
+func main() { os.Exit(run(os.Args[1:], os.Stdin, os.Stdout, os.Stderr)) }
 
-func run(args []string, stdout, stderr io.Writer) int {
-	o := &options{stdout: stdout, stderr: stderr, files: clientcmd.NewDefaultClientConfigLoadingRules()}
+func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	o := &options{stdin: stdin, stdout: stdout, stderr: stderr, files: clientcmd.NewDefaultClientConfigLoadingRules()}
 	root := &cobra.Command{
 		Use: "kubectl-ipam", Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl ipam"},
 		Short: "See and heal the pod addresses of every node",

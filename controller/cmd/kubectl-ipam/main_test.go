@@ -78,7 +78,7 @@ func newCluster(t testing.TB, nodes int, lastHasNoAgent bool, answer func(node i
 
 func (c *cluster) run(args ...string) string {
 	var out strings.Builder
-	status := run(append([]string{"--kubeconfig", os.DevNull, "--server", c.url}, args...), &out, &out)
+	status := run(append([]string{"--kubeconfig", os.DevNull, "--server", c.url}, args...), nil, &out, &out)
 	return fmt.Sprintf("%sexit %d", out.String(), status)
 }
 

@@ -24,6 +24,10 @@ const (
 	StaleTaint      output.Code = "stale-taint"
 	NoMonitor       output.Code = "no-monitor"
 	NeedsToleration output.Code = "needs-toleration"
+	RangeNotReady   output.Code = "range-not-ready"
+	RangeFull       output.Code = "range-full"
+	RangeConflict   output.Code = "range-conflict"
+	RangeWarning    output.Code = "range-warning"
 )
 
 // Cluster is the outcome. The fields are documented output.
@@ -47,12 +51,13 @@ func (c Cluster) faults(node string) bool {
 	return slices.ContainsFunc(c.Problems, func(p Problem) bool { return p.Node == node })
 }
 
-// CheckCluster looks at the Nodes, the monitor and the DaemonSets. It leaves out what has one of the ignored codes.
+// CheckCluster looks at the Nodes, the monitor, the DaemonSets and the shared ranges. It leaves out what has one of the ignored codes.
 func (f Fleet) CheckCluster(ctx context.Context, ignored []string) Cluster {
 	c := Cluster{Problems: []Problem{}, Warnings: []Problem{}, Skipped: []string{}}
 	pulse := installed.PulseOf(ctx, f.API, f.Namespace)
 	f.checkNodes(ctx, &c, pulse)
 	f.checkMonitor(ctx, &c, pulse)
+	f.checkRanges(ctx, &c)
 	isIgnored := func(p Problem) bool { return slices.Contains(ignored, string(p.Code)) }
 	c.Problems, c.Warnings = slices.DeleteFunc(c.Problems, isIgnored), slices.DeleteFunc(c.Warnings, isIgnored)
 	return c

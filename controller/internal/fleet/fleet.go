@@ -148,7 +148,9 @@ func Overlaps(answers []Answer) []overlap.Overlap {
 	for a, status := range results[output.Status](answers) {
 		for _, network := range status.Networks {
 			for _, set := range network.RangeSets {
-				ranges.Add(a.Node, string(network.Network), set.Ranges)
+				if network.SharedRange == "" {
+					ranges.Add(a.Node, string(network.Network), set.Ranges)
+				}
 			}
 		}
 	}

@@ -48,7 +48,7 @@ type recalledNetwork struct {
 
 // Recall returns an answer to status and check for each node, and a note on how old those may be.
 // If the monitor does not run, each answer has that as an error.
-func (f Fleet) Recall(ctx context.Context, networks []string) (answers []Answer, source string, _ error) {
+func (f Fleet) Recall(ctx context.Context, networks []string, sharedRange string) (answers []Answer, source string, _ error) {
 	records, err := ipamnode.List(ctx, f.API.CoreV1().RESTClient())
 	if err != nil {
 		return nil, "", fmt.Errorf("you may not exec into the agents' pods, "+
@@ -66,7 +66,7 @@ func (f Fleet) Recall(ctx context.Context, networks []string) (answers []Answer,
 	}
 	pulse := installed.PulseOf(ctx, f.API, f.Namespace)
 	for _, name := range names {
-		a := recall(name, records[name], networks)
+		a := recall(name, records[name], networks, sharedRange)
 		if !pulse.IsRunning {
 			a.Errors = append(a.Errors, "its IPAMNode is stale")
 		}
@@ -79,7 +79,7 @@ func (f Fleet) Recall(ctx context.Context, networks []string) (answers []Answer,
 	return answers, source, nil
 }
 
-func recall(node string, status ipamnode.Status, networks []string) Answer {
+func recall(node string, status ipamnode.Status, networks []string, sharedRange string) Answer {
 	a := Answer{Node: node, Errors: []string{}, AsOf: status.Changed.Time}
 	if status.State == nil {
 		a.Errors = append(a.Errors, cmp.Or(status.Message, "it has no IPAMNode"))
@@ -102,7 +102,7 @@ func recall(node string, status ipamnode.Status, networks []string) Answer {
 				network.CooldownPolicy, result.Plugin.IPAMLocal.Kind = s.Value, output.IPAMLocal
 			}
 		}
-		if len(networks) == 0 || slices.Contains(networks, n.Name) {
+		if (len(networks) == 0 || slices.Contains(networks, n.Name)) && (sharedRange == "" || sharedRange == n.SharedRange) {
 			result.Networks = append(result.Networks, network)
 		}
 	}

@@ -14,7 +14,7 @@ func TestViewerIsToldOfAnAgentThatIsNotAsAsked(t *testing.T) {
 		"0 of 1 nodes are in order\n": {Mode: nodestate.Replace, Plugin: nodestate.Plugin{Failure: "it fails"}},
 		"1 of 1 nodes are in order":   {Mode: nodestate.Replace},
 	} {
-		got, _ := CheckTable([]Answer{recall("n1", ipamnode.Status{State: &state}, nil)}, Cluster{}, false)
+		got, _ := CheckTable([]Answer{recall("n1", ipamnode.Status{State: &state}, nil, "")}, Cluster{}, false)
 		if !strings.Contains(got, want) {
 			t.Errorf("%+v: got %q, want %q", state, got, want)
 		}

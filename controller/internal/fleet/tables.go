@@ -41,7 +41,9 @@ func StatusTable(answers []Answer) string {
 		for _, n := range status.Networks {
 			fullest, usage := fullestSet(n)
 			percent, capacity, leaked := "unknown", "unknown", "unknown"
-			if usage >= 0 {
+			if n.SharedRange != "" { // the table of ranges says how full that is
+				percent, capacity, usage = "shared", "", -1
+			} else if usage >= 0 {
 				size, _ := strconv.ParseFloat(fullest.Capacity, 64)
 				percent = fmt.Sprintf("%d%%", int(100*usage))
 				capacity = strconv.FormatFloat(size, 'g', 10, 64)

@@ -49,12 +49,13 @@ type Answer struct {
 }
 
 // Poller asks one node's agent, for one caller at a time. It keeps its connection, since new ones would fill
-// conntrack tables. An http.Transport would keep two goroutines and two buffers for each of 5,000.
+// conntrack tables. For 5,000 connections an http.Client took 104 MiB, and this takes 15.
 type Poller struct {
 	conn   net.Conn
 	agent  Agent
 	digest [sha256.Size]byte
 	state  nodestate.State
+	leases leasesPoll
 }
 
 // Close ends the connection. The next poll makes another.
@@ -79,16 +80,16 @@ func (p *Poller) Poll(ctx context.Context, agent Agent) Answer {
 		return Answer{Agent: kind, Pod: agent.Pod, Why: why}
 	}
 	wasOpen := p.conn != nil
-	status, body, err := p.get(ctx)
+	status, body, err := p.get(ctx, nodestate.Path, nodestate.MaxSize)
 	if err != nil && wasOpen && !errors.Is(err, os.ErrDeadlineExceeded) { // the agent may have closed it meanwhile
 		p.Close()
-		status, body, err = p.get(ctx)
+		status, body, err = p.get(ctx, nodestate.Path, nodestate.MaxSize)
 	}
 	switch _, isNetwork := errors.AsType[*net.OpError](err); {
 	case isNetwork, errors.Is(err, io.ErrUnexpectedEOF):
 		return failed(ipamnode.Silent, "its agent does not answer at "+agent.Address)
-	case status == http.StatusServiceUnavailable:
-		return failed(ipamnode.Silent, "its agent has yet to finish a run; see its log")
+	case status == http.StatusServiceUnavailable: // the connection stays, since the agent can tell of its leases already
+		return Answer{Agent: ipamnode.Silent, Pod: agent.Pod, Why: "its agent has yet to finish a run; see its log"}
 	case len(body) > nodestate.MaxSize:
 		return failed(ipamnode.Garbled, "its agent's answer is too large")
 	case err != nil || status != http.StatusOK:
@@ -105,7 +106,7 @@ func (p *Poller) Poll(ctx context.Context, agent Agent) Answer {
 	return Answer{Agent: ipamnode.Answering, Pod: agent.Pod, State: p.state}
 }
 
-func (p *Poller) get(ctx context.Context) (status int, body []byte, err error) {
+func (p *Poller) get(ctx context.Context, path string, limit int) (status int, body []byte, err error) {
 	deadline := time.Now().Add(pollTimeout)
 	if p.conn == nil {
 		if p.conn, err = (&net.Dialer{Deadline: deadline}).DialContext(ctx, "tcp", p.agent.Address); err != nil {
@@ -114,18 +115,18 @@ func (p *Poller) get(ctx context.Context) (status int, body []byte, err error) {
 	}
 	_ = p.conn.SetDeadline(deadline) // the write tells
 	const request = "GET %s HTTP/1.1\r\nHost: %s\r\n\r\n"
-	if _, err := fmt.Fprintf(p.conn, request, nodestate.Path, p.agent.Address); err != nil {
+	if _, err := fmt.Fprintf(p.conn, request, path, p.agent.Address); err != nil {
 		return 0, nil, err
 	}
 	const mostHeader = 16 << 10
-	limited := io.LimitReader(p.conn, nodestate.MaxSize+mostHeader)
+	limited := io.LimitReader(p.conn, int64(limit)+mostHeader)
 	response, err := http.ReadResponse(bufio.NewReaderSize(limited, 1<<10), nil)
 	if err != nil {
 		return 0, nil, err
 	}
 	// Closing the body would read all of it.
-	body, err = io.ReadAll(io.LimitReader(response.Body, nodestate.MaxSize+1))
-	if err != nil || response.Close || len(body) > nodestate.MaxSize {
+	body, err = io.ReadAll(io.LimitReader(response.Body, int64(limit)+1))
+	if err != nil || response.Close || len(body) > limit {
 		p.Close()
 	}
 	return response.StatusCode, body, err

@@ -13,6 +13,13 @@ Gives each value that is missing or null its default, and refuses what the schem
 {{- if eq .mode "leave" -}}
 {{- $_ := set .canary "mode" "" -}}
 {{- end -}}
+{{- if .sharedRanges.enabled -}}
+{{- if not (and .agent.enabled .monitor.enabled) -}}
+{{- fail "sharedRanges.enabled needs agent.enabled and monitor.enabled" -}}
+{{- else if or (not (has .mode (list "collect" "replace"))) (eq .canary.mode "observe") -}}
+{{- fail "sharedRanges.enabled needs the mode collect or replace on every node, since only a collector returns the addresses of lost DELs" -}}
+{{- end -}}
+{{- end -}}
 {{- $taken := append (ternary (list 10380 10381) list .controller.enabled) (int .agent.port) -}}
 {{- if and .agent.enabled .monitor.enabled (or (has (int .monitor.port) $taken) (has (int (add1 .monitor.port)) $taken)) -}}
 {{- fail "monitor.port or the port after it is the agent's or the controller's, and they share a node; choose another" -}}

@@ -70,6 +70,10 @@ spec:
       hostPID: true
       dnsPolicy: Default
       automountServiceAccountToken: false
+      {{- if $.Values.sharedRanges.enabled }}
+      serviceAccountName: ipam-leaser
+      volumes: {{- include "ipam.leaserVolumes" $ | nindent 8 }}
+      {{- end }}
       enableServiceLinks: false
       priorityClassName: {{ quote $agent.priorityClassName }}
       nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") .selector $agent.nodeSelector | toJson }}
@@ -90,6 +94,9 @@ spec:
             - --listen=:{{ int $agent.port }}
             {{- if and (eq .mode "replace") .defaults }}
             - {{ printf "--plugin-defaults=%s" (toJson .defaults) | quote }}
+            {{- end }}
+            {{- if $.Values.sharedRanges.enabled }}
+            - --shared-ranges
             {{- end }}
             {{- if $agent.teardownOrphans }}
             - --teardown-orphans
@@ -123,5 +130,8 @@ spec:
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
+        {{- if $.Values.sharedRanges.enabled }}
+        {{- include "ipam.leaser" $ | nindent 8 }}
+        {{- end }}
 {{- end }}
 {{- end }}

@@ -79,6 +79,7 @@ spec:
                       network: {type: string}
                       dataDir: {type: string}
                       forPods: {type: boolean, description: Whether it is the runtime's own pod network.}
+                      sharedRange: {type: string, description: The IPAMRange that it uses.}
                       outward: {type: boolean, description: Whether its pods can reach other nodes.}
                       supply: {{ $supply }}
                       orphans: {type: integer}

@@ -6,6 +6,11 @@
   `{apiGroups: [""], resources: [nodes/status], verbs: [patch]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list, deletecollection]}`
   `{apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [ipam-monitor], verbs: [delete]}`) -}}
+{{- if .Values.sharedRanges.enabled -}}
+{{- $clean = concat $clean (list
+  `{apiGroups: [ipam-local.dev], resources: [ipamranges], verbs: [list, patch, delete]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamleases, ipamrequests], verbs: [list]}`) -}}
+{{- end -}}
 {{- $ownPods := list `{apiGroups: [""], resources: [pods], verbs: [list, delete]}` -}}
 {{- $ownClean := concat $ownPods (list
   `{apiGroups: [rbac.authorization.k8s.io], resources: [rolebindings], resourceNames: [ipam-monitor], verbs: [delete]}`
@@ -83,6 +88,9 @@ containers:
       - {{ index . 2 }}
       - --namespace={{ $.Release.Namespace }}
       - --taint-key={{ $.Values.monitor.taintKey }}
+      {{- if $.Values.sharedRanges.enabled }}
+      - --shared-ranges
+      {{- end }}
       {{- if eq (index . 2) "uninstall" }}
       - --timeout={{ $.Values.uninstall.timeout }}
       {{- end }}

@@ -13,6 +13,16 @@
   `{apiGroups: [""], resources: [pods, events], verbs: [list]}`
   `{apiGroups: [""], resources: [pods/eviction], verbs: [create]}`) -}}
 {{- end -}}
+{{- if $.Values.sharedRanges.enabled -}}
+{{- $cluster = concat $cluster (list
+  `{apiGroups: [ipam-local.dev], resources: [ipamranges], verbs: [list, watch, patch]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamranges/status, ipamrequests/status], verbs: [patch]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamleases], verbs: [get, list, watch, create, patch, delete]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamrequests], verbs: [get, list, watch, delete]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamstickyaddresses], verbs: [list, watch, create, update, delete]}`
+  `{apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [list, watch, create, patch]}`
+  `{apiGroups: [""], resources: [nodes, pods], verbs: [get]}`) -}}
+{{- end -}}
 {{- include "ipam.rights" (dict "root" $ "name" "ipam-monitor" "cluster" $cluster
   "own" (list `{apiGroups: [""], resources: [pods], verbs: [list, watch]}`
     `{apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}`
@@ -24,7 +34,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: ipam-viewer}
 rules:
-  - {apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [get, list, watch]}
+  - {apiGroups: [ipam-local.dev], resources: [ipamnodes, ipamranges, ipamleases, ipamstickyaddresses], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-monitor], verbs: [get]}
 ---
@@ -50,6 +60,9 @@ spec:
             - --on-full={{ .onFull }}
             {{- if eq $.Values.mode "leave" }}
             - --leave
+            {{- end }}
+            {{- if $.Values.sharedRanges.enabled }}
+            - --shared-ranges
             {{- end }}
             - --taint-key={{ .taintKey }}
             - --namespace={{ $.Release.Namespace }}

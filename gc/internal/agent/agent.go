@@ -43,7 +43,8 @@ type Agent struct {
 
 	probes chan struct{}
 
-	unfinished atomic.Int32
+	unfinished    atomic.Int32
+	readingLeases sync.Mutex
 
 	mu        sync.Mutex
 	last      Outcome

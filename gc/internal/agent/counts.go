@@ -94,6 +94,7 @@ func clockOfBoot(boot store.BootID) store.Clock {
 func (w Watched) supply(s node.SetUsage, isCurrent bool) nodestate.Supply {
 	switch {
 	case s.Free.Sign() > 0,
+		w.Ranges.SharedRange != "", // a pod would fare no better on another node
 		s.Capacity.Sign() == 0 && len(s.RequestOnly) > 0,
 		s.Cooling > 0 && !w.Ranges.CooldownRefuses():
 		return nodestate.Available
@@ -144,7 +145,7 @@ func (a *Agent) recount() counts {
 func (a *Agent) fullness(w Watched, u node.Usage) []output.Problem {
 	full := slices.IndexFunc(u.Sets, isFull)
 	switch {
-	case full < 0:
+	case full < 0 || w.Ranges.SharedRange != "":
 		return nil
 	case w.WasFull:
 		return a.found.WhileFull[filepath.Join(w.DataDir, string(w.Network))]
@@ -163,6 +164,7 @@ func (a *Agent) fullness(w Watched, u node.Usage) []output.Problem {
 
 func (a *Agent) addNetwork(state *nodestate.State, w Watched, u node.Usage) {
 	n := nodestate.Network{Name: string(w.Network), DataDir: w.DataDir, ForPods: w.ForPods, Outward: w.Outward, Orphans: w.Orphans}
+	n.SharedRange = string(w.Ranges.SharedRange)
 	n.Supply, n.Verdicts = nodestate.Available, map[string]int{}
 	for verdict, count := range w.Verdicts {
 		n.Verdicts[string(verdict)] = count

@@ -12,6 +12,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 	"github.com/ipamlocal/ipam-local/internal/output"
+	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
 
 // ModeFlag is the value of --mode.
@@ -41,6 +42,8 @@ type Wish struct {
 	Mode nodestate.Mode
 	// Defaults is the text of the node's defaults file in Replace, or "".
 	Defaults string
+	// SharedRanges makes the node ready for configs that name one.
+	SharedRanges bool
 }
 
 // setUpPlugin makes the plugin and its defaults what the wish asks for, and says what it did. In
@@ -77,6 +80,12 @@ func (o *Outcome) setUpPlugin(ctx context.Context, wish Wish, n *node.Node, memo
 		}
 		step("took away "+netconf.DefaultsFile, func() (bool, error) { return keepDefaults("") })
 	}
+	if wish.SharedRanges && !ChangesNoReservation(wish.Mode) {
+		step("installed ipam-local under that name", func() (bool, error) { return prepareSharedRanges(ctx, n) })
+	}
+	if wish.Mode == nodestate.Leave && o.Kept == "" {
+		step("took away the plugin named ipam-local", func() (bool, error) { return n.Plugins.Withdraw(ctx) })
+	}
 	if err != nil {
 		o.PluginFailure = strings.ReplaceAll(err.Error(), "\n", "; ")
 	}
@@ -88,6 +97,9 @@ func (o *Outcome) setUpPlugin(ctx context.Context, wish Wish, n *node.Node, memo
 
 // whyOursIsNeeded names a config under which stock host-local would start no pod, or hand out other addresses.
 func whyOursIsNeeded(n *node.Node, plugin output.Installed) string {
+	if ranges, _ := leasedir.Default.Ranges(); len(ranges) > 0 {
+		return "it still knows the IPAMRange " + string(ranges[0])
+	}
 	for _, c := range n.Configs {
 		if c.Ours {
 			return c.File + " names the type ipam-local"

@@ -101,8 +101,11 @@ func findings(ctx context.Context, v *visit.Visit, plugin output.Installed) Find
 	return f
 }
 
-// isOutward reports whether a network's addresses are seen on other nodes.
+// isOutward reports whether a network's addresses are seen on other nodes, which must then not have its range.
 func isOutward(v *visit.Visit, u node.Usage) bool {
+	if u.SharedRange != "" { // every node is meant to have it
+		return false
+	}
 	// EKS gives every node the same range for its pods' way out, and translates those addresses.
 	isEgress := func(c node.Config) bool {
 		return c.Network == u.Store.Network() && strings.HasPrefix(c.Main, "egress-")

@@ -15,6 +15,9 @@ import (
 // This file checks that each range set has an address for the next pod.
 
 func (r *Result) capacity(u *node.Usage) {
+	if u.SharedRange != "" { // only the cluster knows
+		return
+	}
 	churn := history.MeasureChurn(u.Store, r.facts.Now, u.Ranges.Cooldown)
 	for _, set := range u.Sets {
 		capacity, _ := set.Capacity.Float64()

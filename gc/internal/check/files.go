@@ -65,6 +65,7 @@ func (r *Result) configFiles(files []node.File) {
 	}
 	r.sharedBridges()
 	r.overlaps()
+	r.overlapsWithWhereabouts()
 }
 
 // expandDirs puts in place of each directory the configs and manifests that are directly in it.

@@ -46,6 +46,7 @@ func (r *Result) lint(s *source) {
 		r.report(!s.spare, s.refusal("", err))
 	}
 	r.misspeltIPAM(s)
+	r.noteWhereaboutsRanges(s)
 	for _, use := range uses {
 		n := network{Usage: use, Attachment: use.Attachment(), source: s, sets: use.OwnRanges()}
 		if r.facts != nil {
@@ -85,6 +86,9 @@ func (r *Result) lintNetwork(n *network) {
 		if err := utils.ValidateInterfaceName(n.Link.Name); err != nil {
 			report(n.problem(Invalid, "bridge", err.Error(), "give it at most 15 characters, with no / or :"))
 		}
+	}
+	if r.hasWhereaboutsKeys(n) { // it explains whatever else is wrong
+		return
 	}
 	for _, err := range n.Problems() {
 		if p := n.refusal(n.Key, err); n.kind == configMap &&
@@ -129,12 +133,9 @@ func (r *Result) oddities(n *network) {
 					"name the router of that subnet"))
 			}
 		}
-		if n.kind == networkAttachment {
-			r.warn(n.problem(SameOnAll, "ipam",
-				"every node hands out the same addresses, so two pods on two nodes can get one",
-				"keep its pods on one node or the link inside each node, "+
-					"or use a cluster-wide IPAM such as whereabouts"))
-		}
+	}
+	if n.kind == networkAttachment && len(n.OwnRanges()) > 0 {
+		r.warn(n.problem(SameOnAll, "ipam", "every node hands out the same addresses, so two pods on two nodes can get one", n.sharingRemedy()))
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -36,6 +37,7 @@ type manifestFile struct {
 	sources []*source
 	// passedOver names the objects that hold no CNI config.
 	passedOver []string
+	hasRange   bool
 }
 
 func (r *Result) readManifests(path string, text []byte) []*source {
@@ -59,7 +61,7 @@ func (r *Result) readManifests(path string, text []byte) []*source {
 	}
 	if len(names) > 0 {
 		r.skip(path + ": no CNI config was found in " + strings.Join(names, ", "))
-	} else if len(file.sources) == 0 {
+	} else if len(file.sources) == 0 && !file.hasRange {
 		r.skip(path + ": no CNI config was found in it")
 	}
 	return file.sources
@@ -84,6 +86,10 @@ func (f *manifestFile) read(document *yaml.Node) {
 		for i := range m.Items {
 			f.read(&m.Items[i])
 		}
+		return
+	case m.Kind == rangeKind:
+		f.readRange(title, ident.RangeName(m.Metadata.Name), document)
+		f.hasRange = true
 		return
 	case m.Kind == configMap:
 		for _, key := range slices.Sorted(maps.Keys(m.Data)) {

@@ -84,6 +84,7 @@ func (r *Result) Node(f Facts) {
 	r.conflicts()
 	r.cutOffPods()
 	r.collector(usage)
+	r.leasers(usage)
 	for i := range usage {
 		r.dataDir(&usage[i])
 		r.failedLooks(&usage[i])

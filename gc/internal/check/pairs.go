@@ -94,9 +94,10 @@ func (r *Result) subnetOnTwoBridges(reported map[*network]bool) {
 	}
 }
 
-// sharesStore reports whether the two have one directory, and so one owner for each address.
+// sharesStore reports whether the two have one directory or one shared range, and so one owner for each address.
 func (n *network) sharesStore(other *network) bool {
-	return n.Network == other.Network && n.DataDir == other.DataDir
+	isOneRange := n.SharedRange() != "" && n.SharedRange() == other.SharedRange()
+	return isOneRange || (n.Network == other.Network && n.DataDir == other.DataDir)
 }
 
 // gateway is an address that the bridge plugin puts on its bridge for a network.

@@ -35,6 +35,11 @@ func (r *Result) rehearse(s *source) {
 		r.skip(s.file + " was not rehearsed: " + err.Error())
 		return
 	}
+	isUnknownRange := func(n network) bool { return n.source == s && n.SharedRange() != "" && len(n.sets) == 0 }
+	if slices.ContainsFunc(r.networks, isUnknownRange) {
+		r.skip(s.file + " was not rehearsed: the node does not know its shared range")
+		return
+	}
 	script.Loopback = s.chosen && f.runsLoopback()
 	if len(script.LeftOut) > 0 {
 		r.skip(fmt.Sprintf("the rehearsal of %s leaves out %s: not installed, or not known to keep to its own namespaces",

@@ -27,6 +27,7 @@ const (
 	Overlap      output.Code = "overlap"
 	BridgeShared output.Code = "bridge-shared"
 	Shadowed     output.Code = "shadowed"
+	Whereabouts  output.Code = "whereabouts-keys"
 	BadDefaults  output.Code = "defaults-file"
 )
 
@@ -52,6 +53,7 @@ const (
 	NoEvidence    output.Code = "no-evidence"
 	CannotAsk     output.Code = "cannot-ask"
 	NoCollector   output.Code = "no-collector"
+	NoLeaser      output.Code = "no-leaser"
 	Conflict      output.Code = "conflict"
 	Leaked        output.Code = "leaked"
 	Full          output.Code = "full"
@@ -63,10 +65,10 @@ const (
 func Codes() []output.Code {
 	return []output.Code{
 		Unreadable, NoConfig, Syntax, NotLoaded, Invalid, NoRange, NoEffect, UnknownKey, RangeEdge, StrayGateway,
-		SameOnAll, Overlap, BridgeShared, Shadowed, BadDefaults,
+		SameOnAll, Overlap, BridgeShared, Shadowed, Whereabouts, BadDefaults,
 		AddFails, CutOff, BridgeAddress, BridgeFull, SubnetClash, AddressTaken,
 		NoLink, NoIPv6, NoFile, NotReady, NoPlugin, OldPlugin, Drift, StockIgnores, DataDir, SharedDataDir, LockHeld,
-		NoEvidence, CannotAsk, NoCollector, Conflict, Leaked, Full, MaxPods, Cooldown,
+		NoEvidence, CannotAsk, NoCollector, NoLeaser, Conflict, Leaked, Full, MaxPods, Cooldown,
 	}
 }
 
@@ -99,6 +101,9 @@ type Result struct {
 	configs  []*source
 	networks []network
 	listDirs map[string]store.Network
+	// ofWhereabouts are the ranges of configs with that IPAM, and sharedRanges the IPAMRanges in manifests.
+	ofWhereabouts []whereaboutsRange
+	sharedRanges  []sharedRange
 	// These are of a node: its networks by name, its plugins by path, and how many subnets remedies have offered.
 	usage   map[store.Network][]*node.Usage
 	answers map[string]answer

@@ -29,7 +29,7 @@ func agentCommand(o *options) *cobra.Command {
 		Use:   "agent",
 		Short: "Collect again and again, as a DaemonSet's process",
 		Long: `Run a collection at an interval, in the host's namespaces, and serve /metrics, /node,
-/healthz and /readyz. It needs a privileged pod with hostPID and hostNetwork, and no
+/leases, /healthz and /readyz. It needs a privileged pod with hostPID and hostNetwork, and no
 Kubernetes credentials.
 
 Modes:
@@ -91,6 +91,7 @@ Stopping the agent takes out nothing.`,
 func addWishFlags(f *pflag.FlagSet, wish *agent.Wish) {
 	f.Var(agent.ModeFlag{Mode: &wish.Mode}, "mode", "observe, collect, replace or leave")
 	f.StringVar(&wish.Defaults, "plugin-defaults", "", "in replace, keep the node's defaults file equal to this `JSON`")
+	f.BoolVar(&wish.SharedRanges, "shared-ranges", false, "in collect and replace, install ipam-local under that name, for ipam-leaser")
 }
 
 func agentRunCommand(o *options) *cobra.Command {

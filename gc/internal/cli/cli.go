@@ -90,7 +90,7 @@ func Command() *cobra.Command {
 	o.addSharedFlags(root)
 	root.AddCommand(collectCommand(o), statusCommand(o), listCommand(o), releaseCommand(o), historyCommand(o))
 	root.AddCommand(checkCommand(o), mendCommand(o), pluginCommand(o))
-	root.AddCommand(agentCommand(o), agentRunCommand(o), rehearseCommand())
+	root.AddCommand(agentCommand(o), agentRunCommand(o), rehearseCommand(), flatFileCommand())
 	refuseUnknownTopics(root)
 	return root
 }

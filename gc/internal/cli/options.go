@@ -60,6 +60,7 @@ func (o *options) addSharedFlags(root *cobra.Command) {
 		"a data `DIR`, in place of "+store.DefaultDataDir+" and those in the CNI configs (repeatable)")
 	f.StringSliceVar(&o.networks, "network", nil,
 		"only this network; naming it vouches that `NAME` is the runtime's (repeatable)")
+	f.StringVar((*string)(&o.plan.Search.SharedRange), "range", "", "only the networks that use the shared range of this `NAME`")
 	f.StringArrayVar(&o.endpoints, "runtime-endpoint", nil,
 		"a CRI socket, as a path or a unix:// `URL`; found as crictl does if not given (repeatable)")
 	f.BoolVar(&o.plan.NoRuntime, "no-runtime", false, "use the kernel's evidence alone, even if there is a CRI runtime")
@@ -142,6 +143,8 @@ func (o *options) check(flags *pflag.FlagSet) error {
 	switch {
 	case o.given["network"] && len(o.networks) == 0:
 		return errors.New("--network is empty") // an unset variable must not mean every network
+	case flags.Changed("range") && !o.plan.Search.SharedRange.Valid():
+		return fmt.Errorf("--range %q is no name of an IPAMRange", o.plan.Search.SharedRange)
 	case slices.Contains(o.plan.Search.BinDirs, ""):
 		return errors.New("--cni-bin-dir is empty")
 	case o.plan.Grace < 0:

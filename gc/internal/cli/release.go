@@ -59,6 +59,7 @@ verdict unless --machine names that machine.`,
 				return c.Release(ctx, selection)
 			}
 			return o.examine(cmd, release, func(s *session) error {
+				s.noteSharedRanges(force)
 				asked := report.Findings{Report: s.Report, Wanted: func(f *gc.Finding) bool {
 					return f.Action != "" || slices.Contains(selection.Addrs, f.Addr)
 				}}
@@ -72,11 +73,22 @@ verdict unless --machine names that machine.`,
 			})
 		},
 	}
-	cmd.Flags().BoolVar(&force, "force", false, "free it even if it is in use; two pods may then get one address")
+	cmd.Flags().BoolVar(&force, "force", false, "free it even if it is in use; two pods may then get one address, on a shared range anywhere in the cluster")
 	cmd.Flags().BoolVar(&o.plan.Teardown, "teardown", false, "first remove the address from a sandbox that has no process")
 	cmd.Flags().StringVar(&machine, "machine", "", "free what the other machine with this `HOSTNAME` has reserved")
 	cmd.Flags().BoolVar(&o.plan.DryRun, "dry-run", false, "show what would be freed and change nothing")
 	return cmd
+}
+
+// noteSharedRanges says how far a forced release reaches.
+func (s *session) noteSharedRanges(force bool) {
+	for i, n := range s.Report.Networks {
+		isFreed := func(f gc.Finding) bool { return f.Action != "" }
+		if name := s.Node.Networks[i].SharedRange; force && name != "" && slices.ContainsFunc(n.Findings, isFreed) {
+			fmt.Fprintf(s.Stderr, "ipam-gc: network %s uses the shared range %s, so --force frees an address for the whole cluster: "+
+				"once no interface here has it, a pod on any node may get it\n", n.Store.Network(), name)
+		}
+	}
 }
 
 func parseSelection(args []string) (s gc.Selection, err error) {

@@ -31,6 +31,8 @@ type Search struct {
 	ConfDir, CacheDir string
 	// Networks, if there are any, are the only ones wanted.
 	Networks []store.Network
+	// SharedRange, if it is set, leaves only the networks whose last ADD used that IPAMRange.
+	SharedRange ident.RangeName
 	// Runtime is what the runtime said of itself, if it was asked.
 	Runtime cri.Info
 	Clock   store.Clock
@@ -119,6 +121,9 @@ func Discover(search Search) (*Node, error) {
 				node.Networks = append(node.Networks, d.describe(s))
 			}
 		}
+	}
+	if search.SharedRange != "" {
+		node.Networks = slices.DeleteFunc(node.Networks, func(n Network) bool { return n.SharedRange != search.SharedRange })
 	}
 	for _, name := range search.Networks {
 		if !slices.Contains(known, name) {

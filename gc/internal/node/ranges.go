@@ -10,6 +10,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
 
 // This file is the one place that works out a network's ranges.
@@ -176,12 +177,17 @@ func (d discovery) rangesOf(s *store.Store, use netconf.Usage, ipRanges []byte, 
 }
 
 // SetsOf returns the range sets of one config, whether or not it is in force. Where the config leaves them to
-// something else, they are flannel's or those that were found for its network.
+// something else, they are flannel's, an IPAMRange's, or those that were found for its network.
 func (n *Node) SetsOf(use netconf.Usage) iprange.Sets {
 	if use.Main == "flannel" {
 		subnetFile, _ := use.FlannelFiles()
 		settings, _ := use.Settings(netconf.Filling{PodCIDRs: flannel.Read(subnetFile).Subnets}, netconf.Defaults{})
 		return settings.Sets
+	}
+	if name := use.SharedRange(); name != "" {
+		spec, _ := leasedir.Default.Spec(name) // check reports a range that the node does not know
+		shared, _ := netconf.ParseSharedRange(spec)
+		return shared.Sets
 	}
 	own := use.OwnRanges()
 	if len(own) > 0 || use.ShowsEverySubnet() {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/internal/capacity"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/output"
@@ -130,7 +131,7 @@ func (f setFinder) find(a netip.Addr) *SetUsage {
 func measure(network Network, report gc.NetworkReport) Usage {
 	u := Usage{Network: network, Verdicts: map[gc.Verdict]int{}, Counters: network.Store.Counters(), Sharing: report.Sharing}
 	for _, set := range network.Sets {
-		u.Sets = append(u.Sets, SetUsage{Set: set, Capacity: capacity(set)})
+		u.Sets = append(u.Sets, SetUsage{Set: set, Capacity: capacity.Of(set)})
 	}
 	sets := newSetFinder(u.Sets)
 	onRequest := slices.DeleteFunc(slices.Clone(network.Sets),
@@ -214,15 +215,4 @@ func (u *Usage) countWithheld(sets setFinder, taken []netip.Addr) {
 			u.Withheld = append(u.Withheld, Withheld{Addr: s.Addr, State: output.SetAside, Left: s.Left, Pod: s.Pod})
 		}
 	}
-}
-
-// capacity is how many addresses the set can hand out, exactly.
-func capacity(set iprange.Set) *big.Int {
-	total, number := new(big.Int), new(big.Int)
-	for _, span := range set.UsableSpans() {
-		total.Add(total, number.SetBytes(span.Last.AsSlice()))
-		total.Sub(total, number.SetBytes(span.First.AsSlice()))
-		total.Add(total, number.SetInt64(1))
-	}
-	return total
 }

@@ -93,6 +93,9 @@ func (s Stage) Script(file string, text []byte, setsOf SetsOf) (Script, error) {
 		uses, _ := netconf.UsesAs(ident.Network(list.Name), plugin.Bytes) // the plugin will say what is wrong
 		for _, use := range uses {
 			script.fillCall(use, setsOf(use))
+			if use.SharedRange() != "" {
+				next.Config = next.Config.with("ipam", script.withOwnRanges(use, setsOf(use)).encode())
+			}
 		}
 		if s.canRun(next) && (MakesInterface(name) || hasInterface) {
 			script.Steps = append(script.Steps, next)
@@ -144,6 +147,9 @@ func (s Stage) addSubstitute(script *Script, use netconf.Usage, sets iprange.Set
 	}
 	plugin := objectOf(use.Filled(script.subnetsOf(sets)))
 	ipam := objectOf(plugin.get("ipam")).with("type", quoted(ipamType))
+	if use.SharedRange() != "" {
+		ipam = script.withOwnRanges(use, sets)
+	}
 	if use.Main == "flannel" {
 		ipam = ipam.with("ranges", asRanges(script.subnetsOf(sets)))
 		next := step{Config: delegateOf(plugin, use).with("ipam", ipam.encode())}
@@ -155,6 +161,11 @@ func (s Stage) addSubstitute(script *Script, use netconf.Usage, sets iprange.Set
 	}
 	script.Steps = append(script.Steps, step{Config: plugin.with("type", quoted(ipamType)).with("ipam", ipam.encode())})
 	return false
+}
+
+// withOwnRanges returns an ipam object that needs no lease. A rehearsal must take no address from the cluster.
+func (s *Script) withOwnRanges(use netconf.Usage, sets iprange.Sets) object {
+	return objectOf(use.IPAM()).without("sharedRange").with("ranges", asRanges(s.subnetsOf(sets)))
 }
 
 // delegateOf fills in a flannel plugin's delegate as flannel does.

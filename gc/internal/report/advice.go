@@ -47,7 +47,7 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 	}
 	add(u.Verdicts[gc.Unverified], "unverified; to see what is missing, run: "+reader.Command("list unverified"))
 	for _, s := range u.Sets {
-		if s.Free.Sign() > 0 || s.Capacity.Sign() == 0 {
+		if s.Free.Sign() > 0 || s.Capacity.Sign() == 0 || u.SharedRange != "" {
 			continue
 		}
 		if i := slices.IndexFunc(u.Withheld,
@@ -61,7 +61,7 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 			add(s.Used, "in use, and none free: move pods away, or "+Enlarge(u, reader))
 		}
 	}
-	if u.Counters[eventlog.RefusedCooling] > 0 && u.CooldownRefuses() {
+	if u.Counters[eventlog.RefusedCooling] > 0 && u.CooldownRefuses() && u.SharedRange == "" {
 		churn := history.MeasureChurn(u.Store, now, u.Ranges.Cooldown)
 		if u.HistorySize == 0 {
 			churn.Refused = int(u.Counters[eventlog.RefusedCooling])

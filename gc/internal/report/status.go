@@ -114,6 +114,7 @@ func settingsLine(u node.Usage) string {
 		netconf.Origin
 		words string
 	}{
+		{netconf.FromSharedRange, "from the IPAMRange"},
 		{netconf.FromConfig, "from the CNI config"},
 		{netconf.FromNetwork, "from the network's entry in " + netconf.DefaultsFile},
 		{netconf.FromDefaults, "from " + netconf.DefaultsFile},
@@ -160,6 +161,9 @@ func bar(s node.SetUsage) table.Cell {
 // totals has a line each, if there is anything to say, for the addresses that are set
 // aside, for what has been healed, and for refused ADDs.
 func totals(u node.Usage) (lines []string) {
+	if u.SharedRange != "" {
+		lines = append(lines, "shared range: these counts are only this node's; for all nodes, run: kubectl get ipamrange "+string(u.SharedRange))
+	}
 	setAside := 0
 	for _, s := range u.Sets {
 		setAside += s.SetAside

@@ -51,24 +51,6 @@ func (p SearchPath) Enable(ctx context.Context, source string, agent Trial) (boo
 	return p.inEach(func(d Dir) (bool, error) { return d.enable(ctx, binary, agent) })
 }
 
-// Install copies the binary at source into the runtime's first directory, as ipam-local.
-func (p SearchPath) Install(ctx context.Context, source string) error {
-	binary, err := os.ReadFile(source)
-	if err != nil {
-		return err
-	}
-	d := Dir(p.Runtime[0])
-	if err := os.MkdirAll(string(d), 0o755); err != nil {
-		return err
-	}
-	return d.change(ctx, func() error {
-		if err := d.stage(binary); err != nil {
-			return errors.Join(err, d.remove(stagedName))
-		}
-		return os.Rename(d.path(stagedName), d.path("ipam-local"))
-	})
-}
-
 // All returns the directories in which a plugin is sought, in order.
 func (p SearchPath) All() []string { return slices.Concat(p.Runtime, p.Multus) }
 

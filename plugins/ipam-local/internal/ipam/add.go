@@ -12,6 +12,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
 
 // An ADD starts again when the node changes under it. After roundsBeforeFinalHealing, what appears during
@@ -25,6 +26,12 @@ func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) erro
 	a, err := p.parse(args)
 	if err != nil {
 		return err
+	}
+	defer func() { a.shared.close() }()
+	if a.conf.SharedRange != "" {
+		if err := a.useSharedRange(); err != nil {
+			return a.refuse(err)
+		}
 	}
 	got, err := a.allocate(ctx)
 	if a.lookErr != nil {
@@ -56,17 +63,22 @@ func (a *add) allocate(ctx context.Context) (outcome, error) {
 		}
 		a.plugin.Sleep(pause)
 		a.takesCooling = waiting.isOver(a.plugin.Clock().Uptime)
+		a.shared.startAgain()
 	}
 }
 
 // grantOrRefuse tries for clear addresses. If there are none it heals and tries again, and may then take a
-// doubtful address. It starts again only if the node has changed under it.
+// doubtful address. It starts again only if the node has changed under it, or after it has asked for leases.
 func (a *add) grantOrRefuse(ctx context.Context) (outcome, error) {
 	for round := 1; ; round++ {
 		got, err := a.try(ctx, nil)
 		if err == nil && got.state == needsHealing {
 			healed := a.heal(ctx, got, round >= roundsBeforeFinalHealing)
 			got, err = a.try(ctx, healed)
+		}
+		if err == nil && got.state == needsLease {
+			got.state = outdated
+			err = a.ask(leasedir.Request{Need: a.shared.need})
 		}
 		if err != nil || got.state != outdated {
 			return got, err
@@ -83,6 +95,8 @@ type add struct {
 	pod    store.Pod
 	netns  store.NetNS
 	store  *store.Store
+	// shared is nil unless the config names a shared range.
+	shared *shared
 
 	// takesCooling is whether it may take an address that is still cooling, when there is no other.
 	takesCooling bool
@@ -102,7 +116,7 @@ func (p Plugin) parse(args *skel.CmdArgs) (*add, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(conf.Sets) == 0 {
+	if len(conf.Sets) == 0 && conf.SharedRange == "" {
 		return nil, netconf.NoRanges()
 	}
 	conf.Requested = append(asked, conf.Requested...)

@@ -38,6 +38,7 @@ type picker struct {
 	add     *add
 	tx      *store.Tx
 	holders kernel.Holders
+	leases  *leases
 	// healed is nil in the first try.
 	healed  *healing
 	cooling *store.Cooling
@@ -113,12 +114,15 @@ func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
 
 // stateOf says how the try has ended. ownsFiles is whether the attachment has a reservation that may be alive.
 func (p *picker) stateOf(r *refusal, ownsFiles bool) state {
-	healingMayHelp := p.wantsHealing || ownsFiles || p.namesakeHasFile() || (r != nil && r.cause != badRequest)
+	healingMayHelp := p.wantsHealing || ownsFiles || p.namesakeHasFile() ||
+		(r != nil && r.cause != badRequest && r.cause != mustAsk)
 	switch {
 	case p.healed == nil && healingMayHelp:
 		return needsHealing
 	case r == nil:
 		return granted
+	case r.cause == mustAsk:
+		return needsLease
 	case p.metUnjudged:
 		return outdated
 	}

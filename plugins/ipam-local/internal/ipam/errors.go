@@ -37,11 +37,7 @@ func coded(err error) *types.Error {
 		return e
 	}
 	if e, ok := errors.AsType[*refusal](err); ok {
-		code := types.ErrInternal
-		if e.cause == onlyCooling {
-			code = types.ErrTryAgainLater
-		}
-		return types.NewError(code, text, e.details)
+		return types.NewError(e.cause.code(), text, e.details)
 	}
 	if e, ok := errors.AsType[*netconf.Error](err); ok {
 		return types.NewError(types.ErrInvalidNetworkConfig, e.Msg, e.Details)
@@ -77,7 +73,22 @@ const (
 	unavailable              // a requested address is taken
 	full
 	onlyCooling
+	// The rest are of shared ranges. mustAsk never ends an ADD.
+	mustAsk
+	noLease
+	badRange
 )
+
+func (c cause) code() uint {
+	switch c {
+	case onlyCooling, noLease:
+		return types.ErrTryAgainLater
+	case badRange:
+		return types.ErrInvalidNetworkConfig
+	default:
+		return types.ErrInternal
+	}
+}
 
 // refusal is an ADD that cannot be granted. Its message is host-local's.
 type refusal struct {
@@ -106,6 +117,7 @@ func counterFor(err error) (eventlog.Counter, bool) {
 			badRequest: eventlog.RefusedBadRequest, repeated: eventlog.RefusedRepeated,
 			unavailable: eventlog.RefusedUnavailable,
 			full:        eventlog.RefusedFull, onlyCooling: eventlog.RefusedCooling,
+			noLease: eventlog.RefusedNoLease, badRange: eventlog.RefusedBadRequest,
 		}[r.cause], true
 	}
 	_, timedOut := errors.AsType[*store.LockTimeoutError](err)

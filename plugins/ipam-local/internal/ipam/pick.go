@@ -27,6 +27,9 @@ func (p *picker) pick(i int, wanted netip.Addr, dead []store.Reservation) (grant
 		}
 		return granting(wanted, inTurn), refused, err
 	}
+	if p.leases.follows() {
+		return p.pickFollowed(set)
+	}
 	// A pod's former address counts as one that it asks for.
 	if addr, err := p.firstOf(set, p.formerAddresses(), standingClear, standingDoubtful); err != nil || addr.IsValid() {
 		return granting(addr, outOfTurn), nil, err
@@ -57,6 +60,9 @@ func (p *picker) inherit(set iprange.Set, wanted netip.Addr, dead []store.Reserv
 // pickFromFull is for a range set in which the search for the next address has found none.
 func (p *picker) pickFromFull(i int) (grant, *refusal, error) {
 	set := p.add.conf.Sets[i]
+	if p.add.shared.mayAsk() {
+		return p.pickBeforeAsking(set)
+	}
 	// Healing comes before any last resort. A first try goes on all the same, to meet all that healing must judge.
 	p.wantsHealing = true
 
@@ -71,6 +77,9 @@ func (p *picker) pickFromFull(i int) (grant, *refusal, error) {
 	}
 	if g, err := p.lastResort(set); err != nil || g.Addr.IsValid() {
 		return g, nil, err
+	}
+	if p.leases != nil {
+		return grant{}, p.leases.lackLease(), nil
 	}
 	refused, err := p.nothingFree(set, count(taken, set.InRange))
 	return grant{}, refused, err
@@ -106,6 +115,9 @@ func (p *picker) checkRequest(set iprange.Set, addr netip.Addr) (*refusal, error
 	if !mayAskFor(set, addr) {
 		return &refusal{cause: badRequest, msg: notAvailable(addr, set), details: "ipam.exclude covers it"}, nil
 	}
+	if !p.leases.allow(addr) {
+		return p.leases.lackLease(), nil
+	}
 	if s, err := p.standingOf(addr); err != nil || s == standingClear || s == standingDoubtful {
 		return nil, err
 	}
@@ -119,13 +131,16 @@ func (p *picker) checkRequest(set iprange.Set, addr netip.Addr) (*refusal, error
 
 // obstacle is the [iprange.Obstacle] of a search for a clear address.
 func (p *picker) obstacle(addr netip.Addr) (netip.Addr, error) {
+	if through := p.leases.gapThrough(addr); through.IsValid() {
+		return through, nil
+	}
 	if through := p.cooling.Through(addr); through.IsValid() {
 		return through, nil
 	}
 	if through, err := p.tx.TakenThrough(addr); err != nil || through.IsValid() {
 		return through, err
 	}
-	if p.setAside[addr] != "" {
+	if p.setAside[addr] != "" || !p.leases.allow(addr) {
 		return addr, nil
 	}
 	s, err := p.standingOf(addr)
@@ -160,13 +175,16 @@ func (p *picker) lastResort(set iprange.Set) (grant, error) {
 	if err == nil && !addr.IsValid() {
 		// An interface that proves nothing is a smaller doubt than a record whose sandbox cannot be found.
 		doubtful := slices.Concat(p.passedOver, withheld)
-		unnamed := slices.DeleteFunc(slices.Clone(doubtful), func(a netip.Addr) bool { return len(p.recordsNaming(a)) > 0 })
-		addr, err = p.firstOf(set, slices.Concat(unnamed, doubtful), standingDoubtful)
+		addr, err = p.firstOf(set, slices.Concat(p.withNoRecord(doubtful), doubtful), standingDoubtful)
 	}
 	if p.setAside[addr] != "" || slices.Contains(namesakes, addr) {
 		return granting(addr, outOfTurn), err
 	}
 	return granting(addr, inTurn), err
+}
+
+func (p *picker) withNoRecord(addrs []netip.Addr) []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(addrs), func(a netip.Addr) bool { return len(p.recordsNaming(a)) > 0 })
 }
 
 // withheld returns the addresses that are kept for other pods, and that this ADD may take all the same.

@@ -22,6 +22,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
 
 // Kernel is the engine's view, and what ADD needs to make a record and to ask who has an address.
@@ -42,6 +43,8 @@ type Plugin struct {
 	ReadCache func() ([]gc.CacheEntry, error)
 	// Defaults are the node's. They are empty if the file is broken, which must fail no pod.
 	Defaults netconf.Defaults
+	// Leases is where ipam-leaser keeps those of shared ranges.
+	Leases leasedir.Dir
 }
 
 func ownerOf(args *skel.CmdArgs) store.Owner {

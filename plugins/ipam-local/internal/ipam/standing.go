@@ -23,8 +23,11 @@ const (
 	standingUnjudged
 )
 
-// standingOf checks the files, the kernel's answer and the records. own is the attachment's dead reservations.
+// standingOf checks the lease, the files, the kernel's answer and the records. own is the attachment's dead reservations.
 func (p *picker) standingOf(addr netip.Addr, own ...store.Reservation) (standing, error) {
+	if !p.leases.allow(addr) { // another node may have it
+		return standingInUse, nil
+	}
 	file, taken, err := p.tx.Get(addr)
 	if err != nil || (taken && !slices.ContainsFunc(own, file.Same)) {
 		return standingInUse, err

@@ -18,6 +18,8 @@ const (
 	refused
 	// needsHealing means that an address is not clear, or that a dead sandbox may have one.
 	needsHealing
+	// needsLease means that the node has no lease that would do, and that the cluster may give one.
+	needsLease
 	// outdated means that the node has changed since the evidence was gathered.
 	outdated
 	// needsWalk means that another writer may have started sandboxes that no look can see yet.
@@ -102,12 +104,16 @@ func (a *add) reserve(ctx context.Context, healed *healing, walked *walk) (got o
 			return nil
 		}
 		p := newPicker(ctx, a, tx, seen.Holders, healed)
+		if p.leases, err = a.lockLeases(ctx, tx); err != nil {
+			return err
+		}
+		defer p.leases.unlock()
 		if got, err = p.choose(owned); err != nil {
 			return err
 		}
 		got.seen, got.lockedAt = seen, tx.Now().Uptime
 		tx.PruneCooling(p.cooling)
-		return a.write(tx, got)
+		return a.write(tx, p.leases, got)
 	})
 	return got, err
 }

@@ -12,12 +12,15 @@ import (
 
 // write makes the new reservations first: until they all stand, a failure is
 // rolled back and leaves what the attachment had untouched.
-func (a *add) write(tx *store.Tx, got outcome) (err error) {
+func (a *add) write(tx *store.Tx, leased *leases, got outcome) (err error) {
 	if got.state == refused && got.refusal.cause != onlyCooling {
 		moveCursors(tx, got.grants) // as host-local does, so the next pod gets the same addresses from either
 	}
 	if got.state != granted {
 		return nil
+	}
+	if err := leased.markUsed(a, got.grants); err != nil {
+		return err
 	}
 	for i, g := range got.grants {
 		if g.origin != inherited {

@@ -1,0 +1,130 @@
+package ipam
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/store"
+	"github.com/ipamlocal/ipam-local/store/leasedir"
+)
+
+// leases is the fourth check of an address from a shared range: this network has a lease for it.
+// It is valid under the network's lock, and is nil for a node's own range, where every address passes.
+type leases struct {
+	shared  *shared
+	folder  *leasedir.Locked
+	addrs   []netip.Addr
+	now     store.Instant
+	witness store.Witness
+	read    map[netip.Addr]leasedir.Lease
+}
+
+func (a *add) lockLeases(ctx context.Context, tx *store.Tx) (*leases, error) {
+	if a.shared == nil {
+		return nil, nil
+	}
+	folder, err := a.shared.dir.Folder(a.shared.need.Network).Lock(ctx, a.conf.LockTimeout)
+	if err != nil {
+		return nil, err
+	}
+	l := &leases{shared: a.shared, folder: folder, now: tx.Now(), witness: tx.Witness(), read: map[netip.Addr]leasedir.Lease{}}
+	l.addrs, _ = folder.Addresses() // one that is not listed is not given
+	return l, nil
+}
+
+func (l *leases) unlock() {
+	if l != nil {
+		l.folder.Unlock()
+	}
+}
+
+// get returns the zero Lease if addr has none that can be read.
+func (l *leases) get(addr netip.Addr) leasedir.Lease {
+	held, isRead := l.read[addr]
+	if !isRead {
+		held, _ = l.folder.Get(addr)
+		l.read[addr] = held
+	}
+	return held
+}
+
+// allow reports whether this ADD may give addr, as far as its lease goes.
+func (l *leases) allow(addr netip.Addr) bool {
+	if l == nil {
+		return true
+	}
+	held, s := l.get(addr), l.shared
+	isAwaited := s.dir.IsWaiting(held.Waiter) && (s.asking == nil || s.asking.Waiter != held.Waiter)
+	isAnothers := held.Follower != "" && held.Follower != s.need.Follower
+	return held.Serves(s.need.Network, l.now.Boot) && !held.RecordsWereLost(l.witness) && !isAwaited && !isAnothers
+}
+
+// gapThrough returns the zero Addr if addr is leased. Otherwise it returns the last address before the next that is.
+func (l *leases) gapThrough(addr netip.Addr) netip.Addr {
+	if l == nil {
+		return netip.Addr{}
+	}
+	switch i, found := slices.BinarySearchFunc(l.addrs, addr, netip.Addr.Compare); {
+	case found:
+		return netip.Addr{}
+	case i < len(l.addrs) && l.addrs[i].Is4() == addr.Is4():
+		return l.addrs[i].Prev()
+	}
+	return iprange.SpanOf(netip.PrefixFrom(addr, 0)).Last
+}
+
+// follows reports whether the pod must have the address that the cluster keeps for its name.
+func (l *leases) follows() bool { return l != nil && l.shared.need.Follower != "" }
+
+// markUsed comes before the reservation files, so that no address is given without it.
+func (l *leases) markUsed(a *add, grants []grant) error {
+	if l == nil {
+		return nil
+	}
+	for _, g := range grants {
+		held := l.get(g.Addr)
+		held.Use = leasedir.Use{Owner: a.owner, Pod: a.pod, NetNS: a.netns, Uptime: l.now.Uptime, Witness: l.witness}
+		if err := l.folder.Put(held); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// lackLease is the refusal of an ADD that the node's leases cannot serve: first a call to ask, and then the cluster's answer.
+func (l *leases) lackLease() *refusal {
+	if l.shared.mayAsk() {
+		return &refusal{cause: mustAsk}
+	}
+	denial := *l.shared.denial
+	return &denial
+}
+
+// pickFollowed gives a pod the address that is leased for its name, even if that is cooling.
+func (p *picker) pickFollowed(set iprange.Set) (grant, *refusal, error) {
+	for _, addr := range p.leases.addrs {
+		if !set.Usable(addr) || p.leases.get(addr).Follower != p.add.shared.need.Follower || !p.leases.allow(addr) {
+			continue
+		}
+		if s, err := p.standingOf(addr); err != nil || s == standingClear || s == standingDoubtful {
+			return granting(addr, outOfTurn), nil, err
+		}
+		return grant{}, &refusal{
+			cause: noLease, msg: fmt.Sprintf("%s follows this pod, and its earlier sandbox on this node may still have it", addr),
+			details: "to see whether that is alive, run: " + command(p.add.conf, "list", addr.String()),
+		}, nil
+	}
+	return grant{}, p.leases.lackLease(), nil
+}
+
+// pickBeforeAsking takes a leased address that only an interface which proves nothing has. The leaser cannot return
+// such an address, so a pod that put the range on a tun of its own would otherwise draw all of it to this node.
+func (p *picker) pickBeforeAsking(set iprange.Set) (grant, *refusal, error) {
+	if addr, err := p.firstOf(set, p.withNoRecord(p.passedOver), standingDoubtful); err != nil || addr.IsValid() {
+		return granting(addr, inTurn), nil, err
+	}
+	return grant{}, p.leases.lackLease(), nil
+}

@@ -1,0 +1,173 @@
+// Package leasedir is the directory through which the plugin and ipam-leaser talk. It lies under /run, so all
+// in it ends with the boot. docs/store.md has the format.
+//
+// No name here is for other programs.
+package leasedir
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/lease"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+// Dir is one node's directory.
+type Dir string
+
+// Default is where the plugin looks.
+const Default Dir = "/run/ipam-local"
+
+const (
+	identityName = "identity"
+	leaserName   = "leaser"
+	rangesName   = "ranges"
+	leasesName   = "leases"
+	requestsName = "requests"
+)
+
+func (d Dir) path(parts ...string) string {
+	return filepath.Join(string(d), filepath.Join(parts...))
+}
+
+// Make makes the directories that the leaser watches.
+func (d Dir) Make() error {
+	return errors.Join(
+		os.MkdirAll(d.path(rangesName), 0o700), os.MkdirAll(d.path(leasesName), 0o700), os.MkdirAll(d.RequestsPath(), 0o700))
+}
+
+// replace renames the new file into place, so that no reader finds a part of it.
+func replace(path string, data []byte) error {
+	staged := filepath.Join(filepath.Dir(path), "."+filepath.Base(path))
+	err := os.WriteFile(staged, data, 0o600)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = cmp.Or(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(staged, data, 0o600))
+	}
+	if err != nil {
+		return err
+	}
+	return os.Rename(staged, path)
+}
+
+type document interface {
+	lease.Identity | Lease | Request
+}
+
+func writeJSON[D document](path string, doc D) error {
+	data, err := json.Marshal(doc)
+	if err != nil {
+		return err
+	}
+	return replace(path, data)
+}
+
+func readJSON[D document](path string) (doc D, _ error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return doc, err
+	}
+	if err := json.Unmarshal(data, &doc); err != nil {
+		return doc, fmt.Errorf("%s: %w", path, err)
+	}
+	return doc, nil
+}
+
+// namesIn leaves out staged files. A directory that is not there has none.
+func namesIn(path string) (names []string, _ error) {
+	entries, err := os.ReadDir(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, e := range entries {
+		if !strings.HasPrefix(e.Name(), ".") {
+			names = append(names, e.Name())
+		}
+	}
+	return names, err
+}
+
+// ThisBoot returns the identity of the machine as this process sees it. The firmware's ID comes first, since
+// machines that were cloned from one image often share /etc/machine-id.
+func ThisBoot() lease.Identity {
+	firmware, _ := os.ReadFile("/sys/class/dmi/id/product_uuid") // many machines have none
+	return lease.Identity{
+		Boot:    string(store.SystemClock()().Boot),
+		Machine: cmp.Or(strings.TrimSpace(string(firmware)), store.ThisMachine().ID),
+	}
+}
+
+// SetIdentity is how the agent tells a leaser in a container which boot this is.
+func (d Dir) SetIdentity(id lease.Identity) error {
+	if old, err := d.Identity(); err == nil && old == id {
+		return nil
+	}
+	return writeJSON(d.path(identityName), id)
+}
+
+// Identity returns what [Dir.SetIdentity] has written.
+func (d Dir) Identity() (lease.Identity, error) {
+	return readJSON[lease.Identity](d.path(identityName))
+}
+
+// BecomeLeaser waits until no other leaser works here. The caller must keep the file open.
+func (d Dir) BecomeLeaser() (*os.File, error) {
+	f, err := os.OpenFile(d.path(leaserName), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	for {
+		if err := unix.Flock(int(f.Fd()), unix.LOCK_EX); !errors.Is(err, unix.EINTR) {
+			return f, err
+		}
+	}
+}
+
+// IsLeaser reports whether f, from [Dir.BecomeLeaser], is still the directory's.
+func (d Dir) IsLeaser(f *os.File) bool {
+	held, _ := f.Stat()
+	named, _ := os.Stat(d.path(leaserName))
+	return os.SameFile(held, named)
+}
+
+// HasLeaser reports whether one is running.
+func (d Dir) HasLeaser() bool {
+	f, err := os.Open(d.path(leaserName))
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	return errors.Is(unix.Flock(int(f.Fd()), unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
+}
+
+// Spec returns the JSON of an IPAMRange's spec, as the leaser last saw it.
+func (d Dir) Spec(name ident.RangeName) ([]byte, error) {
+	return os.ReadFile(d.path(rangesName, string(name)))
+}
+
+// SetSpec makes a range known to the plugin.
+func (d Dir) SetSpec(name ident.RangeName, spec []byte) error {
+	return replace(d.path(rangesName, string(name)), spec)
+}
+
+// RemoveSpec stops new pods from getting the range's addresses.
+func (d Dir) RemoveSpec(name ident.RangeName) error {
+	return os.Remove(d.path(rangesName, string(name)))
+}
+
+// Ranges returns the names of those that have a spec.
+func (d Dir) Ranges() (ranges []ident.RangeName, _ error) {
+	names, err := namesIn(d.path(rangesName))
+	for _, name := range names {
+		ranges = append(ranges, ident.RangeName(name))
+	}
+	return ranges, err
+}

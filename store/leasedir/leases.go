@@ -1,0 +1,160 @@
+package leasedir
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/dirlock"
+	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/lease"
+	"github.com/ipamlocal/ipam-local/store"
+)
+
+// Lease is the file for one address that the cluster has lent to this node.
+type Lease struct {
+	lease.Need
+	Address netip.Addr      `json:"address"`
+	Boot    store.BootID    `json:"boot"`
+	Request lease.RequestID `json:"request"`
+	// Unconfirmed is set until the leaser has seen, after writing this file, that the IPAMLease still exists.
+	Unconfirmed bool `json:"unconfirmed,omitempty"`
+	// Waiter is the ADD that asked for it. While that waits, no other takes the address.
+	Waiter Waiter `json:"waiter,omitempty"`
+	// Use is the last ADD that gave the address.
+	Use Use `json:"use,omitzero"`
+}
+
+// Use is a second copy of a record, which outlives the loss of the data directory.
+type Use struct {
+	Owner   store.Owner   `json:"owner"`
+	Pod     store.Pod     `json:"pod"`
+	NetNS   store.NetNS   `json:"netns"`
+	Uptime  time.Duration `json:"uptime"`
+	Witness store.Witness `json:"witness"`
+}
+
+// RecordsWereLost reports whether a sandbox may have the address though no file or record says so.
+func (l Lease) RecordsWereLost(now store.Witness) bool {
+	return l.Use != Use{} && (now == "" || l.Use.Witness != now)
+}
+
+// Serves reports whether the lease is this network's, in this boot.
+func (l Lease) Serves(network lease.Network, boot store.BootID) bool {
+	return l.Network == network && l.Boot == boot && !l.Unconfirmed
+}
+
+// Folder has the leases of one network name from one range.
+type Folder struct {
+	Range ident.RangeName
+	path  string
+}
+
+// Folder touches no file.
+func (d Dir) Folder(n lease.Network) Folder {
+	return Folder{n.Range, d.path(leasesName, string(n.Range), string(n.Name))}
+}
+
+// Folders lists them.
+func (d Dir) Folders() (folders []Folder, _ error) {
+	ranges, err := namesIn(d.path(leasesName))
+	for _, name := range ranges {
+		networks, listErr := namesIn(d.path(leasesName, name))
+		err = errors.Join(err, listErr)
+		for _, network := range networks {
+			folders = append(folders, d.Folder(lease.Network{Range: ident.RangeName(name), Name: ident.Network(network)}))
+		}
+	}
+	return folders, err
+}
+
+// Locked is a folder that no other process changes meanwhile. Whoever needs the network's lock too takes that first.
+type Locked struct {
+	Folder
+	dir *os.File
+}
+
+// Lock makes the folder if it is not there.
+func (f Folder) Lock(ctx context.Context, patience time.Duration) (*Locked, error) {
+	dir, err := os.Open(f.path)
+	if errors.Is(err, fs.ErrNotExist) && os.MkdirAll(f.path, 0o700) == nil {
+		dir, err = os.Open(f.path)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if _, err := dirlock.Take(ctx, int(dir.Fd()), patience); err != nil {
+		dir.Close()
+		return nil, fmt.Errorf("lock %s: %w", f.path, err)
+	}
+	return &Locked{f, dir}, nil
+}
+
+// Unlock ends the use of l.
+func (l *Locked) Unlock() { l.dir.Close() }
+
+// Addresses lists the leased ones in order. Call it only once for each lock.
+func (l *Locked) Addresses() (addrs []netip.Addr, _ error) {
+	names, err := l.dir.Readdirnames(0)
+	for _, name := range names {
+		if addr, err := netip.ParseAddr(name); err == nil {
+			addrs = append(addrs, addr)
+		}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return addrs, err
+}
+
+// Addresses takes the lock, since a listing could otherwise miss a file that ADD is replacing.
+func (f Folder) Addresses(ctx context.Context, patience time.Duration) ([]netip.Addr, error) {
+	locked, err := f.Lock(ctx, patience)
+	if err != nil {
+		return nil, err
+	}
+	defer locked.Unlock()
+	return locked.Addresses()
+}
+
+func (f Folder) fileOf(addr netip.Addr) string { return filepath.Join(f.path, addr.String()) }
+
+// Get fails with fs.ErrNotExist if addr is not leased.
+func (f Folder) Get(addr netip.Addr) (Lease, error) { return readJSON[Lease](f.fileOf(addr)) }
+
+// Put writes a lease, new or changed.
+func (l *Locked) Put(held Lease) error { return writeJSON(l.fileOf(held.Address), held) }
+
+// Remove gives a lease up.
+func (l *Locked) Remove(addr netip.Addr) error { return os.Remove(l.fileOf(addr)) }
+
+// Report reads every lease of this boot, the unconfirmed ones too. It fails unless it could read them all.
+func (d Dir) Report(ctx context.Context, id lease.Identity) (lease.Report, error) {
+	const patience = 2 * time.Second
+	report := lease.Report{Identity: id, Held: []lease.Claim{}}
+	folders, err := d.Folders()
+	if err != nil {
+		return report, err
+	}
+	for _, folder := range folders {
+		addrs, err := folder.Addresses(ctx, patience)
+		if err != nil {
+			return report, err
+		}
+		for _, addr := range addrs {
+			l, err := folder.Get(addr)
+			if err != nil && !errors.Is(err, fs.ErrNotExist) { // else it has just been given up
+				return report, err
+			}
+			if err == nil && string(l.Boot) == id.Boot {
+				claim := lease.Claim{Network: l.Network, Address: addr, Request: l.Request, Follows: l.Follower != ""}
+				report.Held = append(report.Held, claim)
+			}
+		}
+	}
+	return report, nil
+}

@@ -1,0 +1,48 @@
+package store
+
+import (
+	"net/netip"
+	"strconv"
+
+	"github.com/ipamlocal/ipam-local/internal/eventlog"
+)
+
+// A release removes an address's file and its record, and so does the loss of the data directory. On a shared range
+// the two must be told apart, since only a released address may go back to the cluster.
+
+const witnessName = "witness"
+
+// Witness is a text that lies among a network's records, and so is lost whenever they are. It is "" if none can be written.
+type Witness string
+
+// Witness returns the network's, and writes a new one if there is none.
+func (tx *Tx) Witness() Witness {
+	const longest = 64
+	d := tx.side.recordsDir(true)
+	if d == nil {
+		return ""
+	}
+	if text, _, _ := d.read(witnessName, longest); len(text) > 0 {
+		return Witness(text)
+	}
+	text := strconv.FormatInt(tx.now.Wall.UnixNano(), 16) + "-" + strconv.FormatInt(tx.now.Uptime.Nanoseconds(), 16)
+	if d.recreate(witnessName, []byte(text)) != nil {
+		return ""
+	}
+	return Witness(text)
+}
+
+// Rebuild writes again whichever is lost of a reservation's file and its record. The collector can then judge it as any other.
+func (tx *Tx) Rebuild(addr netip.Addr, owner Owner, netns NetNS, pod Pod) error {
+	r, found, err := tx.Get(addr)
+	if err == nil && !found {
+		r, err = tx.Reserve(addr, owner)
+		tx.gained = append(tx.gained, eventlog.Event{
+			Kind: eventlog.Restored, By: eventlog.ByCollector, Addr: addr, Owner: owner, Pod: pod, Why: "its lease names it",
+		})
+	}
+	if err == nil && r.Owner == owner && r.Record == nil {
+		tx.bindRecord(owner, netns, pod, []Reservation{r})
+	}
+	return err
+}
