@@ -120,7 +120,7 @@ release: ## Build all that a release has into dist/; PUSH=REPOSITORY pushes it, 
 	$(MAKE) dist image VERSION=$(RELEASE)
 	VERSION=$(RELEASE) PUSH='$(PUSH)' KEY='$(KEY)' scripts/release.sh
 
-cluster: ## Run three nodes in private namespaces until interrupted (needs root)
+cluster: ## Run three nodes in private namespaces until interrupted; SHARED=1 adds a macvlan network (needs root)
 	scripts/e2e-setup.sh
 	$(MAKE) controller image ARCHES=$$(go env GOARCH)
 	go test -c -tags e2e -o $(TOOLS)/cluster ./e2e

@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/signal"
 	"strconv"
-	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -48,10 +47,17 @@ func keepCluster(t *testing.T) {
 	Must(t, errors.Join(err, socket.Close()))
 	c := newCluster(t)
 	c.passToAPIServer(listener)
-	version := strings.TrimSpace(readFile(t, Root()+"/VERSION"))
+	isShared := os.Getenv("SHARED") != ""
 	for name, subnet := range map[string]string{"n1": "10.88.1.0/29", "n2": "10.88.2.0/24", "n3": "10.88.3.0/24"} {
-		c.addNode(name, subnet, `"$TESTBED_ROOT"/dist/*.oci.tar`).sh(fmt.Sprintf(
-			"for image in localhost/ipam-{agent,controller}; do ctr -n k8s.io images tag --force $image:%s $image:%s; done", os.Getenv(clusterVar), version))
+		if n := c.addNodeForSharing(name, subnet, os.Getenv(clusterVar)); isShared {
+			n.write(secondFile, secondNetwork)
+		}
+	}
+	install := ""
+	if isShared {
+		install = ` --set mode=collect,sharedRanges.enabled=true
+  kubectl ipam wait
+  kubectl apply -f - <<<'` + storageRange + `'   # every pod gets an eth1 from it`
 	}
 	c.await("test $(kubectl get nodes | grep -cw Ready) = 3")
 	c.sh("kubectl config view --flatten >$NODE/outside; kubectl --kubeconfig $NODE/outside config set-cluster e2e " +
@@ -59,10 +65,10 @@ func keepCluster(t *testing.T) {
 	fmt.Printf(`Three nodes are up, with stock host-local. n1 has five addresses. In another shell, as root:
 
   export KUBECONFIG=%s/outside PATH=%[2]s/bin:%[2]s/.tools/kube/bin:$PATH
-  helm install ipam deploy/chart -n kube-system
+  helm install ipam deploy/chart -n kube-system%[4]s
   kubectl create deployment web --image %[3]s --replicas 20
 
 Interrupt this command to remove it all.
-`, c.dir, Root(), image)
+`, c.dir, Root(), image, install)
 	<-interrupted.Done()
 }

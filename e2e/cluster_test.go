@@ -104,3 +104,26 @@ func (c *cluster) addressOf(name string) string {
 	c.t.Helper()
 	return strings.TrimPrefix(c.await(`kubectl get pod `+name+` -o jsonpath='{.status.phase} {.status.podIP}' | grep '^Running 1'`), "Running ")
 }
+
+// secondNetwork gives every pod an eth1 on the nodes' common link, with no Multus.
+const (
+	secondFile    = "/etc/cni/net.d/20-storage.conflist"
+	secondNetwork = `{"cniVersion":"1.0.0","name":"storage","plugins":[
+		{"type":"macvlan","master":"uplink","ipam":{"type":"ipam-local","sharedRange":"storage"}}]}`
+	twoNetworks = `[plugins."io.containerd.grpc.v1.cri".cni]
+  max_conf_num = 2
+`
+)
+
+// addNodeForSharing starts one that loads a second config, with the images that make image has built under a tag.
+func (c *cluster) addNodeForSharing(name, subnet, tag string) *node {
+	c.t.Helper()
+	n := bareNode(c.t, conflist(bridge, HostLocal, `"subnet":"`+subnet+`"`))
+	n.sh(`cp "$TESTBED_ROOT"/.tools/test/macvlan /opt/cni/bin/`)
+	n.write("/etc/containerd/config.toml", containerdConfig+twoNetworks)
+	n.startRuntime()
+	n.load(`"$TESTBED_ROOT"/dist/*.oci.tar`)
+	n.sh(`for image in localhost/ipam-{agent,controller}; do ctr -n k8s.io images tag --force $image:` + tag + ` $image:$(cat "$TESTBED_ROOT"/VERSION); done`)
+	c.join(name, n)
+	return n
+}

@@ -3,8 +3,6 @@
 package e2e
 
 import (
-	"context"
-	"encoding/json"
 	"fmt"
 	"os"
 	"regexp"
@@ -80,24 +78,12 @@ func (f *fleet) awaitRow(node, pattern string) {
 	f.await("kubectl get ipamnodes -o wide | tee /dev/stderr | grep -E '^" + node + " +" + pattern + "'")
 }
 
-// stepT fails and logs in the step that is running. What a step starts lasts until the whole test ends.
-type stepT struct {
-	testing.TB
-	whole *testing.T
-}
-
-func (s *stepT) Cleanup(f func())         { s.whole.Cleanup(f) }
-func (s *stepT) Context() context.Context { return s.whole.Context() }
-
 // Each step goes on from where the one before it has left the cluster. n1 has five addresses.
 func TestFleet(t *testing.T) {
 	current := &stepT{t, t}
 	f := &fleet{cluster: newCluster(current), stock: readFile(t, HostLocal.Path()), old: map[string]string{}}
 	f.version = strings.TrimSpace(readFile(t, Root()+"/VERSION"))
-	for _, step := range []struct {
-		name string
-		run  func()
-	}{
+	current.runSteps([]step{
 		{"a release", f.release},
 		{"the nodes", f.startNodes},
 		{"the earlier chart", f.installEarlier},
@@ -117,16 +103,7 @@ func TestFleet(t *testing.T) {
 		{"a dead node", f.loseNode},
 		{"uninstall", f.uninstall},
 		{"without Helm", f.withoutHelm},
-	} {
-		passed := t.Run(step.name, func(t *testing.T) {
-			current.TB = t
-			step.run()
-		})
-		current.TB = t
-		if !passed {
-			return
-		}
-	}
+	})
 }
 
 func (f *fleet) startNodes() {
@@ -187,23 +164,12 @@ func (f *fleet) observe() {
 	Contains(f.t, f.sh(strings.Split(remedy, "\n")[0]+" --dry-run"), "1 of 1 nodes answered; would release 4")
 }
 
-func (f *fleet) asViewer(command string) string {
-	return f.sh("KUBECONFIG=$NODE/viewer " + command + " 2>&1 || echo exit $?")
-}
-
 func (f *fleet) view() {
-	f.sh(`kubectl create serviceaccount on-call; kubectl create clusterrolebinding on-call --clusterrole ipam-viewer --serviceaccount default:on-call
-		cp $KUBECONFIG $NODE/viewer; kubectl --kubeconfig $NODE/viewer config set-credentials e2e --token $(kubectl create token on-call)`)
+	f.addViewer()
 	Contains(f.t, f.asViewer("kubectl ipam status"), "n1    podnet   100%   5     0        5         4", "the monitor ran")
 	Contains(f.t, f.asViewer("kubectl ipam check"), "[leaked]", "2 of 3 nodes are in order")
 	Contains(f.t, f.asViewer("kubectl ipam list"), "takes the right to exec")
-	alerts := strings.NewReplacer("{{ $labels.instance }}", "n1", "{{ $labels.node }}", "n1").Replace(readFile(f.t, Root()+"/deploy/chart/alerts.yaml"))
-	advice := regexp.MustCompile(`description: "Run: ([^"\\]+)`).FindAllStringSubmatch(alerts, -1)
-	Equal(f.t, "alerts that start with a command", len(advice), strings.Count(alerts, "- alert:"))
-	for _, command := range advice {
-		out := f.asViewer(command[1])
-		Equal(f.t, command[1]+" gives "+out, strings.Contains(out, "n1") && !strings.Contains(out, "takes the right"), true)
-	}
+	f.followAlerts(false, "n1")
 	Equal(f.t, "may exec", f.asViewer("kubectl auth can-i create pods --subresource exec -n kube-system"), "no\nexit 1")
 }
 
@@ -389,29 +355,8 @@ func (f *fleet) moveMonitor() {
 	f.await("kubectl get node " + name + " | grep -w Ready")
 }
 
-// dashboard runs each query of the dashboard, and the monitor's alert, against a Prometheus that scrapes the cluster.
 func (f *fleet) dashboard() {
-	f.write(f.dir+"/prometheus.yaml", `{global: {scrape_interval: 1s}, scrape_configs: [{job_name: ipam, static_configs: [{targets:
-		["10.77.0.11:10382", "10.77.0.12:10382", "10.77.0.13:10382", "10.77.0.11:10383", "10.77.0.12:10383", "10.77.0.13:10383"]}]}]}`)
-	defer f.kill(f.daemon("prometheus", "prometheus --config.file $NODE/prometheus.yaml --storage.tsdb.path $NODE/tsdb --web.listen-address 127.0.0.1:9090"))
-	var dashboard struct {
-		Panels []struct{ Targets []struct{ Expr string } }
-	}
-	Must(f.t, json.Unmarshal([]byte(readFile(f.t, Root()+"/deploy/chart/dashboard.json")), &dashboard))
-	queries := []string{"sum(ipam_monitor_agent_up) == 3", "ipam_monitor_info"}
-	for _, panel := range dashboard.Panels {
-		for _, target := range panel.Targets {
-			// No node is full, tainted or silent now.
-			queries = append(queries, strings.ReplaceAll(strings.TrimSuffix(target.Expr, " == 1"), "$node", ".*"))
-		}
-	}
-	for _, name := range regexp.MustCompile("`(ipam_(?:gc|monitor)_\\w+)`").FindAllStringSubmatch(readFile(f.t, Root()+"/docs/monitoring.md"), -1) {
-		queries = append(queries, name[1])
-	}
-	Equal(f.t, "the dashboard has queries", len(queries) > 10, true)
-	for _, query := range queries {
-		f.await("promtool query instant http://127.0.0.1:9090 '" + query + "' | grep '=>'")
-	}
+	f.queryPrometheus(false, "sum(ipam_monitor_agent_up) == 3", "ipam_monitor_info")
 }
 
 // pools adds a node whose containerd takes its range from its podCIDR, as in the docs.

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Starts one part of Kubernetes on a test machine.
+# Starts one part of Kubernetes on a test machine. $NODE/kube/PROGRAM.pid has each process's ID.
 #
 #   kube.sh api-server ADDRESS [FLAG...]   etcd and kube-apiserver; writes $KUBECONFIG
 #   kube.sh managers                       the scheduler and the controller manager
@@ -7,14 +7,16 @@
 set -eu
 mkdir -p "$NODE/kube"
 cd "$NODE/kube"
-start() { setsid "$@" </dev/null >>"$NODE/$1.log" 2>&1 & }
+start() { setsid "$@" </dev/null >>"$NODE/$1.log" 2>&1 & echo $! >"$1.pid"; }
 
 api-server() {
 	address=$1
 	shift
-	openssl genrsa -out accounts.key 2048 2>/dev/null
-	token=$(openssl rand -hex 16)
-	echo "$token,admin,1,system:masters" >tokens.csv
+	if [ ! -e tokens.csv ]; then # else it starts again
+		openssl genrsa -out accounts.key 2048 2>/dev/null
+		echo "$(openssl rand -hex 16),admin,1,system:masters" >tokens.csv
+	fi
+	token=$(cut -d, -f1 tokens.csv)
 	start etcd --data-dir etcd --unsafe-no-fsync --listen-client-urls http://127.0.0.1:2379 --advertise-client-urls http://127.0.0.1:2379 --listen-peer-urls http://127.0.0.1:2380
 	start kube-apiserver --etcd-servers http://127.0.0.1:2379 --bind-address "$address" --advertise-address "$address" --endpoint-reconciler-type none \
 		--cert-dir certs --token-auth-file tokens.csv --authorization-mode RBAC --service-cluster-ip-range 10.96.0.0/24 \

@@ -28,7 +28,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(clusterVar) != "" {
 		runClusterByHand()
 	}
-	MainInShards(m, "TestOnDebiansKernel", "TestFleet")
+	MainInShards(m, "TestOnDebiansKernel", "TestFleet", "TestSharedRanges")
 }
 
 // machine is a set of namespaces with a disk that outlives them.

@@ -17,6 +17,7 @@ import (
 	"github.com/ipamlocal/ipam-local/controller/internal/leaser"
 	"github.com/ipamlocal/ipam-local/controller/internal/lending"
 	"github.com/ipamlocal/ipam-local/controller/internal/resource"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
@@ -88,7 +89,7 @@ func (c config) run() error {
 	if err != nil {
 		return err
 	}
-	disk, err := leaser.OpenDisk(leasedir.Default, c.identifier())
+	disk, err := leaser.OpenDisk(leasedir.Default, c.identifier(), kernel.New())
 	if err != nil {
 		return err
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/lending"
+	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/lease"
@@ -24,10 +25,16 @@ import (
 // lockPatience is how long the leaser waits for an ADD that has a lock. It tries again later.
 const lockPatience = 5 * time.Second
 
+// Kernel says which interfaces have an address. [kernel.Host] is the real one.
+type Kernel interface {
+	Holders(context.Context, kernel.Question) (kernel.Answer, error)
+}
+
 // Disk is the real [Host]: the lease directory, the networks' files and the kernel.
 type Disk struct {
 	dir      leasedir.Dir
 	identify func() (lease.Identity, error)
+	kernel   Kernel
 	identity lease.Identity
 	lock     *os.File
 	mounts   mounts
@@ -44,8 +51,8 @@ type knownLease struct {
 }
 
 // OpenDisk waits until no other leaser works on dir. identify is called at each step, since it may read the agent's file.
-func OpenDisk(dir leasedir.Dir, identify func() (lease.Identity, error)) (d *Disk, err error) {
-	d = &Disk{dir: dir, identify: identify, changed: make(chan struct{}, 1), known: map[lending.Key]knownLease{}}
+func OpenDisk(dir leasedir.Dir, identify func() (lease.Identity, error), k Kernel) (d *Disk, err error) {
+	d = &Disk{dir: dir, identify: identify, kernel: k, changed: make(chan struct{}, 1), known: map[lending.Key]knownLease{}}
 	if err := dir.Make(); err != nil {
 		return nil, err
 	}

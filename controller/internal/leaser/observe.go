@@ -231,7 +231,7 @@ func (s *survey) askKernel(ctx context.Context) error {
 		return nil
 	}
 	// Every pod has a veth to the host, which leads to it where there are too many to list.
-	answer, err := kernel.New().Holders(ctx, kernel.Question{Ranges: sets, Link: link.Link{Kind: link.Routed}})
+	answer, err := s.kernel.Holders(ctx, kernel.Question{Ranges: sets, Link: link.Link{Kind: link.Routed}})
 	for _, key := range keys {
 		if err != nil {
 			s.node.Traces[key] = lending.Unknown
