@@ -60,7 +60,7 @@ test: ## Run the tests that need only Go and namespaces
 race: ## Run the concurrent code under the race detector (needs a C compiler)
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/...
-	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/cidrpool ./internal/ec2prefix ./internal/monitor
+	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/cidrpool ./internal/ec2prefix ./internal/monitor ./internal/leaser
 
 e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	scripts/e2e-setup.sh
@@ -84,16 +84,17 @@ lint: ## Run gofmt, go vet and golangci-lint on every module
 		for os in darwin windows; do GOOS=$$os go build $$shared || exit 1; done
 
 bench: ## Measure against a plugin that stores nothing, and host-local
-	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./cmd/kubectl-ipam)
+	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./cmd/kubectl-ipam ./internal/adopt)
 	scripts/last-release.sh
 	go run ./scripts/bench $(BENCH)
 
-bench-controller: controller ## Measure the controller against kube-controller-manager, and the monitor (needs root)
+bench-controller: build controller ## Measure the controller, the monitor and shared ranges (needs root)
 	scripts/e2e-setup.sh
 	go test -C controller -tags e2e -timeout 90m -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./e2e
 
 soak: ## Run the randomised tests 25 times as long
 	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress|RemovalLoop|EachStepOfALook|StaysBounded' ./plugins/...
+	cd controller && SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run Model ./internal/lending
 
 # Instrumenting the AWS SDK would take the compiler many minutes and gigabytes.
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)

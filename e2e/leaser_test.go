@@ -223,13 +223,13 @@ func (b *bare) selfMade() {
 }
 
 func (b *bare) resize() {
-	b.makeRange("size", first(1, 8))
+	b.makeRange("size", first(1, 8)+`,"cooldown":0`)
 	Equal(b.t, "the first", b.a.add("size", "s1"), "10.8.0.1")
-	b.makeRange("size", first(2, 8))
+	b.makeRange("size", first(2, 8)+`,"cooldown":0`)
 	Equal(b.t, "from the wider range", b.b.add("size", "s2"), "10.8.0.2")
-	b.makeRange("size", first(1, 8))
+	b.makeRange("size", first(1, 8)+`,"cooldown":0`)
 	b.awaitRow("size", "1 +1 +0 +0 +0 +0 +0 +true +0 +1 +0")
-	b.makeRange("size", first(2, 8))
+	b.makeRange("size", first(2, 8)+`,"cooldown":0`)
 	Contains(b.t, b.a.add("size", "s3"), "2 used")
 
 	b.sh("kubectl delete ipamrange size --wait=false")

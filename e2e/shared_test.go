@@ -33,7 +33,7 @@ func TestSharedRanges(t *testing.T) {
 		{"13 pods", s.fill},
 		{"what an admin sees", s.look},
 		{"one node's token", s.misuseToken},
-		{"the uninstall refuses", s.refuseUninstall},
+		{"turning them off is refused", s.turnOff},
 		{"churn", s.startChurn},
 		{"the leader sleeps", s.stopLeader},
 		{"a node reboots", s.rebootNode},
@@ -158,12 +158,9 @@ func (s *sharing) misuseToken() {
 	Equal(s.t, "what the privileged container mounts", mounts, "")
 }
 
-func (s *sharing) refuseUninstall() {
+func (s *sharing) turnOff() {
 	out, err := s.upgrade("--set sharedRanges.enabled=false")
 	Contains(s.t, fmt.Sprint(err != nil, out), "true", "would delete the IPAMRange storage")
-	// A failed uninstall leaves Helm's release unable to upgrade, so this runs the hook's command by itself.
-	Contains(s.t, Run(s.t, s.command("ipam-monitor", "uninstall", "--shared-ranges")).String(), "exit 1", "nothing was removed", "4 of storage")
-	Contains(s.t, s.sh("kubectl ipam wait"), "3 in collect")
 }
 
 func deployment(name string, replicas int) string {
@@ -260,7 +257,7 @@ func (s *sharing) restoreEtcd() {
 	const pids = "$(cat $NODE/kube/{etcd,kube-apiserver,kube-scheduler,kube-controller-manager}.pid)"
 	n2 := s.nodes["n2"]
 	macvlan := func(verb string) string {
-		return n2.sh(`CNI_COMMAND=` + verb + ` CNI_CONTAINERID=vm CNI_IFNAME=eth1 CNI_NETNS=/run/netns/vm CNI_PATH=/opt/cni/bin CNI_ARGS=IP=192.168.50.113 \
+		return n2.sh(`CNI_COMMAND=` + verb + ` CNI_CONTAINERID=vm CNI_IFNAME=eth1 CNI_NETNS=/run/netns/vm CNI_PATH=/opt/cni/bin CNI_ARGS='IgnoreUnknown=1;IP=192.168.50.113' \
 			/opt/cni/bin/macvlan <<<'{"cniVersion":"1.0.0","name":"storage","type":"macvlan","master":"uplink","ipam":{"type":"ipam-local","sharedRange":"storage"}}'`)
 	}
 	s.changeRange(`{"requestOnly":["192.168.50.113"]}`)
@@ -292,6 +289,14 @@ func (s *sharing) restoreEtcd() {
 }
 
 func (s *sharing) uninstall() {
+	_, err := s.tryHelm("uninstall ipam")
+	Equal(s.t, "the uninstall has refused", err != nil, true)
+	Contains(s.t, s.sh("kubectl get events -n default --field-selector reason=IPAMLocalNotRemoved"), "nothing was removed", "13 of storage")
+	Contains(s.t, s.sh("kubectl ipam wait"), "3 in collect")
+	s.helm("rollback ipam 1")
+	_, err = s.upgrade("")
+	Must(s.t, err)
+
 	s.sh("kubectl delete deployments,statefulsets,pods --all")
 	s.await("! kubectl get ipamleases | grep -e Used -e Stranded")
 	for _, n := range s.nodes {

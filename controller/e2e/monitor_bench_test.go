@@ -9,13 +9,15 @@ import (
 	"testing"
 	"time"
 
+	"regexp"
+
 	"golang.org/x/sync/errgroup"
 )
 
 // writes counts those to a resource that the API server has served.
 func (c *cluster) writes(resource string) (total float64) {
 	for line := range strings.Lines(c.kubectl("get", "--raw", "/metrics")) {
-		isWrite := strings.Contains(line, `verb="PATCH"`) || strings.Contains(line, `verb="APPLY"`) || strings.Contains(line, `verb="PUT"`)
+		isWrite := regexp.MustCompile(`verb="(POST|PUT|PATCH|APPLY|DELETE)"`).MatchString(line)
 		if isWrite && strings.HasPrefix(line, "apiserver_request_total{") && strings.Contains(line, `resource="`+resource+`"`) {
 			var count float64
 			_, err := fmt.Sscan(line[strings.LastIndex(line, " "):], &count)

@@ -15,9 +15,14 @@ import (
 	"testing"
 	"time"
 
+	"encoding/json"
+	"sync"
+
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/ipamlocal/ipam-local/internal/lease"
 )
 
 // agents answers for every node, and tells them apart by the address that was dialled.
@@ -26,11 +31,19 @@ type agents struct {
 	// full is about the first node alone.
 	churning, full atomic.Bool
 	polls          atomic.Int64
+	// leases has, by each agent's address, what returns its report.
+	leases sync.Map
 }
 
 func agentAddress(i int) string { return fmt.Sprintf("10.200.%d.%d", i/250, i%250+1) }
 
 func (a *agents) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.URL.Path == lease.Path {
+		host, _, _ := net.SplitHostPort(r.Host)
+		report, _ := a.leases.Load(host)
+		_ = json.NewEncoder(w).Encode(report.(func() lease.Report)())
+		return
+	}
 	supply, used := "available", int64(50)
 	if a.churning.Load() {
 		used += time.Now().Unix() % 50

@@ -21,6 +21,8 @@ const (
 	rehearsal  = "gc/internal/rehearsal"
 	monitor    = "controller/internal/monitor"
 	controller = "controller/internal/allocator"
+	lending    = "controller/internal/lending"
+	leaser     = "controller/internal/leaser"
 )
 
 var (
@@ -219,4 +221,29 @@ var rules = []rule{
 	{"room-must-last", monitor + "/pressure.go", " && lasted >= roomCounts", "", monitorModel},
 	{"side-state-gives-way", store + "/room.go", "os.Remove(path) != nil",
 		`path != ""`, test{plugin, "TestNeverWorseThanHostLocal"}},
+
+	{"one-name-for-an-address", lending + "/objects.go", "l.Name = l.Key().ObjectName()", "l.Name = l.Key().ObjectName() + spec.Node",
+		test{lending, "TestModelWithTwoLeaders"}},
+	{"take-only-what-was-asked", lending + "/node.go", "answers := answering[o.ID]", "answers := leases",
+		test{lending, "TestModelWithAPodThatComesBack"}},
+	{"confirm-after-taking", lending + "/node.go", "return l != nil && l.requestKey() == requestKey{node, h.Request}", "return true",
+		test{lending, "TestModelWithARestoreAndAStaleLeaser"}},
+	{"give-up-only-the-unused", lending + "/node.go", "MayReturn(n.Traces[h.Key], n.Leases[h.Key])", "true",
+		test{lending, "TestModelWithNodesThatFail"}},
+	{"return-only-the-unused", lending + "/node.go", " && MayReturn(n.Traces[l.Key()], l)", "", test{lending, "TestModelWithALostLeaseDirectory"}},
+	{"earlier-boot-of-this-machine", lending + "/node.go", " && l.Spec.Machine == n.Machine", "", test{lending, "TestModelWithNodesThatFail"}},
+	{"silence-is-no-fence", lending + "/view.go", "node.IsOutOfService && !node.IsReady", "!node.IsReady", test{lending, "TestModelWithNodesThatFail"}},
+	{"deleted-node-is-no-fence", lending + "/view.go", " && r.FenceDeletedNodes", "", test{lending, "TestModelWithNodesThatFail"}},
+	{"taint-fences-one-boot", lending + "/view.go", " && node.Boot == l.Spec.Boot:", ":", test{lending, "TestModelWithNodesThatFail"}},
+	{"agents-word-counts", lending + "/serve.go", " || len(p.claims[key]) > 0", "", test{lending, "TestModelWithARestore"}},
+	{"hear-the-agents-first", lending + "/view.go", "if v.WaitsFor(name, now) {", "if v.WaitsFor(name, now) && false {",
+		test{lending, "TestModelWithARestore"}},
+	{"own-returns-only", lending + "/steps.go", " && l.Spec.Node == node", "", test{lending, "TestNodeCannotReturnAnothersLease"}},
+	{"placeholder-first", lending + "/steps.go", "p.missingPlaceholders(r, l)", "nil", test{lending, "TestModelBesideWhereabouts"}},
+	{"placeholder-outlasts-lease", lending + "/whereabouts.go", "!isOpen && p.leases[key] == nil && len(p.claims[key]) == 0", "!isOpen",
+		test{lending, "TestPlaceholderLastsAsLongAsItsLease"}},
+	{"lost-records-keep-a-lease", store + "/leasedir/leases.go", `(now == "" || l.Use.Witness != now)`, "false",
+		test{leaser, "TestLostDataDirectoryIsRebuilt"}},
+	{"unused-since-the-look", leaser + "/disk.go", " && held.Use == d.known[h.Key].Use", " && held.Boot != \"\"", test{leaser, "TestADDAfterTheLookKeepsItsLease"}},
+	{"fourth-check", add + "/leases.go", "held.Serves(s.need.Network, l.now.Boot) && ", "", test{plugin, "TestOnlyALeasedAddressIsGiven"}},
 }

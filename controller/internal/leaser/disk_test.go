@@ -98,7 +98,7 @@ func TestFileRecordAndInterfaceEachKeepALease(t *testing.T) {
 	n := newNode(t)
 	n.wantTrace("a spare", lending.Absent)
 	n.kernel.holders = kernel.Holders{n.Addr: {{NSID: 1, Index: 2}}}
-	n.wantTrace("on an interface", lending.Present)
+	n.wantTrace("on an interface", lending.OnInterface)
 	n.kernel.holders, n.kernel.err = nil, os.ErrPermission
 	n.wantTrace("with no answer from the kernel", lending.Unknown)
 	n.kernel.err = nil

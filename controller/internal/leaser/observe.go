@@ -236,7 +236,7 @@ func (s *survey) askKernel(ctx context.Context) error {
 		if err != nil {
 			s.node.Traces[key] = lending.Unknown
 		} else if len(answer.Holders[key.Addr]) > 0 {
-			s.node.Traces[key] = lending.Present
+			s.node.Traces[key] = lending.OnInterface
 			s.lookAgainIn(max(time.Since(s.known[key].leftAt), firstRecheck))
 		}
 	}

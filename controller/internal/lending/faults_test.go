@@ -14,7 +14,8 @@ import (
 type fault uint16
 
 const (
-	staleViews fault = 1 << iota
+	staleLeasers fault = 1 << iota
+	staleAllocators
 	lostReplies
 	crashes
 	reboots
@@ -26,6 +27,8 @@ const (
 	// lostLeaseDirs are not tried with another loss of the same fact: of the data directory, or of the lease in etcd.
 	lostLeaseDirs
 	restores
+
+	staleViews = staleLeasers | staleAllocators
 )
 
 func (w *world) faultMoves() (all []move) {
@@ -42,7 +45,7 @@ func (w *world) faultMoves() (all []move) {
 			continue
 		}
 		_, hasNode := w.api.nodes[m.name]
-		add(staleViews, m.stale == nil, m.name, "stops seeing changes", func(w *world) { w.editMachine(i).stale = w.api })
+		add(staleLeasers, m.stale == nil, m.name, "stops seeing changes", func(w *world) { w.editMachine(i).stale = w.api })
 		add(crashes, true, m.name, "loses its leaser", func(w *world) { w.editMachine(i).forget() })
 		add(crashes, len(w.r.Sets) > 1 && len(m.giveUps) == 0, m.name, "loses its leaser between two leases", func(w *world) {
 			w.think(i, 1)
@@ -74,7 +77,7 @@ func (w *world) faultMoves() (all []move) {
 	for i, a := range w.allocators {
 		name := "allocator " + strconv.Itoa(i)
 		for _, l := range []lag{leasesLag, othersLag, leasesLag | othersLag} {
-			add(staleViews, a.lag == 0, name, "stops seeing changes "+strconv.Itoa(int(l)), func(w *world) { w.editAllocator(i).lag = l })
+			add(staleAllocators, a.lag == 0, name, "stops seeing changes "+strconv.Itoa(int(l)), func(w *world) { w.editAllocator(i).lag = l })
 		}
 		add(crashes, true, name, "starts again", func(w *world) {
 			w.allocators[i] = w.newAllocator()
@@ -90,7 +93,7 @@ func (w *world) faultMoves() (all []move) {
 		}
 	}
 	add(restores, w.backup != nil && w.canReachAll(), "etcd", "is restored", (*world).restore)
-	if w.kinds&restores != 0 && w.backup == nil {
+	if w.kinds&restores != 0 && w.backup == nil && !w.isSavedFirst {
 		all = append(all, move{"etcd", "is saved", func(w *world) { w.backup = w.api }})
 	}
 	return all
@@ -177,7 +180,7 @@ func (w *world) recoveries() (all []move) {
 			w.editAPI().nodes[m.name] = node
 		})
 		add(!m.isOn && hasNode && isCurrent && w.r.FenceDeletedNodes, "has its Node deleted", func(w *world) { delete(w.editAPI().nodes, m.name) })
-		isUnfenced := func(l *IPAMLease) bool { return l.Spec.Boot == m.Boot && !l.Spec.Fenced }
+		isUnfenced := func(l *IPAMLease) bool { return l.Spec.Machine == m.Machine && !l.Spec.Fenced }
 		add(!m.isOn && slices.ContainsFunc(slices.Collect(maps.Values(w.api.leases)), isUnfenced), "is fenced", func(w *world) {
 			for name, l := range w.editAPI().leases {
 				if isUnfenced(l) {

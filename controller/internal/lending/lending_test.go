@@ -245,3 +245,16 @@ func TestHugeRangeCostsNothingForItsSize(t *testing.T) {
 	s.want(s.run(0, wish{}), "[fd00:0:8000::]")
 	s.want(s.status().Free, "39614081257132168796771975165")
 }
+
+func TestPlaceholderLastsAsLongAsItsLease(t *testing.T) {
+	s := tell(t, specOf(2, withWhereabouts, noCooldown), 0)
+	s.run(0, wish{})
+	steps, _ := s.allocators[0].Tidy(epoch)
+	if slices.ContainsFunc(steps, func(step Step) bool { _, is := step.(Unhold); return is }) {
+		t.Fatal("the allocator would remove the placeholder of a running pod")
+	}
+	s.do((*world).startUnderWhereabouts)
+	s.want(fmt.Sprint(s.ofWhereabouts, s.status().Whereabouts, " ", s.counts()), "[10.0.0.2] 1 2 used, 0 spare, 0 free")
+	s.end(0)
+	s.want(poolText(s.api.pool), "{2default/theirs}")
+}

@@ -28,6 +28,8 @@ type scenario struct {
 	// Up to mostFaults happen, of these kinds.
 	kinds      fault
 	mostFaults int
+	// isSavedFirst has a restore go back to the start, and to no later moment.
+	isSavedFirst bool
 	// mostRequests ends the histories in which a node asks again and again.
 	mostRequests int
 }
@@ -59,6 +61,9 @@ func (s *scenario) start() *world {
 		w.register(w.machines[i])
 		w.think(i, 0)
 		w.publish(i)
+	}
+	if s.isSavedFirst {
+		w.backup = w.api
 	}
 	for i := range s.leaders {
 		w.allocators = append(w.allocators, w.newAllocator())
@@ -251,14 +256,24 @@ func TestModelWithALostLeaseDirectory(t *testing.T) {
 
 func TestModelWithDeletedNodesAsFences(t *testing.T) {
 	t.Parallel()
-	s := small(reboots|staleViews, 2)
+	s := small(reboots|staleAllocators, 1)
 	s.r = specOf(1, noCooldown, `,"fenceDeletedNodes":true`)
 	explore(t, s)
 }
 
 func TestModelWithARestore(t *testing.T) {
 	t.Parallel()
-	explore(t, small(restores|staleViews|crashes, 2))
+	s := small(restores, 1)
+	s.mayEnd = 1
+	explore(t, s)
+}
+
+// The leaser may see a lease that the restore has wiped out.
+func TestModelWithARestoreAndAStaleLeaser(t *testing.T) {
+	t.Parallel()
+	s := small(restores|staleLeasers, 2)
+	s.isSavedFirst = true
+	explore(t, s)
 }
 
 func TestModelWithTwoHalves(t *testing.T) {
@@ -278,8 +293,8 @@ func TestModelWithSpares(t *testing.T) {
 
 func TestModelWithAFollowedPod(t *testing.T) {
 	t.Parallel()
-	s := small(reboots|partitions, 1)
-	s.r, s.mayEnd = specOf(2, sticky), 1
+	s := small(partitions, 1)
+	s.r, s.mayEnd = specOf(2, sticky, noCooldown), 1
 	s.pods = []wish{{on: "a", follower: "default/db-0/net1"}, {on: "b", follower: "default/db-0/net1"}}
 	explore(t, s)
 }

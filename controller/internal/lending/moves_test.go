@@ -170,7 +170,7 @@ func (w *world) think(i, mostTaken int) {
 	n := Node{
 		Name: m.name, Identity: m.Identity, Now: epoch, Ranges: w.ranges(), InTouch: true, Held: m.held, Open: m.open,
 		Leases: map[Key]*IPAMLease{}, Traces: map[Key]Trace{}, Waiters: map[WaiterID]lease.Need{}, Spares: map[lease.Network]int{},
-		NewID: func() lease.RequestID { m.ids++; return lease.RequestID(m.Machine + "-" + strconv.Itoa(m.ids)) },
+		NewID: func() lease.RequestID { m.ids++; return lease.RequestID(m.Boot + "-" + strconv.Itoa(m.ids)) },
 	}
 	for _, l := range seen.leases {
 		if l.Spec.Node == m.name {

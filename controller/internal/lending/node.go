@@ -18,8 +18,9 @@ type Trace uint8
 const (
 	// Unknown is for an address that could not be looked for, and counts as Present.
 	Unknown Trace = iota
-	// Present means that a file, a record or an interface has it.
+	// Present means that a file or a record has it, and OnInterface that only an interface does.
 	Present
+	OnInterface
 	// Warm means that nothing has it, and that it is cooling.
 	Warm
 	// Absent means that nothing has it, and that it has cooled.
@@ -241,7 +242,7 @@ func (n Node) keepSpares(step *NodeStep) {
 		case n.isUnwanted(h):
 		case h.Follower != "" || n.isWaiting(h.Waiter) || !n.isOpen(h.Range):
 			continue
-		case !isFree && h.WasUsed:
+		case !isFree && h.WasUsed && n.Traces[h.Key] != OnInterface:
 			continue
 		default: // one that something else on the node has counts too, or the node would ask without end
 			at := slot{h.Network, n.Ranges[h.Range].SetOf(h.Addr)}

@@ -185,7 +185,8 @@ func (o *options) check(flags *pflag.FlagSet) error {
 }
 
 func (o *options) search() node.Search {
-	s := node.Search{DataDirs: o.plan.Search.DataDirs, BinDirs: o.plan.Search.BinDirs, Clock: store.SystemClock()}
+	given := o.plan.Search
+	s := node.Search{DataDirs: given.DataDirs, BinDirs: given.BinDirs, SharedRange: given.SharedRange, Clock: store.SystemClock()}
 	if o.given["cni-conf-dir"] {
 		s.ConfDir = o.confDir
 	}
