@@ -191,16 +191,21 @@ func TestReleaseNeedsANode(t *testing.T) {
 }
 
 func TestEachDocumentedFlagExists(t *testing.T) {
-	page, err := os.ReadFile("../../../docs/kubernetes.md")
-	if err != nil {
-		t.Fatal(err)
+	page := func(name string) string {
+		text, err := os.ReadFile("../../../docs/" + name + ".md")
+		if err != nil {
+			t.Fatal(err)
+		}
+		return string(text)
 	}
 	var help string
-	for _, command := range []string{"status", "check", "list", "history", "collect", "release", "mend", "wait"} {
+	for _, command := range []string{"status", "check", "list", "history", "collect", "release", "mend", "wait", "fence", "adopt"} {
 		help += new(cluster).run(command, "--help")
 	}
-	_, section, _ := strings.Cut(string(page), "\n## kubectl ipam\n")
+	_, section, _ := strings.Cut(page("kubernetes"), "\n## kubectl ipam\n")
 	section, _, _ = strings.Cut(section, "\n## ")
+	_, afterHelm, _ := strings.Cut(page("shared-ranges"), "\n## ")
+	section += afterHelm + page("whereabouts")
 	flags := regexp.MustCompile(`--[a-z-]{4,}`).FindAllString(strings.ReplaceAll(section, "---", ""), -1)
 	if len(flags) < 5 {
 		t.Fatalf("got the flags %v, want five or more", flags)
