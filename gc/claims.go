@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"sort"
+
 	"github.com/ipamlocal/ipam-local/store"
 )
 
@@ -96,8 +98,9 @@ func (p *pass) addFinding(network int, c claim, r ruling) {
 }
 
 func (p *pass) judgeClaims(network int, claims []claim) {
-	slices.SortStableFunc(claims, func(a, b claim) int {
-		return cmp.Or(a.addr.Compare(b.addr), a.source.rank()-b.source.rank(), cmp.Compare(a.owner.ID, b.owner.ID))
+	sort.SliceStable(claims, func(i, j int) bool {
+		a, b := &claims[i], &claims[j]
+		return cmp.Or(a.addr.Compare(b.addr), a.source.rank()-b.source.rank(), cmp.Compare(a.owner.ID, b.owner.ID)) < 0
 	})
 	n := &p.report.Networks[network]
 	for _, c := range claims {

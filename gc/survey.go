@@ -10,6 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"sort"
+
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
@@ -261,7 +263,7 @@ func (p *pass) finish() {
 			n.Findings = append(n.Findings, findings...)
 			p.reservations = nil
 			// Stable, so that a reservation's own verdict stays first.
-			slices.SortStableFunc(n.Findings, func(a, b Finding) int { return a.Compare(b.Addr) })
+			sort.SliceStable(n.Findings, func(a, b int) bool { return n.Findings[a].Addr.Less(n.Findings[b].Addr) })
 		}
 	}
 }

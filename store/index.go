@@ -2,13 +2,14 @@ package store
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"net/netip"
 	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"sort"
 
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 )
@@ -258,7 +259,7 @@ func (x *index) longestRuns() iprange.Spans {
 		return be.Uint32(last[12:]) - be.Uint32(first[12:])
 	}
 	runs := slices.Clone(x.runs)
-	slices.SortFunc(runs, func(a, b iprange.Span) int { return cmp.Compare(length(b), length(a)) })
+	sort.Slice(runs, func(i, j int) bool { return length(runs[i]) > length(runs[j]) })
 	// Leave room, so that a run that is still growing is not the next to go.
 	return iprange.Merge(runs[:maxRuns*3/4])
 }

@@ -1,10 +1,10 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"net/netip"
 	"slices"
+	"sort"
 	"strconv"
 )
 
@@ -123,7 +123,7 @@ func (s *side) trimRecords(all []Reservation) {
 		st, _ := d.stat(name)
 		written[name] = st.Mtim.Nano()
 	}
-	slices.SortFunc(spare, func(a, b string) int { return cmp.Compare(written[a], written[b]) })
+	sort.Slice(spare, func(i, j int) bool { return written[spare[i]] < written[spare[j]] })
 	for _, name := range spare[:len(spare)-spareRecords] {
 		_ = d.remove(name) // else the next scan tries again
 	}

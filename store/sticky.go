@@ -3,12 +3,13 @@ package store
 import (
 	"cmp"
 	"net/netip"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"sort"
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
 )
@@ -90,7 +91,7 @@ func (s *side) readSticky(now Instant) (current []StickyAddress, stale int) {
 			current = append(current, a)
 		}
 	}
-	slices.SortFunc(current, func(a, b StickyAddress) int { return a.at - b.at })
+	sort.Slice(current, func(i, j int) bool { return current[i].at < current[j].at })
 	return current, len(lines) - 1 - len(current)
 }
 

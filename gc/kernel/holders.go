@@ -195,7 +195,7 @@ func (h *Host) otherNSIDs(q Question) ([]nsid, error) {
 	}
 	if !whole {
 		var more []nsid
-		more, err = h.nsidsOnLink(conn, q)
+		more, err = h.nsidsOnLink(conn, q, ids)
 		ids = append(ids, more...)
 	}
 	slices.Sort(ids) // Linux 6.1 repeats the last ID if one is added while it sends the list
@@ -206,14 +206,14 @@ func (h *Host) otherNSIDs(q Question) ([]nsid, error) {
 
 // nsidsOnLink finds in another way the IDs that matter, where there are too many for one list. The sandboxes
 // on a bridge or a routed link are behind the host's veths. Any others are found where their runtime mounts them.
-func (h *Host) nsidsOnLink(conn *rtnlConn, q Question) ([]nsid, error) {
+func (h *Host) nsidsOnLink(conn *rtnlConn, q Question, listed []nsid) ([]nsid, error) {
 	if q.Link.Kind == link.Bridge || q.Link.Kind == link.Routed {
 		return peerIDs(conn, q.Notebook)
 	}
-	return h.pinnedNSIDs()
+	return h.pinnedNSIDs(listed)
 }
 
-func (h *Host) pinnedNSIDs() (ids []nsid, _ error) {
+func (h *Host) pinnedNSIDs(listed []nsid) (ids []nsid, _ error) {
 	conn, err := dialWith(addressReply)
 	if err != nil {
 		return nil, err
@@ -237,7 +237,7 @@ func (h *Host) pinnedNSIDs() (ids []nsid, _ error) {
 		if err != nil {
 			continue // its sandbox has just ended, or another mount covers it
 		}
-		id, err := conn.findNSID(opened)
+		id, err := conn.findNSID(opened, listed)
 		opened.close()
 		errs.Add(err)
 		ids = append(ids, id)

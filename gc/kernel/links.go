@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"sort"
+
 	"github.com/ipamlocal/ipam-local/internal/link"
 )
 
@@ -130,6 +132,6 @@ func groupByInterface(addrs []assigned, named devices) []Interface {
 			all[len(all)-1].Link.Kind = link.Nowhere
 		}
 	}
-	slices.SortFunc(all, func(a, b Interface) int { return int(a.Index - b.Index) })
+	sort.Slice(all, func(i, j int) bool { return all[i].Index < all[j].Index })
 	return all
 }

@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"strings"
 
+	"slices"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -72,8 +74,11 @@ func uniqueNSID(cookie uint64) nsid {
 
 // findNSID is nsidOf for one of many. The kernel searches all IDs for a netns's, so the one that ADD
 // would have given it is tried first.
-func (c *rtnlConn) findNSID(ns handle) (nsid, error) {
+func (c *rtnlConn) findNSID(ns handle, listed []nsid) (nsid, error) {
 	likely := uniqueNSID(ns.id().Cookie)
+	if slices.Contains(listed, likely) {
+		return likely, nil
+	}
 	if _, err := c.addresses(likely, unix.AF_INET, func(netip.Addr) bool { return false }); err == nil {
 		return likely, nil
 	}

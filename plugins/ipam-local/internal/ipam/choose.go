@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"sort"
+
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
@@ -161,7 +163,7 @@ func (a *add) assignRequests() (wanted []netip.Addr, unassigned []string) {
 // succeed, the main plugin would fail and send a DEL, and that would free the running pod's address.
 func (a *add) refuseRepeat(live []store.Reservation, wanted []netip.Addr) *refusal {
 	// host-local names the first in the order of file names.
-	slices.SortFunc(live, func(x, y store.Reservation) int { return strings.Compare(x.Addr.String(), y.Addr.String()) })
+	sort.Slice(live, func(i, j int) bool { return live[i].Addr.String() < live[j].Addr.String() })
 	for i, set := range a.conf.Sets {
 		at := slices.IndexFunc(live, func(r store.Reservation) bool { return set.Contains(r.Addr) })
 		if at < 0 {

@@ -1,12 +1,13 @@
 package ipam
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 	"time"
+
+	"sort"
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
@@ -200,8 +201,8 @@ func (p *picker) withheld() (addrs []netip.Addr) {
 		}
 	}
 	// Those whose names will not return go first, and otherwise the oldest.
-	slices.SortStableFunc(addrs, func(a, b netip.Addr) int {
-		return cmp.Compare(ident.ChanceOfReturn(p.setAside[a]), ident.ChanceOfReturn(p.setAside[b]))
+	sort.SliceStable(addrs, func(i, j int) bool {
+		return ident.ChanceOfReturn(p.setAside[addrs[i]]) < ident.ChanceOfReturn(p.setAside[addrs[j]])
 	})
 	return addrs
 }
