@@ -25,7 +25,8 @@ const definitionsAndPools = `
 const (
 	theirConfig = `{"cniVersion":"1.0.0","name":"storage","type":"macvlan","master":"uplink",` +
 		`"ipam":{"type":"whereabouts","range":"192.168.50.0/24","range_start":"192.168.50.1","range_end":"192.168.50.20"}}`
-	ourConfig = "kubectl get network-attachment-definitions storage -o jsonpath='{.spec.config}'"
+	ourConfig       = "kubectl get network-attachment-definitions storage -o jsonpath='{.spec.config}'"
+	labelDefinition = "kubectl label network-attachment-definitions storage argocd.argoproj.io/instance"
 )
 
 // imitate puts testbed/imitation on the nodes, as both Multus and whereabouts.
@@ -65,7 +66,10 @@ func (s *sharing) adopt() {
 	Contains(s.t, dryRun.String(), "exit 0", "unrecorded: "+b+" is on default/old-b", "gateway: 192.168.50.254", "rangeEnd: 192.168.50.20", `"sharedRange": "storage"`)
 	s.write(s.dir+"/adopt.yaml", dryRun.Stdout)
 	s.sh("kubectl apply --dry-run=server -f $NODE/adopt.yaml; \"$TESTBED_ROOT\"/bin/ipam-gc check --strict $NODE/adopt.yaml")
-	Equal(s.t, "what a dry run has changed", s.sh(ourConfig+"; kubectl get ipamranges -o name"), theirConfig)
+	s.sh(labelDefinition + "=storage")
+	Contains(s.t, s.sh("kubectl ipam adopt default/storage 2>&1 || true"), "Argo CD would put the config back", "nothing was changed")
+	s.sh(labelDefinition + "-")
+	Equal(s.t, "what a dry run and a refusal have changed", s.sh(ourConfig+"; kubectl get ipamranges -o name"), theirConfig)
 
 	Contains(s.t, s.sh("kubectl ipam adopt default/storage --sticky 1h 2>&1"), "made the IPAMRange storage", "to their nodes: 11", "edited default/storage")
 	s.changeRange(`{"cooldown":"1s"}`)
@@ -83,6 +87,10 @@ func (s *sharing) adopt() {
 	s.await("kubectl get deployment web | grep 11/11")
 	s.awaitRange("20 +14 +[0-9]+ +0 +[0-9]+ +0 +8 +true *$")
 
+	s.sh(labelDefinition + "=storage")
+	Contains(s.t, s.sh("kubectl ipam adopt default/storage 2>&1"), "to their nodes: 3", "now change the definition through Argo CD")
+	Equal(s.t, "the config that Argo CD keeps", s.sh(ourConfig), theirConfig)
+	s.sh(labelDefinition + "-")
 	Contains(s.t, s.sh("kubectl ipam adopt default/storage 2>&1"), "edited default/storage")
 	s.replace("web", 11)
 	s.awaitRange("20 +14 +[0-9]+ +0 +[0-9]+ +0 +1 +true *$")

@@ -75,8 +75,9 @@ func readJSON[D document](path string) (doc D, _ error) {
 	if err != nil {
 		return doc, err
 	}
+	// Only a power cut leaves a part of a file, where /run outlasts a boot. What it said has ended with that boot.
 	if err := json.Unmarshal(data, &doc); err != nil {
-		return doc, fmt.Errorf("%s: %w", path, err)
+		return doc, fmt.Errorf("%s is cut short: %w", path, fs.ErrNotExist)
 	}
 	return doc, nil
 }

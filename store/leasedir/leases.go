@@ -129,6 +129,9 @@ func (f Folder) Get(addr netip.Addr) (Lease, error) { return readJSON[Lease](f.f
 // Put writes a lease, new or changed.
 func (l *Locked) Put(held Lease) error { return writeJSON(l.fileOf(held.Address), held) }
 
+// Discard removes a file of an earlier boot. No ADD uses or writes one, so it needs no lock.
+func (f Folder) Discard(addr netip.Addr) error { return os.RemoveAll(f.fileOf(addr)) }
+
 // Remove gives a lease up.
 func (l *Locked) Remove(addr netip.Addr) error { return os.Remove(l.fileOf(addr)) }
 

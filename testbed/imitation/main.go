@@ -71,7 +71,7 @@ func attach(args *skel.CmdArgs) error {
 	if _, err := kubectl(nil, "annotate", "--overwrite", "pod", netconf.PodInArgs(args.Args).Name, status); err != nil {
 		return err
 	}
-	return result.Print()
+	return answer.Print()
 }
 
 func detach(args *skel.CmdArgs) error {

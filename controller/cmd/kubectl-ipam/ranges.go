@@ -121,8 +121,14 @@ func (o *options) leasesToFence(ctx context.Context, node string) ([]*lending.IP
 	if len(leases) == 0 {
 		return nil, fmt.Errorf("no lease names a node %q; run: kubectl get ipamleases", node)
 	}
-	agents, _ := ipamnode.List(ctx, o.fleet.API.CoreV1().RESTClient()) // the monitor would overrule the fence too
+	agents, err := ipamnode.List(ctx, o.fleet.API.CoreV1().RESTClient())
+	if err != nil {
+		return nil, err
+	}
 	request, err := api.Requests.Get(ctx, node)
+	if err != nil && !apierrors.IsNotFound(err) {
+		return nil, err
+	}
 	if err == nil && agents[node].Agent == ipamnode.Answering {
 		leases = slices.DeleteFunc(leases, func(l *lending.IPAMLease) bool { return l.Spec.Boot == request.Spec.Boot })
 	}

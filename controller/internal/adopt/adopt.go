@@ -53,19 +53,23 @@ func (a Adoption) Run(ctx context.Context) error {
 		return a.unchanged(err)
 	}
 	if a.DryRun != nil {
-		if len(found.leasesToWrite(nil)) > 0 {
-			a.Say("note: after applying this, run adopt without --dry-run, which keeps the running pods' addresses taken until they end")
+		if len(found.leasesToWrite(nil)) > 0 && p.keeper() == "" {
+			a.Say("note: run adopt without --dry-run before you apply this, since it keeps the running pods' addresses taken until they end")
 		}
 		return a.print(p.object, p.edits())
 	}
 	if err := a.makeRange(ctx, p); err != nil {
 		return err
 	}
-	if err := a.awaitNodes(ctx, p.name()); err != nil {
+	if err := a.awaitNodes(ctx, p); err != nil {
 		return fmt.Errorf("%w; the config is unchanged, so mend that and run this again", err)
 	}
 	if err := a.leaseRunningPods(ctx, p); err != nil {
 		return err
+	}
+	if keeper := p.keeper(); keeper != "" {
+		a.Say("the range is ready; now change the definition through " + keeper + ", and then run this again for the pods that start meanwhile")
+		return nil
 	}
 	edits := p.edits()
 	if err := a.write(ctx, edits); err != nil {
@@ -87,12 +91,6 @@ func (a Adoption) prepare(ctx context.Context) (*plan, census, error) {
 	if err != nil {
 		return nil, census{}, err
 	}
-	if keeper := first.keeper(); keeper != "" && !first.isAdopted() {
-		if a.DryRun == nil {
-			return nil, census{}, fmt.Errorf("%s would put the config back; make the change there, as --dry-run prints it, and then run this again", keeper)
-		}
-		a.Say("note: " + keeper + " keeps this definition, so make the change there")
-	}
 	f, err := a.gather(ctx, first, all)
 	if err != nil {
 		return nil, census{}, err
@@ -100,6 +98,16 @@ func (a Adoption) prepare(ctx context.Context) (*plan, census, error) {
 	p, err := a.plan(f, first)
 	if err != nil {
 		return nil, census{}, err
+	}
+	if keeper := p.keeper(); keeper != "" {
+		steps := keeper + " would put the config back, so make the change there. Apply only the IPAMRange that --dry-run prints, " +
+			"and run adopt, which then says when to change the definition"
+		if a.DryRun == nil && p.object.UID == "" {
+			return nil, census{}, errors.New(steps)
+		}
+		if a.DryRun != nil {
+			a.Say("note: " + steps)
+		}
 	}
 	found, err := a.count(ctx, p)
 	if err != nil {
@@ -169,6 +177,9 @@ func (a Adoption) leaseRunningPods(ctx context.Context, p *plan) error {
 		isRace := apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err) || resource.IsFailedTest(err)
 		if err == nil && len(leases) > 0 {
 			a.Say(fmt.Sprintf("leased the addresses of running pods to their nodes: %d", len(leases)))
+		}
+		if clashes := found.clashes(); err == nil && len(clashes) > 0 {
+			return errors.New(strings.Join(clashes, "; ") + "; then run this again")
 		}
 		if !isRace || try == tries {
 			return err

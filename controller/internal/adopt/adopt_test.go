@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
@@ -218,5 +219,30 @@ func BenchmarkDryRun(b *testing.B) {
 	b.ReportMetric(many.Seconds()/few.Seconds(), "growth")
 	if many > 15*few {
 		b.Errorf("missed: ten times the allocations take %.1f times as long", many.Seconds()/few.Seconds())
+	}
+}
+
+func TestLeaserMustSeeTheDataDirectory(t *testing.T) {
+	pod := new(corev1.Pod)
+	pod.Spec.Containers = []corev1.Container{{Name: "leaser", VolumeMounts: []corev1.VolumeMount{{MountPath: "/var/lib/cni/networks"}}}}
+	for config, hidden := range map[string]string{
+		theirs(`"range":"10.0.0.0/24"`):                                          "",
+		macvlan(`"type":"host-local","subnet":"10.0.0.0/24"`):                    "",
+		macvlan(`"type":"host-local","subnet":"10.0.0.0/24","dataDir":"/run/x"`): "/run/x",
+	} {
+		p, err := planOf(facts{definitions: []*definition{define("storage", config)}})
+		if err != nil {
+			t.Fatal(err)
+		}
+		want(t, "["+p.dataDirHiddenFrom(pod)+"]", "["+hidden+"]")
+	}
+}
+
+func TestAddressThatAnotherNodeHasLeasedIsNamed(t *testing.T) {
+	addr := netip.MustParseAddr("10.0.0.2")
+	c := census{holders: map[netip.Addr][]holder{addr: {{PodRef: lending.PodRef{Namespace: "default", Name: "old", Node: "b"}}}}}
+	for node, clashes := range map[string]string{"a": "[10.0.0.2 is on default/old, and is leased to node a; delete that pod]", "b": "[]"} {
+		c.leases = map[netip.Addr]*lending.IPAMLease{addr: lending.NewLease(lending.LeaseSpec{Address: addr, Node: node}, lending.Spare)}
+		want(t, fmt.Sprint(c.clashes()), clashes)
 	}
 }

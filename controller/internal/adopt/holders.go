@@ -60,6 +60,19 @@ func (c census) isOurs(addr netip.Addr, h holder) bool {
 	return l != nil && len(l.Spec.Adopted) == 0 && l.Spec.Node == h.Node && h.network.isAdopted()
 }
 
+// clashes lists the pods that have an address from the other IPAM which we have leased to another node.
+func (c census) clashes() (lines []string) {
+	for addr, l := range c.leases {
+		for _, h := range c.holders[addr] {
+			if len(l.Spec.Adopted) == 0 && l.Spec.Node != h.Node {
+				lines = append(lines, fmt.Sprintf("%s is on %s, and is leased to node %s; delete that pod", addr, h.pod(), l.Spec.Node))
+			}
+		}
+	}
+	slices.Sort(lines)
+	return lines
+}
+
 // findings lists the duplicates, and the addresses that whereabouts has no record of.
 func (c census) findings(f facts) (lines []string) {
 	recorded := map[netip.Addr][]string{}

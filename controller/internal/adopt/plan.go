@@ -55,6 +55,14 @@ func (p *plan) note(text string) {
 	}
 }
 
+// keeper names what would put the named definition's config back, if that has yet to be changed.
+func (p *plan) keeper() string {
+	if p.members[0].isAdopted() {
+		return ""
+	}
+	return p.members[0].keeper()
+}
+
 // edits returns the definitions that have yet to be changed, as they should be.
 func (p *plan) edits() (all []*definition) {
 	for _, m := range p.members {

@@ -10,16 +10,18 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"path"
+	"strings"
+
 	"github.com/ipamlocal/ipam-local/controller/internal/installed"
 	"github.com/ipamlocal/ipam-local/controller/internal/overlap"
-	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
 // awaitNodes returns once the monitor makes leases from the range, and every live node can ask for them.
-func (a Adoption) awaitNodes(ctx context.Context, name ident.RangeName) error {
+func (a Adoption) awaitNodes(ctx context.Context, p *plan) error {
 	said := ""
 	for start := time.Now(); ; time.Sleep(time.Second) {
-		lacking, err := a.whatIsLacking(ctx, name)
+		lacking, err := a.whatIsLacking(ctx, p)
 		if err != nil || lacking == "" {
 			return err
 		}
@@ -33,8 +35,8 @@ func (a Adoption) awaitNodes(ctx context.Context, name ident.RangeName) error {
 	}
 }
 
-func (a Adoption) whatIsLacking(ctx context.Context, name ident.RangeName) (string, error) {
-	f, api := a.Fleet, a.Fleet.Shared()
+func (a Adoption) whatIsLacking(ctx context.Context, p *plan) (string, error) {
+	f, api, name := a.Fleet, a.Fleet.Shared(), p.name()
 	r, err := api.Ranges.Get(ctx, string(name))
 	if err != nil {
 		return "", err
@@ -62,6 +64,11 @@ func (a Adoption) whatIsLacking(ctx context.Context, name ident.RangeName) (stri
 		if isChosen && !isDead && (!knowsRange[n.Name] || !slices.ContainsFunc(agents[n.Name], isReady)) {
 			pending = append(pending, n.Name)
 		}
+		for _, pod := range agents[n.Name] {
+			if dir := p.dataDirHiddenFrom(pod); dir != "" && isChosen && !isDead {
+				return fmt.Sprintf("ipam-leaser cannot see the data directory %s; add it to the chart's sharedRanges.dataDirs", dir), nil
+			}
+		}
 	}
 	if len(pending) > 0 {
 		return fmt.Sprintf("%s cannot serve the range yet; --selector leaves out nodes that run none of its pods", overlap.SomeOf(pending)), nil
@@ -73,4 +80,18 @@ func (a Adoption) whatIsLacking(ctx context.Context, name ident.RangeName) (stri
 func isReady(pod *corev1.Pod) bool {
 	return pod.DeletionTimestamp == nil && slices.ContainsFunc(pod.Status.Conditions,
 		func(c corev1.PodCondition) bool { return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue })
+}
+
+// dataDirHiddenFrom returns "" if the leaser in an agent's pod mounts that of every definition.
+func (p *plan) dataDirHiddenFrom(pod *corev1.Pod) string {
+	at := slices.IndexFunc(pod.Spec.Containers, func(c corev1.Container) bool { return c.Name == "leaser" })
+	for _, m := range p.members {
+		shows := func(mount corev1.VolumeMount) bool {
+			return strings.HasPrefix(m.before.DataDir+"/", path.Clean(mount.MountPath)+"/")
+		}
+		if at >= 0 && !slices.ContainsFunc(pod.Spec.Containers[at].VolumeMounts, shows) {
+			return m.before.DataDir
+		}
+	}
+	return ""
 }

@@ -149,3 +149,15 @@ func TestADDAfterTheLookKeepsItsLease(t *testing.T) {
 		t.Fatal("kept a lease that nothing has")
 	}
 }
+
+func TestPowerCutsDebrisIsRemoved(t *testing.T) {
+	n := newNode(t)
+	debris := string(n.dir) + "/leases/r/net/10.0.0.3"
+	must(t, os.WriteFile(debris, nil, 0o600))
+	report, err := n.dir.Report(t.Context(), n.Disk.identity)
+	must(t, err)
+	n.wantTrace("beside an empty lease", lending.Absent)
+	if _, err := os.Stat(debris); err == nil || len(report.Held) > 1 {
+		t.Errorf("got %v for the file, and the report %v; want no file, and no claim for it", err, report)
+	}
+}

@@ -133,6 +133,7 @@ func (l *Leaser) act(ctx context.Context, n lending.Node, next lending.NodeStep)
 	}
 	for _, t := range next.Take {
 		if err := l.host.Take(ctx, t); err != nil {
+			time.Sleep(retryPause) // else a full /run has leases asked for and returned as fast as the API server can
 			return true, err
 		}
 		unconfirmed = append(unconfirmed, lending.Holding{Key: t.Lease.Key(), Network: t.Lease.Spec.Network, Request: t.Lease.Spec.Request})

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"io/fs"
+
 	"github.com/ipamlocal/ipam-local/controller/internal/lending"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
@@ -87,7 +89,7 @@ func (d *Disk) listLeases(ctx context.Context) error {
 			key := lending.Key{Range: folder.Range, Addr: addr}
 			held, isKnown := d.known[key]
 			if !isKnown || d.dir.Folder(held.Network) != folder {
-				if held.Lease, err = folder.Get(addr); err != nil {
+				if held.Lease, err = folder.Get(addr); err != nil && !errors.Is(err, fs.ErrNotExist) {
 					return err
 				}
 			}
@@ -96,8 +98,7 @@ func (d *Disk) listLeases(ctx context.Context) error {
 				continue
 			}
 			// On some machines /run outlasts a boot.
-			err := d.inFolder(ctx, held.Network, func(locked *leasedir.Locked) error { return locked.Remove(addr) })
-			if err != nil {
+			if err := folder.Discard(addr); err != nil {
 				return err
 			}
 		}

@@ -76,6 +76,8 @@ func (l *Lender) take(ctx context.Context, step lending.Step) (apply func(), err
 		return func() { l.end(s.Lease) }, l.delete(ctx, s)
 	case lending.Void:
 		return func() { l.view.Void(s.Claim); delete(l.reports, s.Claim.Spec.Node) }, l.checkFence(ctx, s.Claim, s.Fence)
+	case lending.Unfence:
+		return l.patchLease(ctx, s.Lease, resource.Set("/spec/fenced", false))
 	case lending.SetRecall:
 		return l.patchLease(ctx, s.Lease, resource.Set("/status/recall", s.Recall))
 	case lending.SetState:
@@ -102,6 +104,9 @@ func (l *Lender) take(ctx context.Context, step lending.Step) (apply func(), err
 		return func() { l.putKnownRange(written) }, err
 	case lending.MakePool:
 		written, err := l.api.Pools.In(s.Pool.Namespace).Create(ctx, s.Pool)
+		if apierrors.IsNotFound(err) { // the range's status says that the namespace must exist
+			err = errNotYet
+		}
 		return func() { l.putPool(written) }, err
 	case lending.Hold:
 		return func() {}, l.hold(ctx, s.Placeholder)

@@ -231,6 +231,9 @@ func (l *Lender) Hear(node string, report *lease.Report, askedAt time.Time) {
 			}
 		}
 	}
+	if _, exists := l.view.Nodes[node]; !exists { // its Node went during the poll, and no later poll will find it silent
+		l.view.HearNoNews(node, false, askedAt)
+	}
 	if isNews || wasWaiting {
 		l.isDirty = true
 		l.poke()

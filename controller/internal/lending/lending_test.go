@@ -176,6 +176,8 @@ func TestAnsweringAgentOverrulesAFence(t *testing.T) {
 		}
 	})
 	s.want(s.run(1, wish{}), "Full")
+	s.do(func(w *world) { w.cutOff(0) })
+	s.want(s.run(2, wish{}), "Full", "1 stranded")
 }
 
 func TestLeaseThatIsDeletedByHandIsMadeAgain(t *testing.T) {
@@ -257,4 +259,12 @@ func TestPlaceholderLastsAsLongAsItsLease(t *testing.T) {
 	s.want(fmt.Sprint(s.ofWhereabouts, s.status().Whereabouts, " ", s.counts()), "[10.0.0.2] 1 2 used, 0 spare, 0 free")
 	s.end(0)
 	s.want(poolText(s.api.pool), "{2default/theirs}")
+}
+
+func TestRangeSaysThatItAwaitsAPool(t *testing.T) {
+	s := tell(t, specOf(2, withWhereabouts), 0)
+	a := s.allocators[0].clone()
+	a.Pools = nil
+	_, statuses := a.Tidy(epoch)
+	s.want(fmt.Sprint(statuses[rangeName].Ready, statuses[rangeName].Message), "false", "can be made in the namespace kube-system")
 }

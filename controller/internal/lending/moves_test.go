@@ -342,6 +342,12 @@ func (w *world) take(i int, step Step, hasReply bool) {
 		if isFenced(s.Claim, s.Fence) {
 			a.Void(s.Claim)
 		}
+	case Unfence:
+		if isThere(s.Lease) {
+			changed := *api.leases[s.Lease.Name]
+			changed.Spec.Fenced = false
+			api.leases[changed.Name] = &changed
+		}
 	case SetRecall:
 		if isThere(s.Lease) {
 			changed := *api.leases[s.Lease.Name]

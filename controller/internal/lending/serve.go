@@ -91,9 +91,8 @@ func (p *plan) serve(key requestKey) (answer lease.Answer) {
 	if _, isKnown := p.Nodes[key.node]; !isKnown {
 		return lease.Answer{Outcome: lease.Waiting, Message: "the cluster has no Node named " + key.node}
 	}
-	if making := p.missingPools(r); len(making) > 0 {
-		p.add(making...)
-		return answer
+	if why := p.makePools(r); why != "" {
+		return lease.Answer{Outcome: lease.Waiting, Message: why}
 	}
 	sources := map[int]source{}
 	for _, i := range p.setsLacking(r, key) {

@@ -36,6 +36,9 @@ type Void struct {
 	Fence Fence
 }
 
+// Unfence withdraws an admin's fence from a boot that is running. It would otherwise free the lease at the agent's next silence.
+type Unfence struct{ Lease *IPAMLease }
+
 // SetRecall asks a lease's node to return it.
 type SetRecall struct {
 	Lease  *IPAMLease
@@ -88,6 +91,7 @@ type Unhold struct{ Placeholder }
 func (s Grant) Subject() string         { return "lease " + s.Lease.Name }
 func (s Delete) Subject() string        { return "lease " + s.Lease.Name }
 func (s Void) Subject() string          { return "claim " + s.Claim.Name }
+func (s Unfence) Subject() string       { return "fence " + s.Lease.Name }
 func (s SetRecall) Subject() string     { return "recall " + s.Lease.Name }
 func (s SetState) Subject() string      { return "state " + s.Lease.Name }
 func (s SetAnswers) Subject() string    { return "request " + s.Request.Name }

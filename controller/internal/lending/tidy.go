@@ -53,6 +53,8 @@ func (v *View) Tidy(now time.Time) ([]Step, map[ident.RangeName]RangeStatus) {
 func (p *plan) tidyLease(l *IPAMLease, t *tally) {
 	if fence := p.fenceOf(l); fence != NotFenced {
 		p.remove(l, fence)
+	} else if l.Spec.Fenced {
+		p.add(Unfence{l})
 	}
 	state := p.stateOf(l)
 	t.count(l, state, p.isLeaving(l))
@@ -170,10 +172,10 @@ func (p *plan) tidyRange(t *tally) RangeStatus {
 	placeholders := p.tidyPlaceholders(t.Range)
 	status := t.status()
 	status.Message = p.whyNoLeases(t.Name())
-	status.Ready = status.Message == ""
-	if status.Ready {
-		p.add(p.missingPools(t.Range)...)
+	if status.Message == "" {
+		status.Message = p.makePools(t.Range)
 	}
+	status.Ready = status.Message == ""
 	status.Warnings = p.warnings(t, status)
 	if status.Ready && len(status.Warnings) > 0 {
 		status.Message = status.Warnings[0]

@@ -187,8 +187,18 @@ func (p *plan) whyNoLeases(name ident.RangeName) string {
 	return ""
 }
 
+// makePools adds the steps that the range needs before its first lease, and says what it waits for. That is "" if it needs none.
+func (p *plan) makePools(r *Range) (why string) {
+	for _, step := range p.missingPools(r) {
+		p.add(step)
+		why = fmt.Sprintf("the IPAMRange %s makes no lease until whereabouts' IPPool %s can be made in the namespace %s; "+
+			"if whereabouts has gone, remove spec.whereabouts", r.Name(), step.Pool.Name, step.Pool.Namespace)
+	}
+	return why
+}
+
 // missingPools returns the steps after which every subnet of the range lies in a pool.
-func (p *plan) missingPools(r *Range) (steps []Step) {
+func (p *plan) missingPools(r *Range) (steps []MakePool) {
 	if r.Whereabouts == nil || p.PoolsErr != nil {
 		return nil
 	}

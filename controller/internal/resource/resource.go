@@ -5,11 +5,10 @@ package resource
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"path"
 	"time"
-
-	"errors"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -98,7 +97,8 @@ func send[T Object](ctx context.Context, r *rest.Request) (object T, _ error) {
 		return object, err
 	}
 	body, _ := result.Raw()
-	return object, json.Unmarshal(body, &object)
+	err := json.Unmarshal(body, &object)
+	return object, err
 }
 
 // Get reads an object as it is now.

@@ -62,7 +62,8 @@ func (a *add) allocate(ctx context.Context) (outcome, error) {
 			return got, got.refusal
 		}
 		a.plugin.Sleep(pause)
-		a.takesCooling = waiting.isOver(a.plugin.Clock().Uptime)
+		waiting.isOver = a.plugin.Clock().Uptime >= waiting.limit
+		a.takesCooling = waiting.isOver
 		a.shared.startAgain()
 	}
 }

@@ -20,12 +20,16 @@ type waiter struct {
 	limit time.Duration
 	// coolsAt is when the last address that it waited for was to be free.
 	coolsAt time.Duration
+	// isOver is set once the limit has passed.
+	isOver bool
 }
 
 // pause returns how long to sleep after a refusal, or false if the refusal stands.
 func (w *waiter) pause(conf *netconf.Config, r *refusal, now time.Duration) (time.Duration, bool) {
 	switch {
 	case conf.Policy != netconf.Wait:
+		return 0, false
+	case r.cause == onlyCooling && w.isOver: // those of a shared range are cooling on other nodes
 		return 0, false
 	case r.cause == onlyCooling:
 		if w.limit == 0 {
@@ -40,5 +44,3 @@ func (w *waiter) pause(conf *netconf.Config, r *refusal, now time.Duration) (tim
 	}
 	return 0, false
 }
-
-func (w *waiter) isOver(now time.Duration) bool { return now >= w.limit }
