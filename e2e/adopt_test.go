@@ -81,6 +81,8 @@ func (s *sharing) adopt() {
 	Equal(s.t, "the address that whereabouts gave db-0", s.secondAddress("db-0"), db)
 
 	// whereabouts takes the lowest address that its pool lacks, which old-b's would be but for its placeholder.
+	Contains(s.t, s.await("kubectl ipam adopt default/storage --undo --dry-run"), "range_start")
+	Contains(s.t, s.sh(ourConfig), "sharedRange")
 	Contains(s.t, s.await("kubectl ipam adopt default/storage --undo 2>&1"), "edited default/storage")
 	Equal(s.t, "the config after the undo", s.sh(ourConfig), theirConfig)
 	s.sh("kubectl scale deployment web --replicas 11")

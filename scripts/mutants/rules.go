@@ -238,6 +238,7 @@ var rules = []rule{
 	{"agents-word-counts", lending + "/serve.go", " || len(p.claims[key]) > 0", "", test{lending, "TestModelWithARestore"}},
 	{"hear-the-agents-first", lending + "/view.go", "if v.WaitsFor(name, now) {", "if v.WaitsFor(name, now) && false {",
 		test{lending, "TestModelWithARestore"}},
+	{"overruled-fence-is-withdrawn", lending + "/tidy.go", "} else if l.Spec.Fenced {", "} else if false {", test{lending, "TestAnsweringAgentOverrulesAFence"}},
 	{"own-returns-only", lending + "/steps.go", " && l.Spec.Node == node", "", test{lending, "TestNodeCannotReturnAnothersLease"}},
 	{"placeholder-first", lending + "/steps.go", "p.missingPlaceholders(r, l)", "nil", test{lending, "TestModelBesideWhereabouts"}},
 	{"placeholder-outlasts-lease", lending + "/whereabouts.go", "!isOpen && p.leases[key] == nil && len(p.claims[key]) == 0", "!isOpen",

@@ -21,8 +21,8 @@ func (o *options) adoptCommand() *cobra.Command {
 		Use:   "adopt NAMESPACE/NAME",
 		Short: "Move a NetworkAttachmentDefinition to a shared range, with no pod restarted",
 		Long: `Move a NetworkAttachmentDefinition from whereabouts, or from host-local with one range on every node, to a
-shared range. It makes the IPAMRange, leases the running pods' addresses to their nodes, waits until every node
-can serve the range, and only then edits the config. It is safe to repeat, and to interrupt.
+shared range. It makes the IPAMRange, waits until every node can serve it, leases the running pods'
+addresses to their nodes, and only then edits the config. It is safe to repeat, and to interrupt.
 
 --dry-run prints the IPAMRange and the changed definitions as YAML, and on standard error what it has found.
 --timeout is for the wait, and is 5m unless it is given.`,
@@ -51,14 +51,14 @@ can serve the range, and only then edits the config. It is safe to repeat, and t
 				a.Patience = o.fleet.Timeout
 			}
 			a.Say = func(line string) { fmt.Fprintln(o.stderr, o.forThisCluster(table.Line(line))) }
-			run := a.Run
-			if undo {
-				run = a.Undo
-			}
 			if dryRun {
 				a.DryRun = o.stdout
 			}
-			if err := run(cmd.Context()); err != nil {
+			run := adopt.Adoption.Run
+			if undo {
+				run = adopt.Adoption.Undo
+			}
+			if err := run(a, cmd.Context()); err != nil {
 				return o.fail(err)
 			}
 			return nil

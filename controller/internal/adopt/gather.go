@@ -57,13 +57,6 @@ func (a Adoption) gather(ctx context.Context, first network, all []*definition) 
 	if f.nodes, err = a.listNodes(ctx); err != nil || !first.usedWhereabouts() {
 		return f, err
 	}
-	pools, err := listIfServed(ctx, api.Pools)
-	if err != nil {
-		return f, err
-	}
-	for _, pool := range pools {
-		f.pools = append(f.pools, lending.NewPool(pool))
-	}
 	sets, err := a.Fleet.API.AppsV1().DaemonSets(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return f, fmt.Errorf("find whereabouts' DaemonSet: %w", err)
@@ -73,7 +66,14 @@ func (a Adoption) gather(ctx context.Context, first network, all []*definition) 
 			f.installedIn = set.Namespace
 		}
 	}
-	f.flatFile, err = a.readFlatFile(ctx, first)
+	if f.flatFile, err = a.readFlatFile(ctx, first); err != nil {
+		return f, err
+	}
+	// The pools come last, since a pod that starts between them and the pods' list looks unrecorded.
+	pools, err := listIfServed(ctx, api.Pools)
+	for _, pool := range pools {
+		f.pools = append(f.pools, lending.NewPool(pool))
+	}
 	return f, err
 }
 

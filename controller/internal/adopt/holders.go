@@ -57,7 +57,7 @@ func (p *plan) takeCensus(pods []*lending.Pod, leases []*lending.IPAMLease) cens
 // isOurs reports whether h has its address from the shared range.
 func (c census) isOurs(addr netip.Addr, h holder) bool {
 	l := c.leases[addr]
-	return l != nil && len(l.Spec.Adopted) == 0 && l.Spec.Node == h.Node && h.network.isAdopted()
+	return l != nil && len(l.Spec.Adopted) == 0 && l.Spec.Node == h.Node
 }
 
 // clashes lists the pods that have an address from the other IPAM which we have leased to another node.
