@@ -170,6 +170,9 @@ func (p *pass) claimsByNetwork() [][]claim {
 // networksFor returns those of the candidates, which have entry's network name, in whose
 // data directory its files belong.
 func (r *Report) networksFor(entry CacheEntry, candidates []int) (existing []int) {
+	if entry.KeepsNoFiles {
+		return nil
+	}
 	for _, i := range candidates {
 		n := &r.Networks[i]
 		if entry.DataDir != "" && filepath.Clean(n.Store.DataDir()) == filepath.Clean(entry.DataDir) {
@@ -205,7 +208,7 @@ func (p *pass) reportedClaims() [][]claim {
 		for i := 0; i < len(claims) && !explained[addr]; i++ {
 			n := &p.report.Networks[i]
 			gave := len(givenBy) == 0 ||
-				slices.ContainsFunc(givenBy, func(e *CacheEntry) bool { return e.Network == n.name })
+				slices.ContainsFunc(givenBy, func(e *CacheEntry) bool { return e.Network == n.name && !e.KeepsNoFiles })
 			if !gave || (!n.Exists && !n.Configured) || n.HandsOut == nil || !n.HandsOut.Contains(addr) {
 				continue
 			}

@@ -75,6 +75,8 @@ type CacheEntry struct {
 	// DataDir is set if the cached config shows for certain where host-local or
 	// ipam-local keeps the network's files.
 	DataDir string
+	// KeepsNoFiles is set if the config shows another IPAM, whose DEL would leave a restored file behind.
+	KeepsNoFiles bool
 	// HasPortMappings is whether the node has a rule that points to the address until the sandbox's DEL.
 	HasPortMappings bool
 }

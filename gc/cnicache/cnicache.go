@@ -9,6 +9,8 @@ import (
 	"os"
 	"path/filepath"
 
+	"slices"
+
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
@@ -23,7 +25,7 @@ func Read(dirs ...string) (entries []gc.CacheEntry, err error) {
 	if len(dirs) == 0 {
 		dirs = platform.CacheDirs()
 	}
-	dataDirs := map[string]string{} // by network and config, which nearly all entries share
+	ipams := map[string]ipam{} // by network and config, which nearly all entries share
 	for _, dir := range dirs {
 		results := filepath.Join(dir, "results")
 		files, listErr := os.ReadDir(results)
@@ -43,29 +45,38 @@ func Read(dirs ...string) (entries []gc.CacheEntry, err error) {
 				continue
 			}
 			key := string(f.Network) + "/" + string(f.Config)
-			if _, known := dataDirs[key]; !known {
-				dataDirs[key] = dataDirOf(f)
+			if _, known := ipams[key]; !known {
+				ipams[key] = ipamOf(f)
 			}
-			entries = append(entries, entryOf(f, path, dataDirs[key]))
+			entries = append(entries, entryOf(f, path, ipams[key]))
 		}
 	}
 	return entries, err
 }
 
-func dataDirOf(f *cachefile.File) string {
+// ipam is what a cached config shows of the IPAM that gave the addresses. An unknown one may call host-local.
+type ipam struct {
+	dataDir      string
+	keepsNoFiles bool
+}
+
+func ipamOf(f *cachefile.File) ipam {
 	uses, _ := netconf.UsesAs(f.Network, f.Config)
 	for _, use := range uses {
 		if use.Certain && use.Network == f.Network {
-			return use.DataDir
+			return ipam{dataDir: use.DataDir}
 		}
 	}
-	return ""
+	keepsNoFiles := func(use netconf.Usage) bool {
+		return slices.Contains([]string{"whereabouts", "static", "dhcp"}, use.IPAMType())
+	}
+	return ipam{keepsNoFiles: len(uses) == 0 && slices.ContainsFunc(netconf.Others(f.Config), keepsNoFiles)}
 }
 
-func entryOf(f *cachefile.File, path, dataDir string) gc.CacheEntry {
+func entryOf(f *cachefile.File, path string, of ipam) gc.CacheEntry {
 	e := gc.CacheEntry{
 		File: path, Network: f.Network, Owner: store.Owner{ID: f.ContainerID, IfName: f.IfName},
-		NetNS: f.NetNS, DataDir: dataDir, HasPortMappings: f.HasPortMappings(),
+		NetNS: f.NetNS, DataDir: of.dataDir, KeepsNoFiles: of.keepsNoFiles, HasPortMappings: f.HasPortMappings(),
 	}
 	for _, arg := range f.Args {
 		netconf.SetPodArg(&e.Pod, arg[0], arg[1])

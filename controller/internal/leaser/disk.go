@@ -12,6 +12,8 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
+	"log/slog"
+
 	"github.com/ipamlocal/ipam-local/controller/internal/lending"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
@@ -77,7 +79,8 @@ func (d *Disk) passEventsOn() {
 			if event.Has(fsnotify.Create) || event.Has(fsnotify.Remove) {
 				wake(d.changed)
 			}
-		case <-d.watcher.Errors: // events were lost
+		case err := <-d.watcher.Errors:
+			slog.Debug("events were lost", "error", err)
 			wake(d.changed)
 		}
 	}

@@ -154,7 +154,7 @@ func TestPowerCutsDebrisIsRemoved(t *testing.T) {
 	n := newNode(t)
 	debris := string(n.dir) + "/leases/r/net/10.0.0.3"
 	must(t, os.WriteFile(debris, nil, 0o600))
-	report, err := n.dir.Report(t.Context(), n.Disk.identity)
+	report, err := n.dir.Report(t.Context(), n.identity)
 	must(t, err)
 	n.wantTrace("beside an empty lease", lending.Absent)
 	if _, err := os.Stat(debris); err == nil || len(report.Held) > 1 {

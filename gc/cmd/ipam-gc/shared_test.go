@@ -53,3 +53,19 @@ func TestCheckNamesAMissingLeaser(t *testing.T) {
 	_, out := codesOf(t, checkNode(t, files{"10-net.conflist": config}, NewRuntime(t).Flag()))
 	Contains(t, out.Stdout, "no-leaser", "ipam-leaser is not running")
 }
+
+// After an adoption, a network's older pods have their addresses from whereabouts, and their DELs go there.
+func TestNoFileIsRestoredForAnotherIPAM(t *testing.T) {
+	for ipam, restored := range map[string]string{"whereabouts": "", "static": "", "calls-host-local": "10.0.0.9"} {
+		n := NewNetwork(t, subnet)
+		n.Add(t, "ours", NewNetNS(t))
+		Equal(t, "the DEL's exit status", Run(t, n.Call(Del, "ours", nil).Command()).Status, 0)
+		ns, cache := NewNetNS(t), t.TempDir()
+		ns.Plug("10.0.0.9")
+		config := `{"name":"net","plugins":[{"type":"macvlan","ipam":{"type":"` + ipam + `"}}]}`
+		CacheEntry{Network: "net", ID: ID("old"), Namespace: "default", Pod: "old", NetNS: ns.Path, Config: config, Addrs: []string{"10.0.0.9"}}.Write(t, cache)
+		Run(t, n.Collector("--cni-cache-dir", cache, NewRuntime(t, Sandbox{Pod: "old", Ready: true, Addrs: []string{"10.0.0.9"}}).Flag()))
+		Equal(t, "reserved under "+ipam, n.Reserved(t), restored)
+		ns.Destroy()
+	}
+}
