@@ -5,9 +5,8 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
-	"time"
-
 	"sort"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/store"
 )

@@ -8,9 +8,8 @@ import (
 	"io/fs"
 	"net/netip"
 	"slices"
-	"time"
-
 	"sort"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"

@@ -5,11 +5,10 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"sort"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"sort"
 
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 )

@@ -3,13 +3,12 @@ package store
 import (
 	"cmp"
 	"net/netip"
+	"sort"
 	"strconv"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"sort"
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
 )

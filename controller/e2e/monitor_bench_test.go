@@ -5,11 +5,10 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
-
-	"regexp"
 
 	"golang.org/x/sync/errgroup"
 )

@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-
 	"slices"
 
 	"github.com/ipamlocal/ipam-local/gc"

@@ -3,7 +3,6 @@ package kernel
 import (
 	"net/netip"
 	"slices"
-
 	"sort"
 
 	"github.com/ipamlocal/ipam-local/internal/link"

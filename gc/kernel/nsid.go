@@ -6,9 +6,8 @@ import (
 	"math"
 	"math/rand/v2"
 	"net/netip"
-	"strings"
-
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )

@@ -14,9 +14,8 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"k8s.io/client-go/tools/clientcmd"
-
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet"
 	"github.com/ipamlocal/ipam-local/controller/internal/overlap"

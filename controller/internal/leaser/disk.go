@@ -6,13 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"slices"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
-
-	"log/slog"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/lending"
 	"github.com/ipamlocal/ipam-local/gc/kernel"

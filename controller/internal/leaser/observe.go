@@ -4,12 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"maps"
 	"net/netip"
 	"slices"
 	"time"
-
-	"io/fs"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/lending"
 	"github.com/ipamlocal/ipam-local/gc/kernel"

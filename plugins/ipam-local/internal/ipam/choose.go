@@ -5,9 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
-
 	"sort"
+	"strings"
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/ident"

@@ -5,9 +5,8 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"time"
-
 	"sort"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
