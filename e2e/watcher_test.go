@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"net/netip"
 	"path/filepath"
@@ -72,7 +73,8 @@ func (w *watcher) look() {
 				isTwice := isTaken && w.addressesIn(first.netns)[addr]
 				w.mu.Lock()
 				if w.seen[here] = true; isTwice {
-					w.twice = append(w.twice, addr.String()+" on "+first.node+" and "+name)
+					w.twice = append(w.twice, fmt.Sprintf("\n%s: %s in %s on %s, and in %s on %s",
+						time.Now().Format(time.StampMilli), addr, filepath.Base(first.netns), first.node, filepath.Base(path), name))
 				}
 				w.mu.Unlock()
 				holders[addr] = here
