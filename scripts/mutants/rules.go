@@ -109,7 +109,7 @@ var rules = []rule{
 		test{plugin, "TestNeighbourWaitsWhileAnADDChooses"}},
 	{"only-kubernetes-retries", add + "/add.go", `a.pod.Namespace == ""`, `a.pod.Namespace == "" && a.pod.Name != ""`,
 		test{plugin, "TestCallerWithNoArgumentsWaits"}},
-	{"wait-ends-in-a-grant", add + "/add.go", "a.takesCooling = waiting.isOver", "return now >= w.limit+time.Second",
+	{"wait-ends-in-a-grant", add + "/add.go", "Uptime >= waiting.limit", "Uptime >= waiting.limit+time.Second",
 		test{add, "TestWaitEndsByTakingTheOldestAddress"}},
 
 	{"another-machine", engine + "/sharing.go", "return made.Known() &&", "return false &&", twoNodes},
