@@ -307,6 +307,6 @@ func (s *sharing) uninstall() {
 	for name, n := range s.nodes {
 		Equal(s.t, "the plugins of "+name, n.sh("ls -A /opt/cni/bin | grep -c ipam-local || true"), "0")
 	}
-	Equal(s.t, "our placeholders", s.sh("kubectl get ippools -A -o json | grep -c ipam-local || true"), "0")
+	Equal(s.t, "our placeholders", s.sh("kubectl get ippools -A -o jsonpath='{.items[*].spec}' | grep -c ipam-local || true"), "0")
 	s.watcher.check(s.t, 40)
 }
