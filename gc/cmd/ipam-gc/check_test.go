@@ -225,6 +225,20 @@ func TestRangeIsNotFullOnceItsConfigIsLarger(t *testing.T) {
 	}
 }
 
+// An agent leaves its mark only on a network that has had a pod.
+func TestAgentThatHasYetToCollectIsNoProblem(t *testing.T) {
+	UseDefaultPaths(t)
+	n := NewNetwork(t, subnet)
+	running(t, n, "first")
+	config := fmt.Sprintf(`{"type":"ptp","ipam":{"type":"host-local","dataDir":%q,%s}}`, n.DataDir, subnet)
+	for mode, want := range map[string]string{"collect": "/", "observe": "/no-collector"} {
+		cmd := checkNode(t, files{"a.conflist": list(n.Name, config)}, "--no-runtime")
+		cmd.Env = append(cmd.Environ(), "IPAM_GC_NODE=n1", "IPAM_GC_MODE="+mode)
+		got, out := codesOf(t, cmd)
+		Equal(t, out.String(), got, want)
+	}
+}
+
 func TestDataDirThatIsAFile(t *testing.T) {
 	UseDefaultPaths(t)
 	file := configDir(t, files{"file": ""}) + "/file"

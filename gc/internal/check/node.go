@@ -182,12 +182,15 @@ func (r *Result) collector(usage []node.Usage) {
 	wasCollected := func(u node.Usage) bool {
 		return u.Store.StartedAfter(store.Collecting, r.facts.Now.Uptime-collectorPeriod)
 	}
+	wasEverCollected := func(u node.Usage) bool { return u.Store.StartedAfter(store.Collecting, 0) }
 	switch {
 	case len(inUse) == 0:
 	case inUse[0].Store.CheckSideState() != nil:
 		r.skip("whether a collector runs: it takes root to read that")
 	case slices.ContainsFunc(inUse, wasCollected):
 		r.pass("a collector has run in the last 15 minutes")
+	case r.reader.Node != "" && !r.facts.Observing && !slices.ContainsFunc(inUse, wasEverCollected):
+		r.skip("whether the agent collects: it has had no run since the node's first pod")
 	case r.reader.Node != "":
 		r.report(!r.facts.Observing, onNode(NoCollector, "no collector has run in the last 15 minutes",
 			"run: "+r.reader.Command()+"\nthat collects once; to go on, set the chart's mode to collect or replace"))
