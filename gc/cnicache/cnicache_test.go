@@ -22,7 +22,7 @@ func TestEntriesOfEveryAge(t *testing.T) {
 	for text, want := range samples {
 		got := ""
 		if f, err := cachefile.Parse("net-id-eth0", []byte(text)); err == nil {
-			e := entryOf(f, "", "")
+			e := entryOf(f, "", ipam{})
 			got = fmt.Sprint(e.NetNS, " ", e.Pod.Name, " ", e.Addrs)
 		}
 		if got != want {
@@ -41,7 +41,7 @@ func FuzzEntry(f *testing.F) {
 			return
 		}
 
-		if e := entryOf(file, "", dataDirOf(file)); strings.Contains(fmt.Sprint(e.Network, e.Owner), "/") {
+		if e := entryOf(file, "", ipamOf(file)); strings.Contains(fmt.Sprint(e.Network, e.Owner), "/") {
 			t.Fatalf("%+v could leave the cache directory", e)
 		}
 	})

@@ -93,6 +93,12 @@ func TestEnableKeepsTheNewerStockBinary(t *testing.T) {
 	Equal(t, "the newer one is back", read(t, dir+"/host-local") == read(t, Floor.Path()), true)
 }
 
+func TestInstallMakesTheDirectory(t *testing.T) {
+	dir := t.TempDir() + "/bin"
+	Contains(t, Run(t, pluginCommand(dir, "install")).String(), "exit 0", "copied ipam-local into "+dir)
+	Equal(t, "it is a copy", read(t, dir+"/ipam-local") == read(t, Plugin.Path()), true)
+}
+
 func TestEnableChecksTheNewBinaryFirst(t *testing.T) {
 	dir := t.TempDir()
 	copyBinary(t, HostLocal, dir+"/host-local")

@@ -55,12 +55,12 @@ func TestDisablePutsTheKeptBinaryInPlaceOfABrokenOne(t *testing.T) {
 	}
 }
 
-func TestInstallMakesTheDirectory(t *testing.T) {
-	source, dir := dirWith(t, map[string]string{"new": "a program"}), t.TempDir()+"/bin"
-	if err := (SearchPath{Runtime: []string{dir}}).Install(t.Context(), source+"/new"); err != nil {
-		t.Fatal(err)
+func TestInstallRefusesAnotherProgram(t *testing.T) {
+	source, dir := dirWith(t, map[string]string{"new": workingPlugin}), t.TempDir()
+	if err := (SearchPath{Runtime: []string{dir}}).Install(t.Context(), source+"/new"); err == nil {
+		t.Error("got no error, want a refusal")
 	}
-	if got, want := contents(t, dir), "ipam-local: a program\n"; got != want {
-		t.Errorf("got %q, want %q", got, want)
+	if got := contents(t, dir); got != "" {
+		t.Errorf("got %q, want an empty directory", got)
 	}
 }
