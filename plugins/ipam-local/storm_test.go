@@ -123,7 +123,9 @@ func TestKillStorm(t *testing.T) {
 	target := int64(Scale(4000))
 	MacvlanParent()
 	// The tests' namespaces are a container. This pod's record shows the collector that it is the node.
-	lasting := s.network.Add(t, "lasting", NewNetNS(t))
+	ns := NewNetNS(t)
+	lasting := s.network.Add(t, "lasting", ns)
+	ns.Plug(strings.Fields(lasting)...)
 	var all sync.WaitGroup
 	for w := range uint64(workers) {
 		all.Go(func() {
