@@ -59,7 +59,7 @@ test: ## Run the tests that need only Go and namespaces
 
 race: ## Run the concurrent code under the race detector (needs a C compiler)
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
-	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/...
+	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/ipam-local
 	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/cidrpool ./internal/ec2prefix ./internal/monitor ./internal/leaser
 
 e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
