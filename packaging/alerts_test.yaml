@@ -177,7 +177,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: "Nodes have pod CIDRs that overlap."
-              description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs --sort-by .spec.podCIDR"
+              description: "Run: kubectl get nodes -o custom-columns=NODE:.metadata.name,CIDRS:.spec.podCIDRs"
       - {alertname: IPAMPoolNearlyFull, eval_time: 9m, exp_alerts: []}
       - alertname: IPAMPoolNearlyFull
         eval_time: 40m
