@@ -219,7 +219,9 @@ func (b *bare) selfMade() {
 		Contains(b.t, b.a.add("vpn", "short"), "10.7.0.")
 		b.a.del("vpn", "short")
 	}
-	Equal(b.t, "it has drawn few leases to its node", b.sh("kubectl get ipamleases --field-selector spec.range=vpn -o name | wc -l | awk '{print $1 < 15}'"), "1")
+	if leases := b.sh("kubectl get ipamleases --field-selector spec.range=vpn --no-headers"); strings.Count(leases, "vpn.") >= 15 {
+		b.t.Fatal("want fewer than 15 leases on the pod's node, got:\n", leases)
+	}
 }
 
 func (b *bare) resize() {

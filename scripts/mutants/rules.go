@@ -231,6 +231,8 @@ var rules = []rule{
 	{"give-up-only-the-unused", lending + "/node.go", "MayReturn(n.Traces[h.Key], n.Leases[h.Key])", "true",
 		test{lending, "TestModelWithNodesThatFail"}},
 	{"return-only-the-unused", lending + "/node.go", " && MayReturn(n.Traces[l.Key()], l)", "", test{lending, "TestModelWithALostLeaseDirectory"}},
+	{"late-answer-is-a-spare", lending + "/node.go", "!n.holds(key) && n.Traces[key] == OnInterface", "false",
+		test{lending, "TestLateAnswerThatCannotGoBackCountsAsASpare"}},
 	{"earlier-boot-of-this-machine", lending + "/node.go", " && l.Spec.Machine == n.Machine", "", test{lending, "TestModelWithNodesThatFail"}},
 	{"silence-is-no-fence", lending + "/view.go", "node.IsOutOfService && !node.IsReady", "!node.IsReady", test{lending, "TestModelWithNodesThatFail"}},
 	{"deleted-node-is-no-fence", lending + "/view.go", " && r.FenceDeletedNodes", "", test{lending, "TestModelWithNodesThatFail"}},

@@ -105,6 +105,21 @@ func TestLeavingNodeReturnsItsSpares(t *testing.T) {
 	s.want(s.counts(), "1 used, 0 spare")
 }
 
+func TestLateAnswerThatCannotGoBackCountsAsASpare(t *testing.T) {
+	network := wish{}.need().Network
+	late := NewLease(LeaseSpec{Network: network, Address: netip.MustParseAddr("10.0.0.1"), Node: "a", Request: "closed"}, Spare)
+	for trace, want := range map[Trace]int{OnInterface: 1, Absent: 2, Present: 2} {
+		n := Node{
+			Name: "a", InTouch: true, NewID: func() lease.RequestID { return "new" },
+			Ranges: map[ident.RangeName]*Range{rangeName: specOf(50)}, Spares: map[lease.Network]int{network: 2},
+			Leases: map[Key]*IPAMLease{late.Key(): late}, Traces: map[Key]Trace{late.Key(): trace},
+		}
+		if got := len(n.Next().Open); got != want {
+			t.Errorf("with the trace %d the node asks for %d spares, want %d", trace, got, want)
+		}
+	}
+}
+
 func TestCooldownHoldsAcrossNodes(t *testing.T) {
 	s := tell(t, specOf(1), 0)
 	s.run(0, wish{})

@@ -226,7 +226,8 @@ func (n Node) isUnwanted(h Holding) bool {
 }
 
 // keepSpares gives up what the node should not keep, and asks for what it lacks. While the API server
-// cannot be reached it does neither, since the spares are then all that the node has.
+// cannot be reached it does neither, since the spares are then all that the node has. A lease that only an interface
+// keeps here counts as a spare, or a pod that put the range on a link of its own would draw all of it to this node.
 func (n Node) keepSpares(step *NodeStep) {
 	if !n.InTouch {
 		return
@@ -244,7 +245,7 @@ func (n Node) keepSpares(step *NodeStep) {
 			continue
 		case !isFree && h.WasUsed && n.Traces[h.Key] != OnInterface:
 			continue
-		default: // one that something else on the node has counts too, or the node would ask without end
+		default:
 			at := slot{h.Network, n.Ranges[h.Range].SetOf(h.Addr)}
 			spares[at]++
 			// With this slack, a pod that comes and goes costs no write.
@@ -254,6 +255,12 @@ func (n Node) keepSpares(step *NodeStep) {
 		}
 		if isFree {
 			step.GiveUp = append(step.GiveUp, h)
+		}
+	}
+	// An answer that came after its request was closed cannot go back either, while an interface has its address.
+	for key, l := range n.Leases {
+		if !n.holds(key) && n.Traces[key] == OnInterface && len(l.Spec.Adopted) == 0 && n.isOpen(key.Range) {
+			spares[slot{l.Spec.Network, n.Ranges[key.Range].SetOf(key.Addr)}]++
 		}
 	}
 
