@@ -36,12 +36,13 @@ func run(names []string) error {
 	if err := copySource(dir); err != nil {
 		return err
 	}
+	chosen := slices.DeleteFunc(slices.Clone(rules), func(r rule) bool { return len(names) > 0 && !slices.Contains(names, r.name) })
+	w := workspace(dir)
+	if err := w.passWith(chosen); err != nil {
+		return err
+	}
 	var errs []error
-	w := workspace{dir, map[test]bool{}}
-	for _, r := range rules {
-		if len(names) > 0 && !slices.Contains(names, r.name) {
-			continue
-		}
+	for _, r := range chosen {
 		if err := w.try(r); err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", r.name, err))
 		} else {
@@ -69,25 +70,30 @@ func copySource(to string) error {
 	})
 }
 
-// workspace is the copy, with the tests that are known to pass in it.
-type workspace struct {
-	dir    string
-	passes map[test]bool
+// workspace is the directory of the copy.
+type workspace string
+
+func (w workspace) runTests(pkg string, names ...string) ([]byte, error) {
+	return exec.Command("go", "test", "-C", filepath.Join(string(w), pkg),
+		"-count=1", "-vet=off", "-failfast", "-run", "^("+strings.Join(names, "|")+")$").CombinedOutput()
 }
 
-func (w workspace) runTest(t test) ([]byte, error) {
-	return exec.Command("go", "test", "-C", filepath.Join(w.dir, t.pkg),
-		"-count=1", "-vet=off", "-failfast", "-run", "^"+t.name+"$").CombinedOutput()
+// passWith checks that the tests pass with the rules in place. It runs each package's together, so that each is linked once.
+func (w workspace) passWith(chosen []rule) error {
+	names := map[string][]string{}
+	for _, r := range chosen {
+		names[r.test.pkg] = append(names[r.test.pkg], r.test.name)
+	}
+	for pkg := range names {
+		if out, err := w.runTests(pkg, names[pkg]...); err != nil {
+			return fmt.Errorf("a test in %s fails with every rule in place: %w\n%s", pkg, err, out)
+		}
+	}
+	return nil
 }
 
 func (w workspace) try(r rule) (err error) {
-	if !w.passes[r.test] {
-		if out, err := w.runTest(r.test); err != nil {
-			return fmt.Errorf("%s fails with the rule in place: %w\n%s", r.test.name, err, out)
-		}
-		w.passes[r.test] = true
-	}
-	path := filepath.Join(w.dir, r.file)
+	path := filepath.Join(string(w), r.file)
 	source, err := os.ReadFile(path)
 	if err != nil {
 		return err
@@ -100,7 +106,7 @@ func (w workspace) try(r rule) (err error) {
 		return err
 	}
 	// A build that breaks is not a test that fails.
-	if out, _ := w.runTest(r.test); !bytes.Contains(out, []byte("--- FAIL: "+r.test.name)) {
+	if out, _ := w.runTests(r.test.pkg, r.test.name); !bytes.Contains(out, []byte("--- FAIL: "+r.test.name)) {
 		return fmt.Errorf("%s does not fail without the rule:\n%s", r.test.name, out)
 	}
 	return nil
