@@ -30,7 +30,7 @@ type scenario struct {
 	mostFaults int
 	// isSavedFirst has a restore go back to the start, and to no later moment.
 	isSavedFirst bool
-	// mostRequests ends the histories in which a node asks again and again.
+	// mostRequests ends the histories in which a node asks again and again. A leaser stops when it has opened that many.
 	mostRequests int
 }
 
@@ -242,6 +242,14 @@ func TestModelWithAPodThatComesBack(t *testing.T) {
 	explore(t, s)
 }
 
+// The node asks again for an address that it has returned, and the allocator sees only the return.
+func TestModelWithAReturnThatIsSeenLate(t *testing.T) {
+	t.Parallel()
+	s := small(staleAllocators, 1)
+	s.pods, s.mayEnd, s.mostRequests = []wish{{on: "b"}, {on: "a"}, {on: "a"}}, 1, 3
+	explore(t, s)
+}
+
 func TestModelWithNodesThatFail(t *testing.T) {
 	t.Parallel()
 	explore(t, small(reboots|partitions|deletedNodes|namesakes|lostDataDirs, 1))
@@ -272,6 +280,14 @@ func TestModelWithARestore(t *testing.T) {
 func TestModelWithARestoreAndAStaleLeaser(t *testing.T) {
 	t.Parallel()
 	s := small(restores|staleLeasers, 2)
+	s.isSavedFirst = true
+	explore(t, s)
+}
+
+// An allocator that starts after the restore has never seen the leases that were lost.
+func TestModelWithARestoreAndACrash(t *testing.T) {
+	t.Parallel()
+	s := small(restores|crashes, 2)
 	s.isSavedFirst = true
 	explore(t, s)
 }
