@@ -90,7 +90,8 @@ func (c *cluster) start(ctx context.Context, running *sync.WaitGroup) {
 			func(r *lending.IPAMRange) { delete(c.ranges, ident.RangeName(r.Name)) }))
 	})
 	running.Go(func() {
-		c.api.Leases.Where("spec.node", c.node).Follow(ctx, follower(c, &c.leasesErr,
+		// Every node lists when the API server comes back. An old view is safe, since each lease is confirmed before use.
+		c.api.Leases.Where("spec.node", c.node).FromCache().Follow(ctx, follower(c, &c.leasesErr,
 			func() { c.leases = map[lending.Key]*lending.IPAMLease{} },
 			func(l *lending.IPAMLease) { c.leases[l.Key()] = l },
 			func(l *lending.IPAMLease) { delete(c.leases, l.Key()) }))

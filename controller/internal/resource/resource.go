@@ -62,6 +62,8 @@ type Collection[T Object] struct {
 	Namespace string
 	// Fields is a field selector for lists and watches.
 	Fields string
+	// listVersion is "0" if the API server may answer a list from its cache.
+	listVersion string
 }
 
 // In returns the collection of one namespace.
@@ -73,6 +75,13 @@ func (c Collection[T]) In(namespace string) Collection[T] {
 // Where returns the objects whose field has this value.
 func (c Collection[T]) Where(field, value string) Collection[T] {
 	c.Fields = field + "=" + value
+	return c
+}
+
+// FromCache returns a collection whose lists may be out of date. A list that must be current can make the API server
+// read every object from etcd, however few of them it selects.
+func (c Collection[T]) FromCache() Collection[T] {
+	c.listVersion = "0"
 	return c
 }
 
@@ -215,15 +224,17 @@ func (c Collection[T]) List(ctx context.Context) ([]T, error) {
 }
 
 func (c Collection[T]) list(ctx context.Context) (all []T, version string, _ error) {
-	for next := ""; ; {
-		got, err := send[*page[T]](ctx, c.selected(map[string]string{"limit": "1000", "continue": next}))
+	query := map[string]string{"limit": "1000", "resourceVersion": c.listVersion}
+	for {
+		got, err := send[*page[T]](ctx, c.selected(query))
 		if err != nil {
 			return nil, "", fmt.Errorf("list the %ss: %w", c.Name, err)
 		}
-		all, next = append(all, got.Items...), got.List.Continue
-		if next == "" {
+		all = append(all, got.Items...)
+		if got.List.Continue == "" {
 			return all, got.List.ResourceVersion, nil
 		}
+		query["continue"], query["resourceVersion"] = got.List.Continue, ""
 	}
 }
 
