@@ -1,3 +1,6 @@
+// A call is too short for its CPU limit to change, so Go need not start the goroutine that watches it.
+//go:debug updatemaxprocs=0
+
 // Command ipam-local is a CNI IPAM plugin that takes the place of host-local, on
 // the same files, and adds a reuse cooldown and self-healing.
 package main
@@ -27,6 +30,7 @@ import (
 )
 
 func main() {
+	growStack()
 	command := os.Getenv("CNI_COMMAND")
 	if len(os.Args) > 1 && (command == "" || os.Args[1] == "gc") {
 		os.Exit(commandLine(os.Args[1:]))

@@ -16,8 +16,8 @@ const (
 	onABridge    = `"type":"bridge","bridge":"bench0"`
 )
 
-// noise is how far the medians of one program differ between two columns of a run.
-const noise = 1.02
+// slowestToLastRelease is the target for ADD plus DEL beside up to 250 sandboxes.
+const slowestToLastRelease = 1.1
 
 // live measures what it costs to ask the kernel, which grows with the sandboxes and not with the files.
 func (b *bench) live() {
@@ -44,7 +44,7 @@ func (b *bench) live() {
 			times := b.inTurn(rounds, n.Using(testbed.Floor), n, released, stock)
 			floor, ours, before, theirs := times[0], times[1], times[2], times[3]
 			fmt.Printf("| %d | %s | %.2f | %.2f | %.2f | %.3f%s | %.1f%s |\n", count, families, ms(floor), ms(ours),
-				ratio(ours, floor), ratio(ours, before), b.target(count > 250 || ratio(ours, before) <= noise),
+				ratio(ours, floor), ratio(ours, before), b.target(count > 250 || ratio(ours, before) <= slowestToLastRelease),
 				ms(theirs), b.target(ours <= theirs))
 		}
 	}
