@@ -1,6 +1,7 @@
 package store
 
 import (
+	"fmt"
 	"net/netip"
 	"strconv"
 
@@ -32,8 +33,22 @@ func (tx *Tx) Witness() Witness {
 	return Witness(text)
 }
 
+// RecordCopy is a record as its file has it, to be kept outside the data directory.
+type RecordCopy string
+
+// NewRecordCopy returns what [Tx.Rebuild] needs of an attachment.
+func NewRecordCopy(owner Owner, netns NetNS, pod Pod) RecordCopy {
+	record := Record{Owner: owner, NetNS: netns, Pod: pod}
+	return RecordCopy(recordKind.seal(record.encode()))
+}
+
 // Rebuild writes again whichever is lost of a reservation's file and its record. The collector can then judge it as any other.
-func (tx *Tx) Rebuild(addr netip.Addr, owner Owner, netns NetNS, pod Pod) error {
+func (tx *Tx) Rebuild(addr netip.Addr, from RecordCopy) error {
+	copied := decodeRecord([]byte(from))
+	if copied == nil {
+		return fmt.Errorf("the copy of the record of %s is damaged", addr)
+	}
+	owner, netns, pod := copied.Owner, copied.NetNS, copied.Pod
 	r, found, err := tx.Get(addr)
 	if err == nil && !found {
 		r, err = tx.Reserve(addr, owner)

@@ -33,11 +33,9 @@ type Lease struct {
 
 // Use is a second copy of a record, which outlives the loss of the data directory.
 type Use struct {
-	Owner   store.Owner   `json:"owner"`
-	Pod     store.Pod     `json:"pod"`
-	NetNS   store.NetNS   `json:"netns"`
-	Uptime  time.Duration `json:"uptime"`
-	Witness store.Witness `json:"witness"`
+	Record  store.RecordCopy `json:"record"`
+	Uptime  time.Duration    `json:"uptime"`
+	Witness store.Witness    `json:"witness"`
 }
 
 // RecordsWereLost reports whether a sandbox may have the address though no file or record says so.

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -67,16 +68,27 @@ func OpenDisk(dir leasedir.Dir, identify func() (lease.Identity, error), k Kerne
 	return d, d.watcher.Add(dir.RequestsPath())
 }
 
+// passEventsOn wakes the leaser at once for an ADD that asks. After a reservation has come or gone it waits
+// for callEnds, or the leaser would take a processor and the lock from the very call that it has noticed.
 func (d *Disk) passEventsOn() {
+	const callEnds = 10 * time.Millisecond
+	var later <-chan time.Time
 	for {
 		select {
+		case <-later:
+			later = nil
+			wake(d.changed)
 		case event, isOpen := <-d.watcher.Events:
 			if !isOpen {
 				return
 			}
-			// The leaser's own writes to an ADD, and ADD's to its cursor, are no news.
-			if event.Has(fsnotify.Create) || event.Has(fsnotify.Remove) {
+			switch {
+			case !event.Has(fsnotify.Create) && !event.Has(fsnotify.Remove):
+				// The leaser's own writes to an ADD, and ADD's to its cursor, are no news.
+			case filepath.Dir(event.Name) == d.dir.RequestsPath():
 				wake(d.changed)
+			case later == nil:
+				later = time.After(callEnds)
 			}
 		case err := <-d.watcher.Errors:
 			slog.Debug("events were lost", "error", err)

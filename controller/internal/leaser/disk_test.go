@@ -67,7 +67,7 @@ func (n oneLease) add() {
 		netns := store.NetNS{Path: "/run/netns/a", Inode: 1}
 		must(n.T, n.inFolder(n.Context(), n.Network, func(folder *leasedir.Locked) error {
 			held, err := folder.Get(n.Addr)
-			held.Use = leasedir.Use{Owner: owner, NetNS: netns, Uptime: tx.Now().Uptime, Witness: tx.Witness()}
+			held.Use = leasedir.Use{Record: store.NewRecordCopy(owner, netns, store.Pod{}), Uptime: tx.Now().Uptime, Witness: tx.Witness()}
 			return errors.Join(err, folder.Put(held))
 		}))
 		r, err := tx.Reserve(n.Addr, owner)

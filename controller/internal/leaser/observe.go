@@ -171,7 +171,7 @@ func (s *survey) refresh(tx *store.Tx, folder *leasedir.Locked, key lending.Key,
 		return false, err
 	}
 	if held.RecordsWereLost(witness) {
-		if err := tx.Rebuild(key.Addr, held.Use.Owner, held.Use.NetNS, held.Use.Pod); err != nil {
+		if err := tx.Rebuild(key.Addr, held.Use.Record); err != nil {
 			return false, err
 		}
 		hasFile, held.Use.Witness = true, witness

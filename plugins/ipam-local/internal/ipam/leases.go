@@ -86,7 +86,7 @@ func (l *leases) markUsed(a *add, grants []grant) error {
 	}
 	for _, g := range grants {
 		held := l.get(g.Addr)
-		held.Use = leasedir.Use{Owner: a.owner, Pod: a.pod, NetNS: a.netns, Uptime: l.now.Uptime, Witness: l.witness}
+		held.Use = leasedir.Use{Record: store.NewRecordCopy(a.owner, a.netns, a.pod), Uptime: l.now.Uptime, Witness: l.witness}
 		if err := l.folder.Put(held); err != nil {
 			return err
 		}
