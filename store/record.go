@@ -174,7 +174,9 @@ func decodeFields(body []byte, textCount, numberCount int) *Record {
 		return nil
 	}
 	// Every record of a machine has the same texts here, so they share one copy.
-	r.Boot, r.NetNS.Machine = unique.Make(r.Boot).Value(), unique.Make(r.NetNS.Machine).Value()
+	for _, text := range [...]*string{(*string)(&r.Boot), &r.NetNS.Machine.ID, &r.NetNS.Machine.Hostname} {
+		*text = unique.Make(*text).Value()
+	}
 	r.Uptime = time.Duration(n.uptime)
 	r.Adopted = n.adopted != 0
 	r.NetNS.NSID = int32(n.nsid)
