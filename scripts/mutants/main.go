@@ -38,9 +38,6 @@ func run(names []string) error {
 	}
 	chosen := slices.DeleteFunc(slices.Clone(rules), func(r rule) bool { return len(names) > 0 && !slices.Contains(names, r.name) })
 	w := workspace(dir)
-	if err := w.passWith(chosen); err != nil {
-		return err
-	}
 	var errs []error
 	for _, r := range chosen {
 		if err := w.try(r); err != nil {
@@ -49,7 +46,8 @@ func run(names []string) error {
 			fmt.Printf("%-24s caught by %s\n", r.name, r.test.name)
 		}
 	}
-	return errors.Join(errs...)
+	// This comes last, when CI's end-to-end tests no longer take the processors from it.
+	return errors.Join(append(errs, w.passWith(chosen))...)
 }
 
 func copySource(to string) error {
@@ -75,7 +73,7 @@ type workspace string
 
 func (w workspace) runTests(pkg string, names ...string) ([]byte, error) {
 	return exec.Command("go", "test", "-C", filepath.Join(string(w), pkg),
-		"-count=1", "-vet=off", "-failfast", "-run", "^("+strings.Join(names, "|")+")$").CombinedOutput()
+		"-count=1", "-vet=off", "-failfast", "-timeout=30m", "-run", "^("+strings.Join(names, "|")+")$").CombinedOutput()
 }
 
 // passWith checks that the tests pass with the rules in place. It runs each package's together, so that each is linked once.
