@@ -148,7 +148,7 @@ func (h *hostile) add(t *rapid.T) {
 	}
 	h.checkRules(t, id, s)
 	if parent == "red" {
-		h.checkSticky(name, addr, healthy && !namesake && !h.hasMappedLeak(name))
+		h.checkSticky(name, addr, healthy && !namesake && !h.hasMappedLeak(name) && !h.hasHeldLeak(name))
 	}
 }
 
@@ -171,6 +171,19 @@ func (h *hostile) hasRule(id string) bool {
 
 func (h *hostile) hasMappedLeak(name string) bool {
 	return slices.ContainsFunc(slices.Collect(maps.Values(h.rules)), func(id string) bool { return h.names[id] == name })
+}
+
+// hasHeldLeak reports whether the name's address still has its file, and is on an interface in a netns that
+// nothing can open. That may be a macvlan, so the file stays.
+func (h *hostile) hasHeldLeak(name string) bool {
+	last := h.lastOf[name]
+	for _, s := range h.Running {
+		if !s.Pinned && !s.Process && slices.Contains(s.SelfMade, last) {
+			_, hasFile := h.networks["red"].Files(h.tb())[last.String()]
+			return hasFile
+		}
+	}
+	return false
 }
 
 // checkRules fails if a host port of another pod's leads to the new one, and may give that a port of its own.
