@@ -34,7 +34,8 @@ func TestSuccessorTakesTheLastAddressWhileItCools(t *testing.T) {
 }
 
 func TestStickyAddress(t *testing.T) {
-	n, ns := NewNetwork(t, dual+noCool+`,"sticky":"24h"`), NewNetNS(t)
+	// The list shows whole hours, so the half hour keeps it at 24 however slow the machine is.
+	n, ns := NewNetwork(t, dual+noCool+`,"sticky":"24h30m"`), NewNetNS(t)
 	n.Add(t, "first", nil)
 	const own = "10.0.0.3 fd00::3"
 	Equal(t, "addresses", successor(n, Add, "db", 1, nil).Must(t).Addrs, own)
@@ -46,7 +47,7 @@ func TestStickyAddress(t *testing.T) {
 		add.Must(t)
 	}
 	Contains(t, Run(t, n.Collector("list", "set-aside", "--no-runtime")).Stdout, "10.0.0.3  set-aside  24h   default/db")
-	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "sticky 24h0m0s", "set aside: 2 of the free addresses")
+	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "sticky 24h30m0s", "set aside: 2 of the free addresses")
 	Equal(t, "after churn", successor(n, Add, "db", 2, ns).Must(t).Addrs, own)
 
 	ns.Destroy()
