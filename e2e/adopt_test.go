@@ -57,7 +57,7 @@ func (s *sharing) adopt() {
 	s.await("kubectl get deployment web | grep 8/8")
 	// kubectl exec would end with the first hiccup of the API server.
 	n1 := s.nodes["n1"]
-	n1.daemon("ping", "nsenter --net="+n1.sh(`for ns in /run/netns/*; do ! nsenter --net=$ns ip -o addr | grep -qF ' `+a+`/' || echo $ns; done`)+" busybox ping -i 0.2 "+b)
+	n1.keepPinging(n1.netnsWith(a), b)
 	// whereabouts' reconciler is known to lose the record of a running pod.
 	s.sh(`kubectl -n kube-system patch ippool 192.168.50.0-24 --type json -p '[{"op":"remove","path":"/spec/allocations/` + strings.TrimPrefix(b, "192.168.50.") + `"}]'`)
 
@@ -96,8 +96,7 @@ func (s *sharing) adopt() {
 	Contains(s.t, s.sh("kubectl ipam adopt default/storage 2>&1"), "edited default/storage")
 	s.replace("web", 11)
 	s.awaitRange("20 +14 +[0-9]+ +0 +[0-9]+ +0 +1 +true *$")
-	replies := regexp.MustCompile(`seq=(\d+)`).FindAllStringSubmatch(readFile(s.t, n1.dir+"/ping.log"), -1)
-	Equal(s.t, "no ping was lost", fmt.Sprint(len(replies) > 50, replies[len(replies)-1][1]), fmt.Sprint(true, fmt.Sprint(len(replies)-1)))
+	n1.lostNoPing(50)
 	Equal(s.t, "restarts", s.sh("kubectl get pods old-a old-b -o jsonpath='{.items[*].status.containerStatuses[*].restartCount}'"), "0 0")
 	s.sh("kubectl delete pod old-a")
 	s.awaitRange("20 +13 +[0-9]+ +0 +[0-9]+ +0 +0 +true *$")

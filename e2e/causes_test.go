@@ -19,7 +19,7 @@ func (n *node) mend(code string, named ...string) {
 	var result struct {
 		Problems []struct{ Code, File, Message, Remedy string }
 	}
-	text := n.await("! ipam-gc check -o json >$NODE/check.json; grep -q '\"" + code + "\"' $NODE/check.json; cat $NODE/check.json")
+	text := n.await("ipam-gc check -o json >$NODE/check.json && exit 1; grep -q '\"" + code + "\"' $NODE/check.json; cat $NODE/check.json")
 	Must(n.t, json.Unmarshal([]byte(text), &result))
 	for _, p := range result.Problems {
 		first, _, _ := strings.Cut(p.Remedy, "\n")

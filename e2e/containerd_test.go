@@ -83,7 +83,7 @@ func TestStatesThatACollectorMeets(t *testing.T) {
 
 			orphan, pathless, unmounted := n.pod("orphan"), n.pod("pathless"), n.pod("unmounted")
 			n.wipeRuntime(pathless)
-			n.sh("umount " + pathless.netns + "; rm " + pathless.netns)
+			n.sh("umount -l " + pathless.netns + "; rm " + pathless.netns)
 			n.unmount(unmounted)
 			n.ping(nil, orphan)
 			n.ping(nil, pathless)

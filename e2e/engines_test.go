@@ -102,7 +102,7 @@ func TestRootlessPodmanHeals(t *testing.T) {
 	for _, name := range []string{"a", "b", "c", "d"} {
 		p := start(name)
 		h.crash(p)
-		h.sh(podman + "unshare umount " + p.netns)
+		h.sh(podman + "unshare umount -l " + p.netns)
 	}
 	for range 7 {
 		got := h.sh(run + "--rm --rootfs /var/lib/dev/image /bin/busybox ip -4 addr show eth0")

@@ -114,7 +114,7 @@ func (f *fleet) startNodes() {
 	for name, n := range f.nodes {
 		f.old[name] = f.addressOf("old-" + name)
 		n.sh("busybox ping -c1 -W5 " + f.old[name])
-		n.daemon("ping", "busybox ping -i 0.2 "+f.old[name])
+		n.keepPinging(hostNetns, f.old[name])
 	}
 	for i := 3; i <= 6; i++ {
 		f.nodes["n1"].files().Write(f.t, fmt.Sprint("10.88.1.", i), Owned(fmt.Sprint("lost", i)))
@@ -414,14 +414,13 @@ func (f *fleet) uninstall() {
 	f.sh("kubectl get events -n default --field-selector reason=IPAMLocalNotRemoved | grep 'node/n[23].*was not reached'")
 	Equal(f.t, "the monitor's Lease", f.sh("kubectl -n kube-system get lease ipam-monitor --ignore-not-found"), "")
 	Contains(f.t, f.sh("kubectl get events -n default --field-selector reason=IPAMLocalNotRemoved"), "node/n4", "was not reached")
-	f.await("! kubectl -n kube-system get pods -o wide | grep -w -e n1 -e n2 -e n3")
+	f.awaitNone("kubectl -n kube-system get pods -o wide", "n1", "n2", "n3")
 	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
 	for name, n := range f.nodes {
 		Equal(f.t, name+" has stock", f.hasStock(name), true)
 		Equal(f.t, "its files", n.sh("(ls -A /opt/cni/bin; ls -A /etc/cni) | xargs"), "bridge host-local loopback ptp net.d")
 		Equal(f.t, "the old pod's address", f.addressOf("old-"+name), f.old[name])
-		replies := regexp.MustCompile(`seq=(\d+)`).FindAllStringSubmatch(readFile(f.t, n.dir+"/ping.log"), -1)
-		Equal(f.t, "no ping was lost", fmt.Sprint(len(replies) > 100, replies[len(replies)-1][1]), fmt.Sprint(true, fmt.Sprint(len(replies)-1)))
+		n.lostNoPing(100)
 	}
 	f.createPod("last", "n1")
 	f.addressOf("last")
@@ -444,7 +443,7 @@ func (f *fleet) withoutHelm() {
 
 	Contains(f.t, f.sh(chart+blocks[1]), "3 in leave")
 	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
-	f.await("! kubectl -n kube-system get pods,leases,serviceaccounts | grep -e ipam-agent -e ipam-monitor")
+	f.awaitNone("kubectl -n kube-system get pods,leases,serviceaccounts", "ipam-agent", "ipam-monitor")
 	for name := range f.nodes {
 		Equal(f.t, name+" has host-local", f.hasStock(name), true)
 	}

@@ -240,7 +240,7 @@ func (b *bare) resize() {
 	Equal(b.t, "CHECK", b.a.call(Check, "size", "s1", ""), "")
 	b.a.del("size", "s1")
 	b.b.del("size", "s2")
-	b.await("! kubectl get ipamrange size")
+	b.awaitNone("kubectl get ipamranges", "size")
 }
 
 // outages takes 20 s for each ADD that gets no answer, so some run side by side.

@@ -167,6 +167,10 @@ func (m *machine) command(args ...string) *exec.Cmd {
 }
 
 // try runs a script on the machine. It may be called from any goroutine.
+//
+// Every command of a pipe must succeed, so none may end in grep -q or head: a writer
+// that is not done by then fails. bash goes on after a command with a ! before it,
+// so that is a check only at a script's end.
 func (m *machine) try(script string) (string, error) {
 	out, err := TryRun(m.command("bash", "-euo", "pipefail", "-c", script))
 	if err != nil || out.Status != 0 {
@@ -188,6 +192,12 @@ func (m *machine) await(script string) (out string) {
 	m.t.Helper()
 	eventually(m.t, "a script", func() (err error) { out, err = m.try(script); return err })
 	return out
+}
+
+// awaitNone runs a command until it succeeds and prints none of the words.
+func (m *machine) awaitNone(command string, words ...string) {
+	m.t.Helper()
+	m.await("printed=$(" + command + "); ! grep -wF -e " + strings.Join(words, " -e ") + ` <<<"$printed"`)
 }
 
 // daemon starts a command line and returns its PID on the machine.

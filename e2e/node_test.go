@@ -196,7 +196,8 @@ func (n *node) remove(p *pod) error {
 }
 
 // unmount ends the namespaces of pods that have no process, and waits for the
-// kernel to take their veths away.
+// kernel to take their veths away. It detaches them as a runtime does, since a
+// plugin or the collector may have one open for a moment.
 func (n *node) unmount(pods ...*pod) {
 	n.t.Helper()
 	var paths string
@@ -204,20 +205,8 @@ func (n *node) unmount(pods ...*pod) {
 		paths += " " + p.netns
 	}
 	// By index, since kubelet may be making other veths meanwhile.
-	peers := strings.Fields(n.sh(`for ns in` + paths + `; do nsenter --net=$ns ip -o link show type veth | grep -oP '@if\K\d+'; umount $ns; done`))
-	n.await("indexes=$(cat /sys/class/net/*/ifindex); ! grep -xE '" + strings.Join(peers, "|") + "' <<<$indexes")
-}
-
-// ping waits for each of to's addresses to answer from, or the node if that is nil.
-func (n *node) ping(from, to *pod) {
-	n.t.Helper()
-	enter := ""
-	if from != nil {
-		enter = "nsenter --net=" + from.netns
-	}
-	for _, addr := range to.addrs {
-		n.await(enter + " busybox ping -c1 -W1 " + addr)
-	}
+	peers := strings.Fields(n.sh(`for ns in` + paths + `; do nsenter --net=$ns ip -o link show type veth | grep -oP '@if\K\d+'; umount -l $ns; done`))
+	n.awaitNone("cat /sys/class/net/*/ifindex", peers...)
 }
 
 func (n *node) files() Network {

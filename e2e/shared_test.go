@@ -225,7 +225,7 @@ func (s *sharing) rebootNode() {
 	before := strings.Fields(s.leasesOf("n2"))
 	Equal(s.t, "n2 has leases", len(before) >= 2, true)
 	s.boot("n2")
-	s.await("! kubectl get ipamleases -o jsonpath='{.items[*].metadata.uid}' | grep -e " + strings.Join(before, " -e "))
+	s.awaitNone("kubectl get ipamleases -o jsonpath='{.items[*].metadata.uid}'", before...)
 	s.secondAddress("p0")
 	s.watcher.check(s.t, 20)
 }
@@ -246,7 +246,7 @@ func (s *sharing) fenceNode() {
 	Contains(s.t, s.sh("echo no | kubectl ipam fence n3 2>&1 || true"), "Is n3 powered off?", "nothing was changed")
 	Equal(s.t, "the leases before the fence", s.leasesOf("n3"), held)
 	Contains(s.t, s.sh("echo yes | kubectl ipam fence n3"), "fenced")
-	s.await("! kubectl get ipamleases | grep -w n3")
+	s.awaitNone("kubectl get ipamleases", "n3")
 	s.boot("n3")
 	s.sh("kubectl delete pod p2 late --ignore-not-found --wait=false")
 	s.await("kubectl ipam wait | grep '3 in collect'")
@@ -298,12 +298,12 @@ func (s *sharing) uninstall() {
 	Must(s.t, err)
 
 	s.sh("kubectl delete deployments,statefulsets,pods --all")
-	s.await("! kubectl get ipamleases | grep -e Used -e Stranded")
+	s.awaitNone("kubectl get ipamleases", "Used", "Stranded")
 	for _, n := range s.nodes {
 		n.sh("rm " + secondFile)
 	}
 	s.helm("uninstall ipam")
-	s.await("! kubectl get crds | grep ipam-local.dev")
+	s.awaitNone("kubectl get crds", "ipam-local.dev")
 	for name, n := range s.nodes {
 		Equal(s.t, "the plugins of "+name, n.sh("ls -A /opt/cni/bin | grep -c ipam-local || true"), "0")
 	}

@@ -88,7 +88,7 @@ func TestNothingIsReclaimedWithoutProof(t *testing.T) {
 			other := filepath.Join(t.TempDir(), "with space")
 			Must(t, errors.Join(os.WriteFile(other, nil, 0o600), unix.Mount(ns.Path, other, "", unix.MS_BIND, "")))
 			ns.Unpin()
-			return "held", func() { Must(t, unix.Unmount(other, 0)) }
+			return "held", func() { Must(t, unix.Unmount(other, unix.MNT_DETACH)) }
 		},
 		"address in another netns": func(t *testing.T, _ Network, ns *NetNS) (string, func()) {
 			ns.Destroy()
