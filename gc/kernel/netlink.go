@@ -23,8 +23,8 @@ var errTruncated = errors.New("a netlink reply is too large")
 var errCutShort = errors.New("the list is long")
 
 // rtnlConn is a routing netlink socket. It stays in the netns where it was made. An ADD
-// sends a request for every sandbox, so the replies are read in place. A netlink library would
-// also cost every call the start of Go's poller.
+// sends a request for every sandbox, so the replies are read in place. docs/performance.md
+// has what a netlink library would cost.
 type rtnlConn struct {
 	fd       int
 	sequence uint32
