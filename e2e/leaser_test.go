@@ -167,13 +167,13 @@ func (b *bare) requests() {
 }
 
 func (b *bare) cooldown() {
-	b.makeRange("cool", first(1, 4)+`,"cooldown":"4s"`)
+	b.makeRange("cool", first(1, 4)+`,"cooldown":"10s"`)
 	Equal(b.t, "the first", b.a.add("cool", "c1"), "10.4.0.1")
 	start := time.Now()
 	b.a.del("cool", "c1")
 	b.b.awaitAdd("cool", "c2", `"code": 11, "msg": "failed to allocate for range 0: no IP addresses available in shared range cool"`)
 	b.b.awaitAdd("cool", "c2", "10.4.0.1")
-	Equal(b.t, "it has cooled", time.Since(start) >= 4*time.Second, true)
+	Equal(b.t, "it has cooled", time.Since(start) >= 10*time.Second, true)
 }
 
 func (b *bare) lostDEL() {
