@@ -116,6 +116,16 @@ n3    pods     30%`, "node n0: it cannot be reached", "node n1: no answer within
 	contains(t, c.run("status", "-o", "yaml"), "want table or json", "exit 2")
 }
 
+// The connection's timer and the context's end at the same moment, and either may be the first.
+func TestSlowNodeIsNeverCalledUnreachable(t *testing.T) {
+	const nodes = 300
+	c := newCluster(t, nodes, false, func(int, []string) string { <-t.Context().Done(); return "" })
+	text := c.run("status", "--timeout=100ms", "--parallel=30")
+	if got := strings.Count(text, "no answer within --timeout"); got != nodes {
+		t.Fatalf("got %d nodes with no answer, want %d, in:\n%s", got, nodes, text)
+	}
+}
+
 func TestOverlapsBetweenNodes(t *testing.T) {
 	c := newCluster(t, 40, false, func(node int, command []string) string {
 		time.Sleep(time.Millisecond)

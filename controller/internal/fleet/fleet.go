@@ -176,7 +176,8 @@ func (f Fleet) nodeNames(ctx context.Context) ([]string, error) {
 }
 
 func (f Fleet) askOne(ctx context.Context, a *Answer, args []string) {
-	ctx, cancel := context.WithTimeout(ctx, f.Timeout)
+	deadline := time.Now().Add(f.Timeout)
+	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	type printed struct {
 		stdout, stderr bytes.Buffer
@@ -195,7 +196,8 @@ func (f Fleet) askOne(ctx context.Context, a *Answer, args []string) {
 	case out = <-finished:
 	case <-ctx.Done():
 	}
-	if ctx.Err() != nil { // the executor may still be writing to out
+	// The executor's connection has the same deadline, and may fail on it before ctx has ended.
+	if ctx.Err() != nil || !time.Now().Before(deadline) {
 		a.Errors = append(a.Errors, fmt.Sprintf("no answer within --timeout %s", f.Timeout))
 		return
 	}
