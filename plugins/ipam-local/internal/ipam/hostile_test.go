@@ -148,7 +148,7 @@ func (h *hostile) add(t *rapid.T) {
 	}
 	h.checkRules(t, id, s)
 	if parent == "red" {
-		h.checkSticky(name, addr, healthy && !namesake && !h.hasMappedLeak(name) && !h.hasHeldLeak(name))
+		h.checkSticky(name, addr, healthy && !namesake && !h.hasMappedLeak(name) && !h.isInUnopenableNetNS(h.lastOf[name]))
 	}
 }
 
@@ -173,14 +173,12 @@ func (h *hostile) hasMappedLeak(name string) bool {
 	return slices.ContainsFunc(slices.Collect(maps.Values(h.rules)), func(id string) bool { return h.names[id] == name })
 }
 
-// hasHeldLeak reports whether the name's address still has its file, and is on an interface in a netns that
-// nothing can open. That may be a macvlan, so the file stays.
-func (h *hostile) hasHeldLeak(name string) bool {
-	last := h.lastOf[name]
+// isInUnopenableNetNS reports whether addr is on an interface in a netns that nothing can open.
+// That may be a macvlan, so the address keeps its file, and without one it counts as in use.
+func (h *hostile) isInUnopenableNetNS(addr netip.Addr) bool {
 	for _, s := range h.Running {
-		if !s.Pinned && !s.Process && slices.Contains(s.SelfMade, last) {
-			_, hasFile := h.networks["red"].Files(h.tb())[last.String()]
-			return hasFile
+		if !s.Pinned && !s.Process && slices.Contains(s.SelfMade, addr) {
+			return true
 		}
 	}
 	return false
