@@ -94,6 +94,8 @@ var rules = []rule{
 	{"bridged-inward", kernel + "/sandbox.go", "case bridged != selfMade:", "case false:",
 		test{plugin, "TestSandboxThatBridgesItsInterfaceInward"}},
 	{"joined-bridges", engine + "/links.go", "o.view.Joins)", "nil)", test{plugin, "TestBridgesThatAVethJoinsAreOneLink"}},
+	{"unopenable-netns", engine + "/links.go", "|| cannotBeOpened {", "|| (cannotBeOpened && false) {",
+		test{plugin, "TestNetNSThatOutlivesItsDEL"}},
 	{"asked-again", kernel + "/errors.go", "err == nil || isLasting(err)", "true || isLasting(err)",
 		test{plugin, "TestQuestionThatFailsIsAskedAgain"}},
 	{"failed-look-counted", add + "/add.go", "if a.lookErr != nil {", "if false {", test{plugin, "TestLookThatFails"}},
