@@ -32,11 +32,11 @@ func (n *node) keepPinging(netns, addr string) {
 }
 
 // lostNoPing checks the replies that keepPinging has had, which are numbered from 0.
-func (n *node) lostNoPing(fewest int) {
+func (n *node) lostNoPing(moreThan int) {
 	n.t.Helper()
 	replies := regexp.MustCompile(`seq=(\d+)`).FindAllStringSubmatch(readFile(n.t, n.dir+"/ping.log"), -1)
-	if len(replies) < fewest {
-		n.t.Fatal("got ", len(replies), " replies to ping, want at least ", fewest)
+	if len(replies) <= moreThan {
+		n.t.Fatal("got ", len(replies), " replies to ping, want more than ", moreThan)
 	}
 	for i, reply := range replies {
 		Equal(n.t, "the number of the next reply to ping", reply[1], fmt.Sprint(i))
