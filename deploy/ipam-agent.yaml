@@ -183,7 +183,7 @@ spec:
       tolerations: [{"operator":"Exists"}]
       containers:
         - name: agent
-          image: "localhost/ipam-agent:1.1.0"
+          image: "localhost/ipam-agent:1.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - agent
@@ -244,7 +244,7 @@ spec:
         - {key: "status-taint.cluster-autoscaler.kubernetes.io/ipam-full", operator: Exists}
       containers:
         - name: ipam-monitor
-          image: "localhost/ipam-controller:1.1.0"
+          image: "localhost/ipam-controller:1.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsNonRoot: true

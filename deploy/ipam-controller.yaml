@@ -74,7 +74,7 @@ spec:
         - {key: "status-taint.cluster-autoscaler.kubernetes.io/ipam-full", operator: Exists}
       containers:
         - name: ipam-controller
-          image: "localhost/ipam-controller:1.1.0"
+          image: "localhost/ipam-controller:1.2.0"
           imagePullPolicy: IfNotPresent
           securityContext:
             runAsNonRoot: true

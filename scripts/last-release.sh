@@ -2,7 +2,7 @@
 # Takes the last release out of git's history into .tools/last-release, and builds its node binaries, which
 # the upgrade tests and the benchmark run. With --image it also builds the images that its chart expects.
 set -euo pipefail
-commit=8873ea8 to=.tools/last-release
+commit=798ab59 to=.tools/last-release
 if [ "$(cat $to/.commit 2>/dev/null)" != $commit ]; then
 	rm -rf $to
 	mkdir -p $to
