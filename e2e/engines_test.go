@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -83,6 +84,7 @@ func TestNomadHealsAfterACrash(t *testing.T) {
 // A rootless engine runs the plugin in user, mount and network namespaces of its own.
 func TestRootlessPodmanHeals(t *testing.T) {
 	h := newPodmanHost(t)
+	h.withPortmap()
 	h.sh(`ipam-gc plugin enable; cp -rn "$TESTBED_ROOT"/.tools/rootless/usr /; chmod u+s /usr/bin/new{u,g}idmap
 		echo 'dev:x:4242:4242::/var/lib/dev:/bin/sh' >>/etc/passwd; echo dev:200000:65536 | tee /etc/sub{u,g}id
 		mkdir -p /var/lib/dev/.config/cni/net.d /var/lib/dev/image/bin /run/user/4242 /run/own-dev/{net,shm,pts} /var/lib/cni
@@ -93,20 +95,23 @@ func TestRootlessPodmanHeals(t *testing.T) {
 	const podman = "cd /; setpriv --reuid 4242 --regid 4242 --clear-groups env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/var/lib/dev " +
 		"XDG_RUNTIME_DIR=/run/user/4242 STORAGE_DRIVER=vfs podman "
 	const run = podman + "run --network podnet "
-	start := func(name string) *pod {
-		h.sh(run + "-d --name " + name + " --rootfs /var/lib/dev/image /bin/sleep 9999")
+	start := func(name string, flags ...string) *pod {
+		h.sh(run + "-d --name " + name + " " + strings.Join(flags, " ") + " --rootfs /var/lib/dev/image /bin/sleep 9999")
 		f := strings.Fields(h.sh(podman + "inspect " + name + " --format '{{.State.Pid}} {{.NetworkSettings.SandboxKey}} {{.NetworkSettings.Networks.podnet.IPAddress}}'"))
 		return &pod{pause: f[0], netns: f[1], addrs: f[2:]}
 	}
 	live := start("live")
-	for _, name := range []string{"a", "b", "c", "d"} {
-		p := start(name)
+	const rules = podman + "unshare --rootless-netns iptables-save -t nat | grep -c -e --to-destination || true"
+	for i, name := range []string{"a", "b", "c", "d"} {
+		p := start(name, fmt.Sprintf("-p 808%d:80", i))
 		h.crash(p)
 		h.sh(podman + "unshare umount -l " + p.netns)
 	}
+	Equal(t, "the dead containers' host ports", h.sh(rules), "4")
 	for range 7 {
 		got := h.sh(run + "--rm --rootfs /var/lib/dev/image /bin/busybox ip -4 addr show eth0")
 		Contains(t, got, "inet 10.89.0.")
 		Equal(t, "a job has the live container's address", strings.Contains(got, live.addrs[0]+"/"), false)
 	}
+	Equal(t, "host ports that are left", h.sh(rules), "0")
 }

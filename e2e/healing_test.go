@@ -108,3 +108,16 @@ func TestSlowLeakRefusesNoAdd(t *testing.T) {
 	Contains(t, status, "reclaimed by the plugin")
 	Equal(t, status, strings.Contains(status, "refused ADDs"), false)
 }
+
+// One node has its data on FUSE, which several could mount. host-local's file there names no machine.
+func TestLeakOnFUSEThatTheRuntimeLists(t *testing.T) {
+	n := bareNode(t, conflist(bridge, HostLocal, `"subnet":"10.88.0.0/24"`))
+	n.sh("mkdir -p /var/lib/cni/networks /var/lib/backing; bindfs /var/lib/backing /var/lib/cni/networks")
+	n.copyOurs()
+	n.startRuntime()
+	p := n.pod("web")
+	n.killPause(p)
+	n.unmount(p)
+	Contains(t, n.sh("ipam-gc status"), "it is on a network filesystem")
+	expect(t, n.gc(now), map[*pod]string{p: "leaked/released"})
+}

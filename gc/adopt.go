@@ -16,6 +16,7 @@ func (c *Collector) updateSideState(ctx context.Context, report *Report) {
 		if n := &report.Networks[i]; n.Exists && n.readErr == nil && ctx.Err() == nil {
 			c.forget(ctx, report, n)
 			c.adopt(ctx, report, n)
+			report.errs.Add(c.noteWriters(ctx, report.seen, n))
 			logChanges(ctx, n)
 		}
 	}

@@ -12,8 +12,8 @@ import (
 
 func isLeaked(f *Finding) bool { return f.Verdict == Leaked }
 
-// isFreeable reports whether removing f's file is all that it takes to end a leak.
-func isFreeable(f *Finding) bool { return isLeaked(f) && !f.mapped }
+// isPlainLeak reports whether removing f's file is all that it takes to end a leak.
+func isPlainLeak(f *Finding) bool { return isLeaked(f) && !f.mapped }
 
 // Collect restores what is missing, frees what has leaked and tears down orphans.
 // It also writes a record for each of host-local's files whose sandbox it finds.
@@ -28,13 +28,14 @@ func (c *Collector) Collect(ctx context.Context) *Report {
 	if report.QueryErr != nil {
 		return report
 	}
-	c.replayMapped(ctx, report, eventlog.ByCollector, isLeaked)
 	for i := range report.Networks {
-		c.release(ctx, report, &report.Networks[i], eventlog.ByCollector, isFreeable)
+		c.release(ctx, report, &report.Networks[i], eventlog.ByCollector, isPlainLeak)
 	}
+	// These two run other plugins, which may hang, so they come after the plain leaks.
+	everyRecord := func(*store.Record) bool { return true }
+	c.removeHostPorts(ctx, report, portWork{by: eventlog.ByCollector, frees: isLeaked, forgets: everyRecord})
 	c.tearDownOrphans(ctx, report)
 	if !c.DryRun && report.seen.place != wrongPlace {
-		c.replayStale(ctx, report)
 		c.updateSideState(ctx, report)
 	}
 	return report

@@ -29,8 +29,11 @@ type Collector struct {
 	Targets []Target
 	// Cache must have been read before the collector runs, so that the ADD
 	// behind each entry had made its files before they are read.
-	Cache  []CacheEntry
-	Kernel Kernel
+	Cache []CacheEntry
+	// ReadCache reads a container's entries again before its address is freed. If it is nil, the collector
+	// misses the host ports of a sandbox that has started and ended since Cache was read.
+	ReadCache CacheReader
+	Kernel    Kernel
 	// Runtime is nil to use the kernel's evidence alone.
 	Runtime Runtime
 	// Clock is the machine's if it is nil.
@@ -46,9 +49,9 @@ type Collector struct {
 	// Teardown undoes all of a sandbox's attachments and unpins its netns. If
 	// it is nil, orphans are only reported.
 	Teardown func(ctx context.Context, entries []*CacheEntry, netns string) error
-	// ReplayDEL sends the DEL of attachments whose sandbox has gone. If it is nil, a leak that has
-	// port mappings is only reported.
-	ReplayDEL func(ctx context.Context, entries []*CacheEntry) error
+	// RemoveHostPorts removes the rules that lead to the attachments of a sandbox that has gone. If it is nil,
+	// a leak that has host ports is only reported.
+	RemoveHostPorts func(ctx context.Context, entries []*CacheEntry) error
 	// DryRun plans every action and takes none.
 	DryRun bool
 	// Progress, if set, is told how far the changes to a network have got.

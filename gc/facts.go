@@ -147,7 +147,7 @@ func (o *observations) factsAbout(n *NetworkReport, subject subject, r store.Res
 }
 
 func (o *observations) addFileFacts(n *NetworkReport, f *facts) {
-	f.age, f.netns, f.maker = f.Age(o.now), o.netnsOf(n, f.Reservation), o.makerOf(n, f.Record)
+	f.age, f.netns, f.maker = f.Age(o.now), o.netnsOf(n, f.Reservation), o.makerOf(n, f.Owner.ID, f.Record)
 	f.olderThanKernel = f.Modified().Before(o.bootTime())
 	whole := recordOfCutShort(n, f.Reservation)
 	if whole != nil {

@@ -167,7 +167,7 @@ func (o *observations) wasMadeHere(record *store.Record) bool {
 func (o *observations) recordedNetNS(n *NetworkReport, record *store.Record) netnsFacts {
 	was := record.NetNS
 	switch {
-	case o.makerOf(n, record) != thisMachine:
+	case o.makerOf(n, record.Owner.ID, record) != thisMachine:
 		return netnsFacts{why: "its sandbox may be on another machine"}
 	case !was.Identified():
 		return netnsFacts{state: netnsDummy, why: "its CNI_NETNS could not be identified as a netns at ADD"}

@@ -28,6 +28,9 @@ type observations struct {
 	// reporters has the READY pod-network sandboxes that report each address.
 	reporters map[netip.Addr][]*Sandbox
 	cache     map[store.ContainerID][]*CacheEntry
+	// reread are the containers whose entries have been read since the last look. cacheErr is why some may be missing.
+	reread   Containers
+	cacheErr error
 	// newestWithNSID has the newest record of this boot for each netns ID.
 	newestWithNSID map[recordedID]*store.Record
 
@@ -36,7 +39,7 @@ type observations struct {
 	// ofNeighbours has the records of other networks on that ADD's link, for each address.
 	ofNeighbours map[netip.Addr][]*store.Record
 	// running has the IDs with port mappings that the runtime or the cache shows a sandbox for.
-	running map[store.ContainerID]bool
+	running Containers
 	// query is what the next look asks for.
 	query kernel.Query
 	lookup
@@ -73,15 +76,13 @@ func (c *Collector) newObservations(report *Report, s scope) *observations {
 	o := &observations{
 		report: report, now: c.now(), machine: c.Kernel.Machine(), newNetNS: s.newSandbox,
 		cache: make(map[store.ContainerID][]*CacheEntry, len(c.Cache)), newestWithNSID: map[recordedID]*store.Record{},
-		ofNeighbours: map[netip.Addr][]*store.Record{}, running: map[store.ContainerID]bool{},
+		ofNeighbours: map[netip.Addr][]*store.Record{}, running: Containers{}, reread: Containers{},
 	}
 	o.wantNeighbours = !s.by.inPlugin() // reports say whether a data directory is shared
 	if s.newSandbox != "" {
 		o.needPath(s.newSandbox)
 	}
-	for i, entry := range c.Cache {
-		o.cache[entry.Owner.ID] = append(o.cache[entry.Owner.ID], &c.Cache[i])
-	}
+	o.addCacheEntries(c.Cache)
 	for _, record := range s.neighbourRecords {
 		for _, addr := range record.Addresses() {
 			o.ofNeighbours[addr] = append(o.ofNeighbours[addr], record)
@@ -150,6 +151,7 @@ func (o *observations) askRuntime(ctx context.Context, runtime Runtime) {
 func (o *observations) look(ctx context.Context, k Kernel, depth kernel.Depth) {
 	isFirst := o.query.Depth == 0
 	o.query.Depth = depth
+	clear(o.reread)
 	view, err := k.Look(ctx, o.query)
 	if err != nil && o.lookErr == nil {
 		o.lookErr = fmt.Errorf("the namespace scan is incomplete: %w", err)
@@ -246,14 +248,4 @@ func (o *observations) bootTime() time.Time {
 		return implied
 	}
 	return o.view.BootStamp
-}
-
-// cached returns libcni's entry for a reservation's owner, or nil.
-func (o *observations) cached(network store.Network, owner store.Owner) *CacheEntry {
-	for _, entry := range o.cache[owner.ID] {
-		if entry.Network == network && owner.Covers(entry.Owner) {
-			return entry
-		}
-	}
-	return nil
 }

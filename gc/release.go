@@ -88,12 +88,16 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 			f.Reason, f.Advice = "its release was asked for", Advice{}
 		}
 	}
-	c.replayMapped(ctx, report, eventlog.ByAdmin, isPending)
+	isPlain := func(f *Finding) bool { return isPending(f) && !f.mapped }
+	for i := range report.Networks {
+		c.release(ctx, report, &report.Networks[i], eventlog.ByAdmin, isPlain)
+	}
+	c.removeHostPorts(ctx, report, portWork{by: eventlog.ByAdmin, frees: isPending})
 	for _, f := range report.Findings() {
 		if isPending(f) && f.mapped && !s.Force {
 			f.Action = Refused
-			report.errs.Add(fmt.Errorf(`a host port points to %s, and its DEL cannot be replayed while its ID has other `+
-				`addresses or a sandbox; "release --force %[1]s" frees it and leaves the rule`, f.Addr))
+			report.errs.Add(fmt.Errorf(`a host port points to %s, and cannot be removed while a sandbox may `+
+				`run under its ID; "release --force %[1]s" frees it and leaves the rule`, f.Addr))
 		}
 	}
 	for i := range report.Networks {
@@ -108,13 +112,18 @@ func (c Collector) Release(ctx context.Context, s Selection) *Report {
 	return report
 }
 
-// forgetMachine drops that machine's records that have no file, which would keep the data directory shared.
+// forgetMachine drops that machine's records that have no file, and the note that it writes here.
 func (c *Collector) forgetMachine(ctx context.Context, report *Report, n *NetworkReport, hostname string) {
 	theirs := slices.DeleteFunc(slices.Clone(n.records), func(r *store.Record) bool {
 		return r.NetNS.Machine.Hostname != hostname || !report.seen.isOfAnotherMachine(n, r)
 	})
 	forget := func(tx *store.Tx, i int) { tx.Forget(theirs[i].Owner) }
 	report.errs.Add(inBatches(ctx, n.Store, c.LockTimeout, len(theirs), forget, nil))
+	isTheirs := func(m store.Machine) bool { return m.Hostname == hostname && m != report.seen.machine }
+	if slices.ContainsFunc(n.writers, isTheirs) {
+		drop := func(tx *store.Tx) error { tx.DropWriters(isTheirs); return nil }
+		report.errs.Add(n.Store.Update(ctx, c.LockTimeout, drop))
+	}
 }
 
 // releaseRecords is for an address with no file, which a record may still keep from every pod.

@@ -18,6 +18,8 @@ import (
 // Report is the outcome of a run.
 type Report struct {
 	Networks []NetworkReport
+	// Replays has each removal of host ports that the run made or tried, or would have made.
+	Replays []Replay
 	// QueryErr is set if the runtime or the kernel did not answer. Nothing is then freed.
 	QueryErr error
 	// VisibilityErr is set if this process could not have seen some sandboxes, because
@@ -78,6 +80,8 @@ type NetworkReport struct {
 	// deadWithNoFiles are those of them that have no file left.
 	deadWithLostFile, deadWithNoFiles []*store.Record
 	onNetworkFS                       bool
+	// writers are the machines that are noted to use the network at the same time. newWriters have yet to be noted.
+	writers, newWriters []store.Machine
 	// unbound has, for each address, the records that name it and are not bound to its file.
 	unbound map[netip.Addr][]*store.Record
 	// onHost is Links as the last look at the host showed them.
@@ -143,6 +147,9 @@ const (
 	WouldRelease  Action = "would-release"
 	WouldRestore  Action = "would-restore"
 	WouldTearDown Action = "would-tear-down"
+	// Replayed and WouldReplay are those of a [Replay].
+	Replayed    Action = "replayed"
+	WouldReplay Action = "would-replay"
 	// Changed means that the file was made, remade or removed during the run.
 	Changed Action = "changed"
 	// Refused is the answer to a release of an address that may be in use.

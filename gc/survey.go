@@ -77,6 +77,7 @@ func (c *Collector) survey(ctx context.Context, s scope) *Report {
 		case o.lookErr != nil && p.metHiddenLink && o.query.Depth < kernel.Tasks:
 			// Only the inside of a netns can prove its address in use, and ADD must not miss that proof.
 			o.look(ctx, c.Kernel, kernel.Tasks)
+		case p.rereadCache(c.ReadCache):
 		default:
 			p.finish()
 			c.explainOrphans(report)
@@ -109,7 +110,7 @@ func newNetworkReport(target Target, snap store.Snapshot, err error) NetworkRepo
 	n := NetworkReport{
 		Target: target, Exists: snap.Exists, Findings: make([]Finding, len(snap.Reservations)),
 		name: target.Store.Network(), records: snap.Records, changed: snap.Changed, readErr: err,
-		unbound: map[netip.Addr][]*store.Record{}, onNetworkFS: snap.OnNetworkFS,
+		unbound: map[netip.Addr][]*store.Record{}, onNetworkFS: snap.OnNetworkFS, writers: snap.Writers,
 	}
 	if n.Links == nil {
 		n.Links = netconf.SavedLinks(target.Store.Settings())
@@ -206,7 +207,7 @@ func (p *pass) judgeReservations(network int, whose ownership) {
 
 // noteMeans works out what the collector may do about a finding, so that acting needs no further evidence.
 func (p *pass) noteMeans(n *NetworkReport, f *Finding) {
-	f.mapped = f.era == thisBoot && p.hasPortMappings(f.Owner.ID)
+	f.mapped = f.era == thisBoot && p.mayHaveHostPorts(f.Owner.ID)
 	f.adoptable = p.by == byCollector && p.mayAdopt(f)
 	f.delReaches = (isOrphan(f) || isIdle(f)) && p.cacheReaches(findingInNetwork{f, n})
 	if f.mapped {

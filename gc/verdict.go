@@ -328,11 +328,15 @@ func judgeClaim(f *facts) ruling {
 		return !h.ns.Host && (h.ns == f.netns.found || (f.netns.isUnknown() && listedLive))
 	})
 	claimant := describe(f.Owner.ID, f.pod)
+	// libcni removes its entry at the DEL. So a sandbox that shows no address, as under gVisor, still has the cached one.
+	hidesIt := f.source == cacheEntry && f.netns.found != nil && f.netns.found.HasBareInterface()
 	switch {
 	case f.netns.state == netnsUndecided:
 		return ruling{needs: f.netns.depthToDecide(f.sight)}
 	case f.netns.isUnknown() && listedLive && !hasIt:
 		return ruling{needs: kernel.Pins}
+	case hidesIt && len(f.holders) == 0 && f.rival == nil:
+		return ruling{verdict: Missing, reason: "its sandbox is live and was given the address, but the file is gone"}
 	case !hasIt, f.rival != nil && f.source == cachedPID: // the PID may have been reused
 		return ruling{}
 	case f.rival != nil && f.rival.Reserved():

@@ -10,7 +10,7 @@ PATH=$PATH:/usr/sbin:/sbin
 export CGO_ENABLED=0 GOFLAGS="${GOFLAGS:-} -trimpath -gcflags=all=-dwarf=false"
 
 missing=
-for need in containerd:containerd runc:runc iptables:iptables ip:iproute2 nsenter:util-linux systemd-analyze:systemd \
+for need in containerd:containerd runc:runc iptables:iptables nft:nftables bindfs:bindfs ip:iproute2 nsenter:util-linux systemd-analyze:systemd \
 	sysctl:procps man:man-db rpm:rpm git:git openssl:openssl \
 	qemu-system-x86_64:qemu-system-x86 qemu-aarch64:qemu-user cpio:cpio depmod:kmod mkfs.ext4:e2fsprogs; do
 	command -v "${need%:*}" >/dev/null || missing="$missing ${need#*:}"

@@ -167,11 +167,30 @@ func (c *Cooling) Stamps() []Stamp {
 // LastHeldBy returns the cooling addresses whose last owner was this container
 // or this pod, newest first.
 func (c *Cooling) LastHeldBy(id ContainerID, uid PodUID) []netip.Addr {
+	return c.newestFirst(ownedBy(id, uid))
+}
+
+// TimesInARow counts how often this container or this pod has released addr since another last did.
+func (c *Cooling) TimesInARow(addr netip.Addr, id ContainerID, uid PodUID) (times int) {
+	isOwn := ownedBy(id, uid)
+	for i := c.count() - 1; i >= 0; i-- {
+		switch s := c.at(i); {
+		case s.addr() != addr || !c.counts(s):
+		case isOwn(s):
+			times++
+		default:
+			return times
+		}
+	}
+	return times
+}
+
+func ownedBy(id ContainerID, uid PodUID) func(rawStamp) bool {
 	idSum := digest([]byte(id))
 	uidSum := uint32(digest([]byte(uid)))
-	return c.newestFirst(func(s rawStamp) bool {
+	return func(s rawStamp) bool {
 		return le.Uint64(s[24:]) == idSum || (uid != "" && le.Uint32(s[32:]) == uidSum)
-	})
+	}
 }
 
 // LastHeldUnderName returns the cooling addresses whose last owner had pod's

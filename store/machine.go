@@ -36,10 +36,10 @@ func readID(path string) string {
 func (m Machine) Known() bool { return m != Machine{} }
 
 // Is reports whether m and other are one machine. A machine may be renamed, or get a new ID at each
-// boot, so on a disk of its own one match is enough. On a filesystem that several machines can
-// mount both must match, since machines that were cloned from one image often share an ID.
-func (m Machine) Is(other Machine, onNetworkFS bool) bool {
-	if onNetworkFS {
+// boot, so in a data directory of its own one match is enough. In a shared one both must match,
+// since machines that were cloned from one image often share an ID.
+func (m Machine) Is(other Machine, isShared bool) bool {
+	if isShared {
 		return m == other
 	}
 	return (m.ID != "" && m.ID == other.ID) || m.Hostname == other.Hostname

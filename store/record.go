@@ -6,6 +6,8 @@ import (
 	"strings"
 	"time"
 	"unique"
+
+	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
 // NetNS is what ADD saw of a sandbox's network namespace.
@@ -68,6 +70,15 @@ func (r *Record) Addresses() []netip.Addr {
 		addrs[i] = b.addr
 	}
 	return addrs
+}
+
+// Written returns when the newest of its reservations was made, by the clock of the machine that made it.
+func (r *Record) Written() time.Time {
+	var newest int64
+	for _, b := range r.bindings {
+		newest = max(newest, b.mtime)
+	}
+	return time.Unix(0, newest)
 }
 
 // The fields of a record in file order, one to a line, for encode and decode alike.
@@ -177,6 +188,7 @@ func decodeFields(body []byte, textCount, numberCount int) *Record {
 	for _, text := range [...]*string{(*string)(&r.Boot), &r.NetNS.Machine.ID, &r.NetNS.Machine.Hostname} {
 		*text = unique.Make(*text).Value()
 	}
+	r.Pod = ident.WithoutFalseNamespace(r.Pod) // store format 4 has it as podman 3 gave it
 	r.Uptime = time.Duration(n.uptime)
 	r.Adopted = n.adopted != 0
 	r.NetNS.NSID = int32(n.nsid)

@@ -103,7 +103,7 @@ func (s *Store) spareHistory(yield func(string) bool) { s.inEachSideDir(historyO
 
 // spareState yields what gives way to a reservation, the least missed first. A record
 // that names an address with no file stays, since it alone may keep that from a second pod.
-// So does another machine's, which alone keeps this one from freeing the address.
+// So does one that names another machine, which alone keeps this one from freeing the address.
 func (s *Store) spareState(yield func(string) bool) {
 	files := append(historyOldestFirst(), stagedName, FollowedNote, observedName, failedLookName, walkedName, peersName, indexName,
 		string(Reclaiming), string(Collecting), string(TearingDown),
@@ -128,12 +128,12 @@ func (s *Store) boundRecords(yield func(string) bool) bool {
 		return true
 	}
 	names, _ := d.names()
-	here, onNetworkFS := ThisMachine(), d.onNetworkFS()
+	here := ThisMachine()
 	return !slices.ContainsFunc(names, func(name string) bool {
 		data, _, _ := d.read(name, maxRecord)
 		record := decodeRecord(data)
 		isNeeded := record != nil && (slices.ContainsFunc(record.Addresses(), func(a netip.Addr) bool { return !s.Has(a) }) ||
-			(record.NetNS.Machine.Known() && !record.NetNS.Machine.Is(here, onNetworkFS)))
+			(record.NetNS.Machine.Known() && record.NetNS.Machine != here))
 		return !isNeeded && !yield(filepath.Join(d.path, name))
 	})
 }

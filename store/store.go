@@ -129,17 +129,25 @@ type Snapshot struct {
 	Reservations []Reservation
 	// Records holds every readable record, bound to a reservation or not.
 	Records []*Record
+	// Writers are the machines that have been seen to use the network at the same time.
+	Writers []Machine
+}
+
+// SideSnapshot is the part of a [Snapshot] that is side state. What cannot be read counts as absent.
+func (s *Store) SideSnapshot(ctx context.Context) (snap Snapshot) {
+	side := s.side()
+	defer side.close()
+	_ = side.eachRecord(ctx, func(r *Record) { snap.Records = append(snap.Records, r) })
+	snap.Writers = side.readWriters()
+	return snap
 }
 
 // Snapshot reads the whole network and writes nothing. It returns what it could
 // read along with any error.
 func (s *Store) Snapshot(ctx context.Context) (Snapshot, error) {
-	side := s.side()
-	defer side.close()
 	// Records first: a record then never names a reservation that is absent only
 	// because its ADD had yet to run.
-	var snap Snapshot
-	_ = side.eachRecord(ctx, func(r *Record) { snap.Records = append(snap.Records, r) }) // the rest count as absent
+	snap := s.SideSnapshot(ctx)
 
 	d, err := openDir(s.Dir())
 	if errors.Is(err, fs.ErrNotExist) {

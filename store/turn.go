@@ -65,7 +65,7 @@ func replayOf(id ContainerID) Job {
 }
 
 // BeginReplay comes before a DEL is sent for the container. Until end is called, [Tx.IsReplaying] tells
-// an ADD for that ID to wait: podman reuses IDs, and the DEL would free the new sandbox's address.
+// an ADD for that ID to wait: podman reuses IDs, and the DEL would remove the new sandbox's host ports.
 func (s *Store) BeginReplay(ctx context.Context, id ContainerID, timeout time.Duration) (end func(), _ error) {
 	endTurn, err := s.TakeTurn(ctx, replayOf(id), timeout)
 	if err != nil {

@@ -4,11 +4,12 @@ package cnicache
 import (
 	"cmp"
 	"errors"
-	"io/fs"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
@@ -19,38 +20,94 @@ import (
 
 // Read returns the entries in the directory "results" of each of dirs. With none, it
 // reads those of all the runtimes that it knows, and Multus's. It passes over torn
-// entries, which are common after a power cut, and fails only if it may not read.
-func Read(dirs ...string) (entries []gc.CacheEntry, err error) {
-	if len(dirs) == 0 {
-		dirs = platform.CacheDirs()
-	}
-	ipams := map[string]ipam{} // by network and config, which nearly all entries share
-	for _, dir := range dirs {
-		results := filepath.Join(dir, "results")
-		files, listErr := os.ReadDir(results)
-		if !errors.Is(listErr, fs.ErrNotExist) {
-			err = cmp.Or(err, listErr)
+// entries, which are common after a power cut, and fails only if it cannot read.
+func Read(dirs ...string) ([]gc.CacheEntry, error) { return Reader(dirs...)(nil) }
+
+// Reader returns what does as [Read] for some containers. It opens no other's file.
+func Reader(dirs ...string) gc.CacheReader {
+	return func(wanted gc.Containers) ([]gc.CacheEntry, error) {
+		r := reading{wanted: wanted, dirs: dirs, ipams: map[string]ipam{}}
+		if len(dirs) == 0 {
+			r.dirs, r.followsMultus = platform.CacheDirs(), true
 		}
-		for _, file := range files {
-			if !file.Type().IsRegular() {
-				continue
+		for i := 0; i < len(r.dirs); i++ { // reading one may add another
+			r.readDir(filepath.Join(r.dirs[i], "results"))
+		}
+		return r.entries, r.err
+	}
+}
+
+// reading is one call of a Reader.
+type reading struct {
+	wanted gc.Containers
+	dirs   []string
+	// followsMultus is whether to read the directory too in which a cached Multus config keeps its delegates' entries.
+	followsMultus bool
+	// ipams is by network and config, which nearly all entries share.
+	ipams   map[string]ipam
+	entries []gc.CacheEntry
+	err     error
+}
+
+func (r *reading) readDir(results string) {
+	dir, err := os.Open(results)
+	if err != nil {
+		r.noteError(err)
+		return
+	}
+	defer dir.Close()
+	names, err := dir.Readdirnames(-1)
+	r.noteError(err)
+	if r.wanted != nil {
+		names = slices.DeleteFunc(names, func(name string) bool { return !mayBeOf(r.wanted, name) })
+	}
+	slices.Sort(names)
+	for _, name := range names {
+		r.readFile(filepath.Join(results, name))
+	}
+}
+
+// mayBeOf reports whether a file's name, which is NETWORK-ID-IFNAME, may have one of the IDs. All three may have dashes.
+func mayBeOf(ids gc.Containers, name string) bool {
+	for _, rest, found := strings.Cut(name, "-"); found; _, rest, found = strings.Cut(rest, "-") {
+		for end := strings.LastIndexByte(rest, '-'); end > 0; end = strings.LastIndexByte(rest[:end], '-') {
+			if ids[store.ContainerID(rest[:end])] {
+				return true
 			}
-			path := filepath.Join(results, file.Name())
-			f, readErr := cachefile.Read(path)
-			if errors.Is(readErr, fs.ErrPermission) {
-				err = readErr
-			}
-			if readErr != nil {
-				continue
-			}
-			key := string(f.Network) + "/" + string(f.Config)
-			if _, known := ipams[key]; !known {
-				ipams[key] = ipamOf(f)
-			}
-			entries = append(entries, entryOf(f, path, ipams[key]))
 		}
 	}
-	return entries, err
+	return false
+}
+
+func (r *reading) readFile(path string) {
+	f, err := cachefile.Read(path)
+	if err != nil {
+		r.noteError(err)
+		return
+	}
+	key := string(f.Network) + "/" + string(f.Config)
+	if _, known := r.ipams[key]; !known {
+		r.ipams[key] = ipamOf(f)
+		r.followMultus(netconf.MultusCacheDir(f.Config))
+	}
+	if r.wanted == nil || r.wanted[f.ContainerID] {
+		r.entries = append(r.entries, entryOf(f, path, r.ipams[key]))
+	}
+}
+
+func (r *reading) followMultus(dir string) {
+	if r.followsMultus && dir != "" && !slices.Contains(r.dirs, filepath.Clean(dir)) {
+		r.dirs = append(r.dirs, filepath.Clean(dir))
+	}
+}
+
+// noteError keeps the first error that may hide an entry. A file that is absent, torn or no file at all hides none.
+func (r *reading) noteError(err error) {
+	errno, isOfSystem := errors.AsType[unix.Errno](err)
+	noEntry := []unix.Errno{unix.ENOENT, unix.ENOTDIR, unix.EISDIR, unix.ELOOP, unix.ENXIO}
+	if isOfSystem && !slices.Contains(noEntry, errno) {
+		r.err = cmp.Or(r.err, err)
+	}
 }
 
 // ipam is what a cached config shows of the IPAM that gave the addresses. An unknown one may call host-local.
@@ -73,21 +130,9 @@ func ipamOf(f *cachefile.File) ipam {
 }
 
 func entryOf(f *cachefile.File, path string, of ipam) gc.CacheEntry {
-	e := gc.CacheEntry{
+	return gc.CacheEntry{
 		File: path, Network: f.Network, Owner: store.Owner{ID: f.ContainerID, IfName: f.IfName},
-		NetNS: f.NetNS, DataDir: of.dataDir, KeepsNoFiles: of.keepsNoFiles, HasPortMappings: f.HasPortMappings(),
+		Pod: netconf.PodInPairs(f.Args), NetNS: f.NetNS, Addrs: f.Addrs,
+		DataDir: of.dataDir, KeepsNoFiles: of.keepsNoFiles, HasPortMappings: f.HasPortMappings(),
 	}
-	for _, arg := range f.Args {
-		netconf.SetPodArg(&e.Pod, arg[0], arg[1])
-	}
-	prefixes := []netip.Prefix{f.Result.IP4.IP, f.Result.IP6.IP}
-	for _, ip := range f.Result.IPs {
-		prefixes = append(prefixes, ip.Address)
-	}
-	for _, p := range prefixes {
-		if p.IsValid() {
-			e.Addrs = append(e.Addrs, p.Addr().Unmap())
-		}
-	}
-	return e
 }

@@ -24,6 +24,8 @@ type Info struct {
 	ConfDir       string
 	// Configs are the network configs that it has loaded.
 	Configs [][]byte
+	// CNIVersions has, by the name of each of those networks, the version of the spec at which it calls the plugins.
+	CNIVersions map[string]string
 	// Complaint is why it calls its network not ready, or "".
 	Complaint string
 }
@@ -61,14 +63,17 @@ func parseInfo(text string) Info {
 	var loaded struct {
 		PluginDirs    []string
 		PluginConfDir string
-		Networks      []struct{ Config struct{ Source string } }
+		Networks      []struct {
+			Config struct{ Name, CNIVersion, Source string }
+		}
 	}
 	if json.Unmarshal([]byte(text), &loaded) != nil {
 		return Info{}
 	}
-	info := Info{BinDirs: loaded.PluginDirs, ConfDir: loaded.PluginConfDir}
+	info := Info{BinDirs: loaded.PluginDirs, ConfDir: loaded.PluginConfDir, CNIVersions: map[string]string{}}
 	for _, network := range loaded.Networks {
 		info.Configs = append(info.Configs, []byte(network.Config.Source))
+		info.CNIVersions[network.Config.Name] = network.Config.CNIVersion
 	}
 	return info
 }

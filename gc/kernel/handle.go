@@ -135,13 +135,27 @@ func cookieOf(socket int) uint64 {
 	return cookie
 }
 
-// ownedByOurUserNS reports whether the netns was made in our user namespace.
-func (h handle) ownedByOurUserNS() bool {
-	owner, err := unix.IoctlRetInt(int(h.fd), unix.NS_GET_USERNS)
-	if err != nil {
-		return false
+// owner is the user namespace in which a netns was made, as seen from ours.
+type owner uint8
+
+const (
+	ourUserNS owner = iota
+	innerUserNS
+	// outerUserNS is one in which we have no rights, as the machine's is to a rootless engine.
+	outerUserNS
+)
+
+func (h handle) owner() owner {
+	userNS, err := unix.IoctlRetInt(int(h.fd), unix.NS_GET_USERNS)
+	if errors.Is(err, unix.EPERM) {
+		return outerUserNS
 	}
-	defer unix.Close(owner)
-	_, inode, err := identify(owner, "")
-	return err == nil && inode == linkedInode(self+"/ns/user")
+	if err != nil {
+		return innerUserNS
+	}
+	defer unix.Close(userNS)
+	if _, inode, err := identify(userNS, ""); err != nil || inode != linkedInode(self+"/ns/user") {
+		return innerUserNS
+	}
+	return ourUserNS
 }

@@ -92,11 +92,11 @@ func (h *Host) Describe(found Namespace) (store.NetNS, bool) {
 
 // AssignNSIDs gives an ID to each sandbox that has none, which is how host-local leaves those on macvlan,
 // ipvlan or hardware. From then on [Host.Holders] asks them for their addresses. It walks /proc.
-// It reports whether another try could find more.
-func (h *Host) AssignNSIDs(ctx context.Context) (tryLater bool, err error) {
+// It returns what it saw, and whether another try could find more.
+func (h *Host) AssignNSIDs(ctx context.Context) (view View, tryLater bool, err error) {
 	// The pin or task that led to a netns may have gone while another keeps the netns. The next look finds that one.
-	err = askAgain(ctx, func() error {
-		view, err := h.Look(ctx, Query{Depth: Tasks})
+	err = askAgain(ctx, func() (err error) {
+		view, err = h.Look(ctx, Query{Depth: Tasks})
 		for _, ns := range view.Namespaces {
 			isSandbox := slices.ContainsFunc(ns.Interfaces, func(i Interface) bool { return i.Given })
 			if ns.HasNSID || !isSandbox {
@@ -108,7 +108,7 @@ func (h *Host) AssignNSIDs(ctx context.Context) (tryLater bool, err error) {
 		}
 		return errors.Join(err, view.Trouble())
 	})
-	return err != nil && !isLasting(err), err
+	return view, err != nil && !isLasting(err), err
 }
 
 func parentOf(path string) (dev, inode uint64) {

@@ -219,7 +219,7 @@ func (l *look) addByID(id nsid, where string) *Namespace {
 	case errors.Is(err, errDied):
 		return nil
 	case l.conn.isUplink(err):
-		ns.Nested, ns.Partial, ns.InterfaceNote = true, false, "beyond this user namespace"
+		markAsUplink(ns)
 	default:
 		l.failIn(ns, "list the addresses of "+where, err)
 	}
@@ -228,6 +228,12 @@ func (l *look) addByID(id nsid, where string) *Namespace {
 	}
 	l.found, l.byNSID[id] = append(l.found, ns), ns
 	return ns
+}
+
+// markAsUplink is for the machine around a rootless node. No plugin of the node's can have given it an
+// address, so the look is whole without it.
+func markAsUplink(ns *Namespace) {
+	ns.Nested, ns.Partial, ns.InterfaceNote = true, false, "beyond this user namespace"
 }
 
 // addPath adds the netns at a path, and returns nil if there is none.
@@ -255,11 +261,17 @@ func (l *look) addOpened(opened handle, path, where string) *Namespace {
 	}
 	_, ofProcess := processOf(path)
 	ns.ID, ns.Path, ns.Where = opened.id(), path, where
-	ns.Nested = ns.Nested || (ofProcess && len(ns.HostLinks) == 0 && !opened.ownedByOurUserNS())
-	if !isPlainSandbox(ns) {
-		l.failIn(ns, "look into "+where, l.enter(opened, ns))
-	}
 	l.byInode[opened.inode] = ns
+	if isPlainSandbox(ns) {
+		return ns
+	}
+	owner := opened.owner()
+	if owner == outerUserNS && l.conn.administered() {
+		markAsUplink(ns)
+		return ns
+	}
+	ns.Nested = ns.Nested || (ofProcess && len(ns.HostLinks) == 0 && owner != ourUserNS)
+	l.failIn(ns, "look into "+where, l.enter(opened, ns))
 	return ns
 }
 

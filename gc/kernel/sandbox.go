@@ -9,8 +9,8 @@ import (
 
 // sandboxLinks works out the links of the interfaces in a netns other than the host's.
 //
-// The host gives a sandbox veths, interfaces stacked on its own, and hardware. Whatever else is there,
-// the netns has made for itself. That leads nowhere, so a pod cannot take addresses by putting them on it.
+// The host gives a sandbox veths, interfaces whose parent is the host's, and hardware. Whatever else is there,
+// the netns or another has made. That leads nowhere, so a pod cannot take addresses by putting them on it.
 type sandboxLinks struct {
 	host   hostLinks
 	inside devices
@@ -32,7 +32,7 @@ var selfMade = origin{link: link.Link{Kind: link.Nowhere}}
 func (s sandboxLinks) describe(interfaces []Interface) {
 	// KubeVirt bridges the pod's veth to a virtual machine, and parks the machine's address on a dummy.
 	bridged := s.originOfPorts(func(master device) bool { return master.driver == "bridge" }, mostStacked)
-	// If nothing here is from our host, a veth may lead to another host, such as a rootless engine's.
+	// If nothing here is from our host, an interface may lead to another host, such as a rootless engine's.
 	isOurs := s.nested || slices.ContainsFunc(slices.Collect(maps.Values(s.inside)), s.leadsToHost)
 	for i := range interfaces {
 		d := s.inside[interfaces[i].Index]
@@ -41,7 +41,7 @@ func (s sandboxLinks) describe(interfaces []Interface) {
 		case found != selfMade:
 		case bridged != selfMade:
 			found = bridged
-		case d.driver == "veth" && d.crosses && !isOurs:
+		case d.crosses && (d.driver == "veth" || d.driver.stacks()) && !isOurs:
 			found = origin{}
 		}
 		interfaces[i].Link, interfaces[i].Given = found.link, found.given
@@ -50,6 +50,18 @@ func (s sandboxLinks) describe(interfaces []Interface) {
 
 func (s sandboxLinks) leadsToHost(d device) bool {
 	return d.crosses && d.peer == s.hostID && s.hostID != noNSID
+}
+
+// sharesParentWithHost is for a node that is itself a container, and has a macvlan or an ipvlan for its uplink.
+// The kernel puts an interface that the node stacks on that directly on the machine's.
+func (s sandboxLinks) sharesParentWithHost(d device) bool {
+	isStackedOutside := func(d device) bool { return d.driver.stacks() && d.crosses }
+	for _, uplink := range s.host.devices {
+		if isStackedOutside(d) && isStackedOutside(uplink) && uplink.lower == d.lower {
+			return true
+		}
+	}
+	return false
 }
 
 func (s sandboxLinks) originOf(index int32, steps int) origin {
@@ -61,9 +73,9 @@ func (s sandboxLinks) originOf(index int32, steps int) origin {
 		return origin{s.host.behind(s.host.devices[d.lower]), true}
 	case s.leadsToHost(d) && d.driver.stacks():
 		return origin{s.host.withRoutes(d.onTopOf(s.host.follow(d.lower, mostStacked))), true}
-	case s.leadsToHost(d), d.isHardware(), d.driver.stacks() && d.crosses:
+	case s.leadsToHost(d), d.isHardware(), s.sharesParentWithHost(d):
 		return origin{given: true}
-	case d.driver.stacks():
+	case d.driver.stacks() && !d.crosses:
 		below := s.originOf(d.lower, steps-1)
 		if below == selfMade {
 			return selfMade

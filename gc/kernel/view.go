@@ -2,6 +2,7 @@ package kernel
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/internal/errlist"
@@ -97,6 +98,14 @@ type Namespace struct {
 	Ending bool
 	// Interfaces says where each of Addrs is. Without it, their links are unknown.
 	Interfaces []Interface
+}
+
+// HasBareInterface reports whether the host has given the netns an interface that shows no address of its own.
+// gVisor and Kata leave a running pod's like that.
+func (ns Namespace) HasBareInterface() bool {
+	return slices.ContainsFunc(ns.Interfaces, func(i Interface) bool {
+		return i.Given && !slices.ContainsFunc(i.Addrs, netip.Addr.IsGlobalUnicast)
+	})
 }
 
 // Interface is one of a netns's.

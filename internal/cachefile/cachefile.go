@@ -27,11 +27,16 @@ type File struct {
 	NetNS          string                     `json:"netns"`
 	Args           [][2]string                `json:"cniArgs"`
 	CapabilityArgs map[string]json.RawMessage `json:"capabilityArgs"`
-	Result         result                     `json:"result"`
+	Result         json.RawMessage            `json:"result"`
+
+	// CNIVersion and Addrs are the result's.
+	CNIVersion string       `json:"-"`
+	Addrs      []netip.Addr `json:"-"`
 }
 
 // result has the fields of every spec version that name an address or a netns.
 type result struct {
+	CNIVersion string
 	Interfaces []struct{ Sandbox string }
 	IPs        []struct{ Address netip.Prefix }
 	IP4, IP6   struct{ IP netip.Prefix }
@@ -67,10 +72,31 @@ func Parse(name string, data []byte) (*File, error) {
 	if f.Kind != "cniCacheV1" || !f.Network.Valid() || f.ContainerID == "" || name != fmt.Sprintf("%s-%s-%s", f.Network, f.ContainerID, f.IfName) {
 		return nil, errors.New("not an entry of libcni's cache")
 	}
-	for _, i := range f.Result.Interfaces {
+	if f.Result == nil {
+		return f, nil
+	}
+	return f, f.readResult()
+}
+
+func (f *File) readResult() error {
+	var r result
+	if err := json.Unmarshal(f.Result, &r); err != nil {
+		return err
+	}
+	f.CNIVersion = r.CNIVersion
+	for _, i := range r.Interfaces {
 		if filepath.IsAbs(i.Sandbox) {
 			f.NetNS = cmp.Or(f.NetNS, i.Sandbox)
 		}
 	}
-	return f, nil
+	prefixes := []netip.Prefix{r.IP4.IP, r.IP6.IP}
+	for _, ip := range r.IPs {
+		prefixes = append(prefixes, ip.Address)
+	}
+	for _, p := range prefixes {
+		if p.IsValid() {
+			f.Addrs = append(f.Addrs, p.Addr().Unmap())
+		}
+	}
+	return nil
 }

@@ -33,6 +33,8 @@ const (
 	Restored Kind = "restore"
 	TornDown Kind = "teardown"
 	Refused  Kind = "refusal"
+	// PortsRemoved is for a dead sandbox whose file had gone, so that no release tells of its host ports.
+	PortsRemoved Kind = "ports-removed"
 )
 
 // Actor is who did it.

@@ -50,7 +50,7 @@ func (l Line) event() eventlog.Event {
 }
 
 func (l Line) isWhole() bool {
-	kinds := []eventlog.Kind{eventlog.Granted, eventlog.Released, eventlog.Restored, eventlog.TornDown}
+	kinds := []eventlog.Kind{eventlog.Granted, eventlog.Released, eventlog.Restored, eventlog.TornDown, eventlog.PortsRemoved}
 	return l.Format == 1 && l.Network != "" && !l.At.IsZero() &&
 		(l.Event == eventlog.Refused || (slices.Contains(kinds, l.Event) && l.Address.IsValid()))
 }

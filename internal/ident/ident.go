@@ -72,6 +72,15 @@ type Pod struct {
 	UID             PodUID
 }
 
+// WithoutFalseNamespace drops the namespace of a container of podman 3, which passes the name for that too, and no UID.
+// A namespace makes us expect a CRI runtime, and a kubelet that tries again.
+func WithoutFalseNamespace(p Pod) Pod {
+	if p.Namespace == p.Name && p.UID == "" {
+		p.Namespace = ""
+	}
+	return p
+}
+
 // FullName is NAMESPACE/NAME, or the name alone if the pod has no namespace.
 func FullName(p Pod) string {
 	if p.Namespace == "" || p.Name == "" {

@@ -67,41 +67,45 @@ func RequestedInArgs(cniArgs string) ([]netip.Addr, error) {
 
 // PodInArgs picks the pod out of CNI_ARGS and ignores all else.
 func PodInArgs(cniArgs string) ident.Pod {
-	var pod ident.Pod
+	var pairs [][2]string
 	for pair := range strings.SplitSeq(cniArgs, ";") {
 		key, value, _ := strings.Cut(pair, "=")
-		SetPodArg(&pod, key, value)
+		pairs = append(pairs, [2]string{key, value})
 	}
-	return pod
+	return PodInPairs(pairs)
 }
 
-// SetPodArg notes one CNI argument in pod, if it is about the pod.
-func SetPodArg(pod *ident.Pod, key, value string) {
-	switch key {
-	case "K8S_POD_NAMESPACE":
-		pod.Namespace = value
-	case "K8S_POD_NAME":
-		pod.Name = value
-	case "K8S_POD_UID":
-		pod.UID = ident.PodUID(value)
+// PodInPairs is [PodInArgs] for the keys and values that libcni has cached.
+func PodInPairs(pairs [][2]string) ident.Pod {
+	var pod ident.Pod
+	for _, pair := range pairs {
+		switch key, value := pair[0], pair[1]; key {
+		case "K8S_POD_NAMESPACE":
+			pod.Namespace = value
+		case "K8S_POD_NAME":
+			pod.Name = value
+		case "K8S_POD_UID":
+			pod.UID = ident.PodUID(value)
+		}
 	}
+	return ident.WithoutFalseNamespace(pod)
 }
 
 // requested gathers args.cni.ips and runtimeConfig.ips.
 func requested(top pluginKeys, runtimeConfig callKeys) ([]netip.Addr, error) {
-	args, err := asObject[callKeys]("args", top.Args)
+	args, err := asObject[callKeys]("args", top.Args.value)
 	if err != nil {
 		return nil, err
 	}
-	cni, err := asObject[callKeys]("args.cni", args.CNI)
+	cni, err := asObject[callKeys]("args.cni", args.CNI.value)
 	if err != nil {
 		return nil, err
 	}
-	first, err := readRequests("args.cni.ips", cni.IPs)
+	first, err := readRequests("args.cni.ips", cni.IPs.value)
 	if err != nil {
 		return nil, err
 	}
-	second, err := readRequests("runtimeConfig.ips", runtimeConfig.IPs)
+	second, err := readRequests("runtimeConfig.ips", runtimeConfig.IPs.value)
 	return append(first, second...), err
 }
 

@@ -27,7 +27,7 @@ type Filling struct {
 
 // NeedsPodCIDRs reports whether the ranges are filled in only as each call is made.
 func (u Usage) NeedsPodCIDRs() bool {
-	ipam := bytes.ToLower(u.plugin.IPAM)
+	ipam := bytes.ToLower(u.plugin.IPAM.value)
 	return u.Main == "flannel" || bytes.Contains(ipam, []byte(podCIDRv4)) || bytes.Contains(ipam, []byte(podCIDRv6))
 }
 
@@ -36,9 +36,15 @@ func (u Usage) TakesRuntimeRanges() bool {
 	return keysOf[callKeys](u.plugin.Capabilities).IPRanges.isTrue()
 }
 
+// RequestsAnAddress reports whether the config itself names one for every pod.
+func (u Usage) RequestsAnAddress() bool {
+	addrs, _ := requested(u.plugin, keysOf[callKeys](u.plugin.RuntimeConfig.value)) // Problems has the error
+	return len(addrs) > 0
+}
+
 // ShowsEverySubnet is false if the runtime or the main plugin adds some to each call, or an IPAMRange has them.
 func (u Usage) ShowsEverySubnet() bool {
-	return !u.TakesRuntimeRanges() && !u.NeedsPodCIDRs() && u.ipam.SharedRange == nil
+	return !u.TakesRuntimeRanges() && !u.NeedsPodCIDRs() && u.ipam.SharedRange.value == nil
 }
 
 // Settings returns what an ADD would go by. If only one of our own keys is wrong, it returns them along with the error.
@@ -63,13 +69,13 @@ func (u Usage) OwnRanges() iprange.Sets {
 func (u Usage) ipamWith(podCIDRs []netip.Prefix) ipamKeys {
 	ipam := u.ipam
 	ipam.Subnet = withPodCIDRs(ipam.Subnet, podCIDRs)
-	ipam.Ranges = withPodCIDRs(ipam.Ranges, podCIDRs)
+	ipam.Ranges.value = withPodCIDRs(ipam.Ranges.value, podCIDRs)
 	var sets []string
 	for _, cidr := range podCIDRs {
 		sets = append(sets, `[{"subnet":"`+cidr.String()+`"}]`)
 	}
 	if u.Main == "flannel" && len(sets) > 0 {
-		ipam.Ranges = value("[" + strings.Join(sets, ",") + "]")
+		ipam.Ranges.value = value("[" + strings.Join(sets, ",") + "]")
 	}
 	return ipam
 }

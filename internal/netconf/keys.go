@@ -15,7 +15,7 @@ type value []byte
 
 // UnmarshalJSON makes no copy, since nobody changes a config's bytes and a config may have 16 MiB.
 func (v *value) UnmarshalJSON(data []byte) error {
-	if string(data) != "null" {
+	if string(data) != null {
 		*v = data
 	}
 	return nil
@@ -33,8 +33,10 @@ func (v value) isTrue() bool { return string(v) == "true" }
 type (
 	// pluginKeys are those of a network config, or of one plugin in its list.
 	pluginKeys struct {
-		Name, CNIVersion, Type, IPAM, Args, RuntimeConfig, Capabilities value
-		Plugins, Delegate, Delegates                                    value
+		Name, CNIVersion, Type, Capabilities value
+		Plugins, Delegate, Delegates         value
+		IPAM, Args                           merged
+		RuntimeConfig                        alwaysMerged
 		// These are of bridge, of macvlan and its like, and of flannel and Multus.
 		Bridge, VLAN, IsGateway, IsDefaultGateway, ForceAddress value
 		Master, VLANID, LinkInContainer                         value
@@ -45,14 +47,21 @@ type (
 	ipamKeys struct {
 		rangeKeys
 		tuningKeys
-		Type, DataDir, Ranges, Routes, ResolvConf value
-		Exclude, RequestOnly, StatusFailsWhenFull value
-		SharedRange                               value
+		Type, DataDir, ResolvConf                              value
+		Ranges                                                 merged
+		Routes                                                 replaced
+		Exclude, RequestOnly, StatusFailsWhenFull, SharedRange optional
 	}
-	rangeKeys  struct{ Subnet, RangeStart, RangeEnd, Gateway value }
-	tuningKeys struct{ Cooldown, CooldownPolicy, Sticky, History, Reclaim, LockTimeout value }
+	rangeKeys struct {
+		Subnet                        value
+		RangeStart, RangeEnd, Gateway replaced
+	}
+	tuningKeys struct{ Cooldown, CooldownPolicy, Sticky, History, Reclaim, LockTimeout optional }
 	// callKeys are those of runtimeConfig, capabilities, args and args.cni.
-	callKeys  struct{ IPRanges, IPs, CNI value }
+	callKeys struct {
+		IPRanges, CNI merged
+		IPs           replaced
+	}
 	routeKeys struct{ Dst, GW, Scope value }
 
 	// anyKeys is for a reader that wants the keys that we do not know too.
@@ -63,13 +72,17 @@ type object interface {
 	pluginKeys | ipamKeys | rangeKeys | tuningKeys | callKeys | routeKeys | gcKeys | anyKeys
 }
 
+type list interface {
+	[]value | []json.RawMessage | []skipped | []*types.Route
+}
+
 // skipped is a list item that takes no memory.
 type skipped struct{}
 
 func (*skipped) UnmarshalJSON([]byte) error { return nil }
 
 // decode returns the zero value for an absent key. want says what would be right.
-func decode[T object | []value | []skipped | string | bool | []*types.Route](key string, v value, want string) (T, error) {
+func decode[T object | list | string | bool](key string, v value, want string) (T, error) {
 	var decoded T
 	if v == nil {
 		return decoded, nil

@@ -11,16 +11,16 @@ import (
 // were written for. ipam-gc check reports these, and the plugin does not look for them.
 func (u Usage) Mistakes() (found []Fault) {
 	ipam := u.ipam
-	if !u.Named && passesIPAMOn(u.Main) && len(namesIn(u.plugin.IPAM)) > 0 {
+	if !u.Named && passesIPAMOn(u.Main) && len(namesIn(u.plugin.IPAM.value)) > 0 {
 		found = append(found, Fault{"ipam.type", "it is missing, so no IPAM plugin is run", `add "type": "ipam-local"`})
 	}
 	for _, key := range []string{"rangeStart", "rangeEnd", "gateway"} {
-		if containsFold(namesIn(u.plugin.IPAM), key) && ipam.Subnet == nil && passesIPAMOn(u.Main) {
+		if containsFold(namesIn(u.plugin.IPAM.value), key) && ipam.Subnet == nil && passesIPAMOn(u.Main) {
 			found = append(found, Fault{"ipam." + key, "it is ignored, as there is no subnet beside it",
 				"move it into the range that it is for"})
 		}
 	}
-	routes, _ := asList("", ipam.Routes, MaxRoutes)
+	routes, _ := asList("", ipam.Routes.value, MaxRoutes)
 	for i, raw := range routes {
 		if route, err := asObject[routeKeys]("", raw); err == nil && raw != nil && route.Dst == nil {
 			found = append(found, Fault{"ipam.routes[" + strconv.Itoa(i) + "]",
@@ -38,7 +38,7 @@ func (u Usage) StrayRouters() (found []Fault) {
 	}
 	subnets := sets.Subnets()
 	ipam := u.ipam
-	routes, _ := asList("", ipam.Routes, MaxRoutes)
+	routes, _ := asList("", ipam.Routes.value, MaxRoutes)
 	for i, raw := range routes {
 		route := keysOf[routeKeys](raw)
 		if route.Scope != nil { // it may put a later gw on the link
@@ -68,7 +68,7 @@ func (u Usage) mistakesInExclude(ipam ipamKeys) (found []Fault) {
 		return found
 	}
 	known := sets.Subnets()
-	excludes, _ := asList("", ipam.Exclude, MaxExcludes)
+	excludes, _ := asList("", ipam.Exclude.value, MaxExcludes)
 	for i, item := range excludes {
 		if span, err := addressSpan("", item); err == nil {
 			if _, inside := known.Overlapping(span); !inside {

@@ -96,10 +96,10 @@ func open(data []byte) (doc document, err error) {
 	if doc.top, err = asPlugin("network config", data); err != nil {
 		return doc, err
 	}
-	if doc.top.IPAM == nil {
+	if doc.top.IPAM.value == nil {
 		return doc, refuse("ipam", "IPAM config missing 'ipam' key", "")
 	}
-	if doc.ipam, err = asObject[ipamKeys]("ipam", doc.top.IPAM); err != nil {
+	if doc.ipam, err = asObject[ipamKeys]("ipam", doc.top.IPAM.value); err != nil {
 		return doc, err
 	}
 	name, err := asString("name", doc.top.Name)
@@ -143,7 +143,7 @@ func ParseForStatus(data []byte, defaults Defaults) (*Config, error) {
 		return new(Config), nil
 	}
 	c := &Config{Location: doc.Location}
-	if sets, err := rangeSets(doc.ipam, keysOf[callKeys](doc.top.RuntimeConfig).IPRanges, "1.1.0"); err == nil {
+	if sets, err := rangeSets(doc.ipam, keysOf[callKeys](doc.top.RuntimeConfig.value).IPRanges.value, "1.1.0"); err == nil {
 		c.Sets = sets
 	}
 	return c, firstError(c.readOurKeys(doc.ipam, defaults))
@@ -160,17 +160,17 @@ func Parse(data []byte, defaults Defaults) (*Config, error) {
 	if c.CNIVersion, err = asString("cniVersion", doc.top.CNIVersion); err != nil {
 		return nil, err
 	}
-	runtimeConfig, err := asObject[callKeys]("runtimeConfig", doc.top.RuntimeConfig)
+	runtimeConfig, err := asObject[callKeys]("runtimeConfig", doc.top.RuntimeConfig.value)
 	if err != nil {
 		return nil, err
 	}
 	if c.Requested, err = requested(doc.top, runtimeConfig); err != nil {
 		return nil, err
 	}
-	if c.SharedRange, err = sharedRange(doc.ipam, runtimeConfig.IPRanges); err != nil {
+	if c.SharedRange, err = sharedRange(doc.ipam, runtimeConfig.IPRanges.value); err != nil {
 		return nil, err
 	}
-	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig.IPRanges, c.CNIVersion); err != nil {
+	if c.Sets, err = rangeSets(doc.ipam, runtimeConfig.IPRanges.value, c.CNIVersion); err != nil {
 		return nil, err
 	}
 	errs := slices.Concat(c.readOurKeys(doc.ipam, defaults), c.readResultKeys(doc.ipam),

@@ -121,13 +121,13 @@ func usesInPlugin(plugin pluginKeys, use Usage, depth int) (uses []Usage, err er
 		if err != nil {
 			return nil, err
 		}
-		if delegate, _ := asPlugin("delegate", plugin.Delegate); delegate.IPAM != nil {
+		if delegate, _ := asPlugin("delegate", plugin.Delegate); delegate.IPAM.value != nil {
 			use.Key += "delegate."
 			found, err := usesInPlugin(delegate, use, depth+1)
 			return append(uses, found...), err
 		}
 	}
-	ipam, err := asObject[ipamKeys](use.Key+"ipam", plugin.IPAM)
+	ipam, err := asObject[ipamKeys](use.Key+"ipam", plugin.IPAM.value)
 	if err != nil {
 		return nil, err
 	}
@@ -140,7 +140,7 @@ func usesInPlugin(plugin pluginKeys, use Usage, depth int) (uses []Usage, err er
 		kind = "host-local"
 	}
 	use.Ours, use.Named = kind == "ipam-local", kind != ""
-	isOther := (plugin.IPAM == nil && !use.Named) || (use.Named && !use.Ours && kind != "host-local")
+	isOther := (plugin.IPAM.value == nil && !use.Named) || (use.Named && !use.Ours && kind != "host-local")
 	if isOther != use.wantsOthers {
 		return uses, nil
 	}

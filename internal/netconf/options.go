@@ -26,9 +26,9 @@ func (c *Config) readOurKeys(ipam ipamKeys, defaults Defaults) (errs []error) {
 	c.Tuning, errs = readTuning(ipam.tuningKeys, defaults, c.Network)
 	c.LockTimeout, c.Options = c.LockWait, c.Keeping
 	var err error
-	c.StatusFailsWhenFull, err = boolean("statusFailsWhenFull", ipam.StatusFailsWhenFull, false)
-	exclude, excludeErrs := addressList("exclude", ipam.Exclude)
-	requestOnly, requestErrs := addressList("requestOnly", ipam.RequestOnly)
+	c.StatusFailsWhenFull, err = boolean("statusFailsWhenFull", ipam.StatusFailsWhenFull.value, false)
+	exclude, excludeErrs := addressList("exclude", ipam.Exclude.value)
+	requestOnly, requestErrs := addressList("requestOnly", ipam.RequestOnly.value)
 	notInTurn := iprange.Merge(slices.Concat(exclude, requestOnly))
 	onRequest := iprange.Difference(requestOnly, exclude)
 	for i := range c.Sets {
@@ -39,7 +39,7 @@ func (c *Config) readOurKeys(ipam ipamKeys, defaults Defaults) (errs []error) {
 
 // strayRequestOnly refuses each entry that lies in none of the subnets, if those are known.
 func strayRequestOnly(ipam ipamKeys, sets []iprange.Set) (errs []error) {
-	list, _ := asList("", ipam.RequestOnly, MaxExcludes)
+	list, _ := asList("", ipam.RequestOnly.value, MaxExcludes)
 	if len(list) == 0 || len(sets) == 0 {
 		return nil
 	}
@@ -59,7 +59,7 @@ func strayRequestOnly(ipam ipamKeys, sets []iprange.Set) (errs []error) {
 func (c *Config) readResultKeys(ipam ipamKeys) []error {
 	var resolvConfErr, routesErr error
 	c.ResolvConf, resolvConfErr = asString("ipam.resolvConf", ipam.ResolvConf)
-	c.Routes, routesErr = readRoutes(ipam.Routes)
+	c.Routes, routesErr = readRoutes(ipam.Routes.value)
 	return []error{resolvConfErr, routesErr}
 }
 

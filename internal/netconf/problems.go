@@ -28,7 +28,7 @@ func (u Usage) Problems() (problems []error) {
 		c.Sets, err = rangeSets(ipam, nil, u.CNIVersion)
 		problems = append(problems, err)
 		// A plugin that we do not know may fill the ranges in, as Antrea does.
-		if err == nil && len(c.Sets) == 0 && !u.TakesRuntimeRanges() && ipam.SharedRange == nil && passesIPAMOn(u.Main) {
+		if err == nil && len(c.Sets) == 0 && !u.TakesRuntimeRanges() && ipam.SharedRange.value == nil && passesIPAMOn(u.Main) {
 			problems = append(problems, NoRanges())
 		}
 	}
@@ -58,7 +58,7 @@ type listedRange struct {
 
 // listedRanges returns them as far as they can be read.
 func listedRanges(ipam ipamKeys) (ranges []listedRange) {
-	sets, _ := asList("", ipam.Ranges, MaxRanges)
+	sets, _ := asList("", ipam.Ranges.value, MaxRanges)
 	for i, set := range sets {
 		items, _ := asList("", set, MaxRanges)
 		for j, item := range items {
@@ -109,7 +109,7 @@ func (u Usage) IgnoredKeys() (ignored []IgnoredKey) {
 	}
 	inRange := []string{"subnet", "rangeStart", "rangeEnd", "gateway"}
 	inIPAM := slices.Concat(inRange, OurKeys(), []string{"type", "name", "ranges", "routes", "dataDir", "resolvConf"})
-	addUnknown("ipam", u.plugin.IPAM, inIPAM)
+	addUnknown("ipam", u.plugin.IPAM.value, inIPAM)
 	for _, r := range listedRanges(u.ipam) {
 		addUnknown(r.key, r.object, inRange)
 	}
@@ -123,7 +123,9 @@ func (u Usage) IgnoredKeys() (ignored []IgnoredKey) {
 
 // OurKeysInUse returns the keys of the ipam object that stock host-local would ignore.
 func (u Usage) OurKeysInUse() []string {
-	names := namesIn(u.plugin.IPAM)
+	keys := keysOf[anyKeys](u.plugin.IPAM.value)
+	isEmpty := func(name string) bool { return string(keys[name]) == `""` }
+	names := slices.DeleteFunc(namesIn(u.plugin.IPAM.value), isEmpty)
 	used := slices.DeleteFunc(OurKeys(), func(key string) bool { return !containsFold(names, key) })
 	hasNoGateway := func(r listedRange) bool { return keysOf[rangeKeys](r.object).Gateway.text() == noGateway }
 	if u.ipam.Gateway.text() == noGateway || slices.ContainsFunc(listedRanges(u.ipam), hasNoGateway) {

@@ -36,7 +36,7 @@ func rangeSets(ipam ipamKeys, runtimeRanges value, cniVersion string) ([]iprange
 		written = append(written, []writtenRange{single})
 		budget--
 	}
-	listed, err := readSets("ipam.ranges", ipam.Ranges, &budget)
+	listed, err := readSets("ipam.ranges", ipam.Ranges.value, &budget)
 	if err != nil {
 		return nil, err
 	}
@@ -103,15 +103,15 @@ func readRange(key string, fields rangeKeys) (w writtenRange, err error) {
 		}
 	}
 	const anAddress = `an address such as "10.0.0.1"`
-	if w.start, err = readAddr(key+".rangeStart", fields.RangeStart, anAddress); err != nil {
+	if w.start, err = readAddr(key+".rangeStart", fields.RangeStart.value, anAddress); err != nil {
 		return w, err
 	}
-	if w.end, err = readAddr(key+".rangeEnd", fields.RangeEnd, anAddress); err != nil {
+	if w.end, err = readAddr(key+".rangeEnd", fields.RangeEnd.value, anAddress); err != nil {
 		return w, err
 	}
 	w.noGateway = fields.Gateway.text() == noGateway
 	if !w.noGateway {
-		w.gateway, err = readAddr(key+".gateway", fields.Gateway, anAddress+`, or "none"`)
+		w.gateway, err = readAddr(key+".gateway", fields.Gateway.value, anAddress+`, or "none"`)
 	}
 	return w, err
 }

@@ -78,12 +78,12 @@ func (c *Config) Use(r SharedRange) error {
 // sharedRange reads that key. It refuses the keys beside it that only the IPAMRange may set.
 func sharedRange(ipam ipamKeys, runtimeRanges value) (ident.RangeName, error) {
 	const key = "ipam.sharedRange"
-	if ipam.SharedRange == nil {
+	if ipam.SharedRange.value == nil {
 		return "", nil
 	}
 	name := ident.RangeName(ipam.SharedRange.text())
 	if !name.Valid() {
-		return "", invalid(key, ipam.SharedRange, "want the name of an IPAMRange, in lower-case letters, digits and -")
+		return "", invalid(key, ipam.SharedRange.value, "want the name of an IPAMRange, in lower-case letters, digits and -")
 	}
 	if passed, _ := asList("", runtimeRanges, MaxRanges); len(passed) > 0 {
 		return "", refuse(key, key+" cannot stand beside the ranges that the runtime passes",
@@ -93,9 +93,9 @@ func sharedRange(ipam ipamKeys, runtimeRanges value) (ident.RangeName, error) {
 		key string
 		value
 	}{
-		{"ranges", ipam.Ranges}, {"subnet", ipam.Subnet}, {"rangeStart", ipam.RangeStart}, {"rangeEnd", ipam.RangeEnd},
-		{"gateway", ipam.Gateway}, {"exclude", ipam.Exclude}, {"requestOnly", ipam.RequestOnly},
-		{"cooldown", ipam.Cooldown}, {"sticky", ipam.Sticky},
+		{"ranges", ipam.Ranges.value}, {"subnet", ipam.Subnet}, {"rangeStart", ipam.RangeStart.value}, {"rangeEnd", ipam.RangeEnd.value},
+		{"gateway", ipam.Gateway.value}, {"exclude", ipam.Exclude.value}, {"requestOnly", ipam.RequestOnly.value},
+		{"cooldown", ipam.Cooldown.value}, {"sticky", ipam.Sticky.value},
 	} {
 		if other.value != nil {
 			return "", refuse("ipam."+other.key, key+" cannot stand beside ipam."+other.key,
@@ -112,7 +112,7 @@ func (u Usage) SharedRange() ident.RangeName {
 }
 
 // IPAM returns the JSON of the plugin's ipam object.
-func (u Usage) IPAM() []byte { return u.plugin.IPAM }
+func (u Usage) IPAM() []byte { return u.plugin.IPAM.value }
 
 // SpecKeys returns those of the ipam object's keys that an IPAMRange would take over, with its subnet among the ranges.
 func (u Usage) SpecKeys() map[string]json.RawMessage {
@@ -145,7 +145,7 @@ func (u Usage) SpecKeys() map[string]json.RawMessage {
 	keys := map[string]json.RawMessage{}
 	keys["ranges"], _ = json.Marshal(ranges) // they are only text
 	for key, v := range map[string]value{
-		"exclude": u.ipam.Exclude, "requestOnly": u.ipam.RequestOnly, "cooldown": u.ipam.Cooldown, "sticky": u.ipam.Sticky,
+		"exclude": u.ipam.Exclude.value, "requestOnly": u.ipam.RequestOnly.value, "cooldown": u.ipam.Cooldown.value, "sticky": u.ipam.Sticky.value,
 	} {
 		if v != nil {
 			keys[key] = json.RawMessage(v)

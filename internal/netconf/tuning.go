@@ -82,7 +82,9 @@ func TuningKeys() (keys []string) {
 
 // inOrder returns the values in the order of the tunables.
 func (k tuningKeys) inOrder() [tunableCount]value {
-	return [...]value{k.Cooldown, k.CooldownPolicy, k.Sticky, k.History, k.Reclaim, k.LockTimeout}
+	return [...]value{
+		k.Cooldown.value, k.CooldownPolicy.value, k.Sticky.value, k.History.value, k.Reclaim.value, k.LockTimeout.value,
+	}
 }
 
 // List returns each setting, for reports.

@@ -20,6 +20,8 @@ type Findings struct {
 	Actions  map[Action]int  `json:"actions"`
 	// Withheld is only in the output of list.
 	Withheld []Withheld `json:"withheld,omitempty"`
+	// Replays has each removal of a dead sandbox's host ports.
+	Replays []Replay `json:"replays,omitempty"`
 	// Findings comes last, so that a writer can add them one at a time.
 	Findings []Finding `json:"findings,omitempty"`
 }
@@ -37,6 +39,17 @@ type Finding struct {
 	Reason     string            `json:"reason"`
 	Orphan     bool              `json:"orphan"`
 	Action     Action            `json:"action"`
+}
+
+// Replay is one removal of a dead sandbox's host ports.
+type Replay struct {
+	Network   ident.Network     `json:"network"`
+	DataDir   string            `json:"dataDir"`
+	Addresses []netip.Addr      `json:"addresses"`
+	Owner     ident.ContainerID `json:"owner"`
+	Pod       *Pod              `json:"pod"`
+	Action    Action            `json:"action"`
+	Error     string            `json:"error,omitempty"`
 }
 
 // State is why an address with no file is not the next to be given.

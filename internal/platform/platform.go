@@ -59,6 +59,7 @@ func Systems() []System {
 		{Name: "cri-dockerd", Sockets: []string{"/run/cri-dockerd.sock"}, CacheDirs: []string{"/var/lib/cni/cache"}},
 		{Name: "Debian", BinDirs: []string{"/usr/lib/cni"}},
 		{Name: "Fedora and RHEL", BinDirs: []string{"/usr/libexec/cni"}},
+		{Name: "podman", BinDirs: []string{"/usr/local/libexec/cni", "/usr/local/lib/cni"}},
 		{Name: "Multus", CacheDirs: []string{"/var/lib/cni/multus"}},
 		{Name: "Nomad", DataDirs: []string{"/var/run/cni"}},
 		{Name: "Antrea", DataDirs: []string{AntreaDataDir}},

@@ -269,3 +269,27 @@ func TestStuckNeighbourStopsNoPod(t *testing.T) {
 		Equal(t, "the code in "+reply.Stdout, reply.Code, 0)
 	}
 }
+
+// The rehearsal of ipam-gc check is such a lab too.
+func TestMacvlanOnAnotherNetNSsInterfaceProvesNothing(t *testing.T) {
+	lab, nested := NewNetNS(t), NewNetNS(t)
+	lab.Do(func() error { return nested.TryPlug(true) })
+	Must(t, nested.TryAssign("10.0.0.2"))
+	n := NewNetwork(t, single).WithTop(mainPlugins("")[Macvlan]).Using(Macvlan)
+	Equal(t, "address", n.Add(t, "first", NewNetNS(t)), "10.0.0.2")
+}
+
+// The kernel puts such a pod's macvlan directly on the machine's interface, which is in neither netns.
+func TestMacvlanOnANodeWhoseUplinkIsAMacvlan(t *testing.T) {
+	node, old, next := NewNetNS(t), NewNetNS(t), NewNetNS(t)
+	node.PlugMacvlan()
+	n := NewNetwork(t, small).WithTop(`"type":"macvlan","master":"eth0"`).Using(Macvlan)
+	node.Do(func() error {
+		uplink, err := netlink.LinkByName("eth0")
+		Must(t, errors.Join(err, netlink.LinkSetUp(uplink)))
+		Equal(t, "address", n.Add(t, "old", old), "10.0.0.2")
+		Must(t, os.RemoveAll(n.DataDir))
+		refused(t, asking(n.Call(Add, "next", next), "10.0.0.2"), 999, "is not available")
+		return nil
+	})
+}

@@ -11,6 +11,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
 	"time"
 
@@ -21,8 +22,10 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/cnicache"
+	"github.com/ipamlocal/ipam-local/gc/hostport"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
+	"github.com/ipamlocal/ipam-local/internal/platform"
 	"github.com/ipamlocal/ipam-local/internal/release"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
 	"github.com/ipamlocal/ipam-local/store"
@@ -38,9 +41,9 @@ func main() {
 
 	// If the runtime has closed our output, ADD must live to undo its reservations.
 	signal.Ignore(syscall.SIGPIPE)
-	readCache := func() ([]gc.CacheEntry, error) { return cnicache.Read() }
 	plugin := ipam.Plugin{
-		Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), ReadCache: readCache, Leases: leasedir.Default,
+		Clock: store.SystemClock(), Sleep: time.Sleep, Kernel: kernel.New(), Leases: leasedir.Default,
+		ReadCache: cnicache.Reader(), RemoveHostPorts: removeHostPorts,
 	}
 	plugin.Defaults, _ = netconf.ReadDefaults() // ipam-gc check reports a broken file
 	verb := func(run func(context.Context, *skel.CmdArgs) error) func(*skel.CmdArgs) error {
@@ -62,6 +65,17 @@ func main() {
 		}
 		os.Exit(1)
 	}
+}
+
+// hostPortTimeout is for the ports of one dead sandbox. portmap takes well under a second.
+const hostPortTimeout = 10 * time.Second
+
+// removeHostPorts looks for plugins where this call's runtime has them, and then where other engines do.
+func removeHostPorts(ctx context.Context, entries []*gc.CacheEntry) error {
+	return hostport.Remover{
+		BinDirs:  append(filepath.SplitList(os.Getenv("CNI_PATH")), platform.BinDirs()...),
+		ConfDirs: platform.ConfDirs(), Timeout: hostPortTimeout, Stderr: os.Stderr,
+	}.Remove(ctx, entries)
 }
 
 // limitStdin refuses a config beyond the size limit. skel would read one of any size, and

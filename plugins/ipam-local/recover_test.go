@@ -37,6 +37,25 @@ func TestAddRestoresWhatWasRemoved(t *testing.T) {
 	refused(t, asking(n.Call(Add, "new", nil), "10.0.0.2"), 999, "it is reserved for", ID("recorded"))
 }
 
+// gVisor takes the address off the pod's interface, so after this loss only libcni's cache tells of it.
+func TestAddRestoresAnAddressThatIsOnNoInterface(t *testing.T) {
+	UseDefaultPaths(t)
+	n := NewNetwork(t, small+noCool)
+	ns, addr := start(t, n, "hidden")
+	ns.Flush("eth0")
+	n.Cache(t, "/var/lib/cni", "hidden", ns.Path, addr)
+	// This entry is stale: its path now leads to a sandbox that shows another address.
+	other := NewNetNS(t)
+	other.Plug("10.9.0.2")
+	n.Cache(t, "/var/lib/cni", "ended", other.Path, "10.0.0.3")
+	Must(t, os.RemoveAll(n.DataDir))
+
+	Equal(t, "address", n.Add(t, "new", nil), "10.0.0.3")
+	Equal(t, "the restored file", n.Files(t)[addr], Owned("hidden"))
+	ns.Destroy()
+	Equal(t, "once it has ended", asking(n.Call(Add, "next", nil), addr).Must(t).Addrs, addr)
+}
+
 func TestRequestedAddressThatIsInUseWithNoFile(t *testing.T) {
 	n := NewNetwork(t, small+noCool)
 	n.Add(t, "first", nil)

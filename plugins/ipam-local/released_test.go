@@ -148,3 +148,32 @@ func TestStoreV3(t *testing.T) {
 	stock.Del(t, "new")
 	Equal(t, "after host-local's DELs", n.Reserved(t), "")
 }
+
+// The sample has a pod on a veth (.2), a container of podman 3 (.3), one that has ended and is set aside (.4), and a pod
+// on a shared range in the network "storage". Its machine was named "sample". It must never be made again.
+func TestStoreV4(t *testing.T) {
+	n := unpack(t, "store-v4.tar.gz")
+	s, err := store.Open(n.DataDir, "net", store.SystemClock())
+	Must(t, err)
+	snap, err := s.Snapshot(t.Context())
+	Must(t, err)
+	var got string
+	for _, r := range snap.Reservations {
+		got += fmt.Sprintln(r.Addr, r.Record.Pod, r.Record.NetNS.HasNSID, r.Record.NetNS.Machine)
+	}
+	Equal(t, "records", got, "10.0.0.2 {default veth uid-veth} true {4444 sample}\n10.0.0.3 { job } true {4444 sample}\n")
+	Contains(t, Run(t, n.Collector("history")).Stdout, "default/veth", "default/ended", "DEL")
+	Contains(t, Run(t, n.Collector("status", "--no-runtime")).Stdout, "sticky 2h0m0s", "kubectl get ipamrange storage", "release --machine sample")
+
+	// That machine has been renamed since, and heals its own leaks.
+	Shadow(t, "/etc", "machine-id")
+	WriteFile(t, "/etc/machine-id", "4444\n")
+	n = n.With(`"subnet":"10.0.0.0/24","sticky":"1000000h"`)
+	Equal(t, "a pod that comes back", n.Add(t, "ended", nil), "10.0.0.4")
+	Equal(t, "the address of a dead pod", asking(n.Call(Add, "new", nil), "10.0.0.2").Must(t).Addrs, "10.0.0.2")
+	Equal(t, "the leak on the shared range", RunReport(t, n.Collector("--no-runtime")).Of("10.50.0.2"), "leaked/released")
+	stock := n.Using(HostLocal)
+	stock.Del(t, "ended")
+	stock.Del(t, "new")
+	Equal(t, "after host-local's DELs", n.Reserved(t), "")
+}

@@ -22,7 +22,9 @@ func inRootlessEngine(t *testing.T, n Network, script string) string {
 		}
 		crash() { kill $pid; wait; sleep 0.5; }
 	`
-	cmd := exec.Command("unshare", "--user", "--map-root-user", "--mount", "--net", "sh", "-c", steps+script, Bridge.Path())
+	// podman's pause process is in the engine's user namespace, and in the machine's netns.
+	const engine = `sleep 60 >/dev/null 2>&1 & unshare --mount --net sh -c "$0" "$1"; kill $!`
+	cmd := exec.Command("unshare", "--user", "--map-root-user", "sh", "-c", engine, steps+script, Bridge.Path())
 	cmd.Env, cmd.Stdin = append(add.Env, "PATH="+os.Getenv("PATH")), add.Stdin
 	return Run(t, cmd).String()
 }
@@ -37,4 +39,11 @@ func TestRootlessContainerStartsAfterItsEngineRestarts(t *testing.T) {
 	Contains(t, inRootlessEngine(t, n, "start; crash"), "10.0.0.2/")
 	Equal(t, "its verdict", RunReport(t, n.Collector("--no-runtime", "--grace=0s")).Of("10.0.0.2"), "leaked/released")
 	Contains(t, inRootlessEngine(t, n, "start; crash"), "10.0.0.2/")
+}
+
+func TestRootlessEngineHealsAfterAReboot(t *testing.T) {
+	n := NewNetwork(t, single)
+	Contains(t, inRootlessEngine(t, n, "start; crash"), "10.0.0.2/")
+	NewBootID(t)
+	Contains(t, inRootlessEngine(t, n, "export CNI_CONTAINERID=another; start; crash"), "10.0.0.2/")
 }

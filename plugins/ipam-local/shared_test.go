@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,24 +23,41 @@ const shared = `"sharedRange":"storage"`
 type leaser struct {
 	t       *testing.T
 	network lease.Network
+	// grant, if it is set, lends the node something for the next request.
+	grant *atomic.Pointer[func()]
 }
 
 // newLeaser answers every request with Full.
 func newLeaser(t *testing.T, n Network, spec string) leaser {
+	return newLeaserOf(t, n, `{"ranges":[[{"subnet":"10.0.0.0/24"}]]`+spec+`}`)
+}
+
+func (l leaser) onRequest(grant func()) { l.grant.Store(&grant) }
+
+func (l leaser) answer() lease.Answer {
+	if grant := l.grant.Swap(nil); grant != nil {
+		(*grant)()
+		return lease.Answer{Outcome: lease.Granted}
+	}
+	return lease.Answer{Outcome: lease.Full, Message: "the cluster has none"}
+}
+
+func newLeaserOf(t *testing.T, n Network, spec string) leaser {
 	dir := leasedir.Default
-	Must(t, errors.Join(dir.Make(), dir.SetSpec("storage", []byte(`{"ranges":[[{"subnet":"10.0.0.0/24"}]]`+spec+`}`))))
+	Must(t, errors.Join(dir.Make(), dir.SetSpec("storage", []byte(spec))))
+	l := leaser{t, lease.Network{Range: "storage", Name: "net", DataDir: n.DataDir}, new(atomic.Pointer[func()])}
 	ctx, stop := context.WithCancel(t.Context())
 	var running sync.WaitGroup
 	running.Go(func() {
 		for ; ctx.Err() == nil; time.Sleep(5 * time.Millisecond) {
 			requests, _ := dir.Requests()
 			for w := range requests {
-				dir.Answer(w, lease.Answer{Outcome: lease.Full, Message: "the cluster has none"})
+				dir.Answer(w, l.answer())
 			}
 		}
 	})
 	t.Cleanup(func() { stop(); running.Wait(); Must(t, os.RemoveAll(string(dir))) })
-	return leaser{t, lease.Network{Range: "storage", Name: "net", DataDir: n.DataDir}}
+	return l
 }
 
 func (l leaser) lend(addr string, change func(*leasedir.Lease)) {
@@ -109,9 +127,25 @@ func TestSharedRangeStandsAlone(t *testing.T) {
 		refused(t, n.With(shared+","+key).Call(Add, "a", nil), 7, "ipam.sharedRange cannot stand beside ipam.", "move that into the IPAMRange storage")
 	}
 	refused(t, n.With(shared).WithTop(`"runtimeConfig":{"ipRanges":[[{`+small+`}]]}`).Call(Add, "a", nil), 7, "the ranges that the runtime passes")
-	for _, name := range []string{`"../x"`, `"Storage"`, `""`, `7`} {
+	for _, name := range []string{`"../x"`, `"Storage"`, `7`} {
 		refused(t, n.With(`"sharedRange":`+name).Call(Add, "a", nil), 7, "invalid ipam.sharedRange")
 	}
 	// So a node that still has host-local gives no duplicate.
 	Contains(t, n.With(shared).Using(HostLocal).Call(Add, "a", nil).Run(t).Msg, "no IP ranges specified")
+}
+
+// The node has four of the range's 253 addresses, so only its own leases show that it is running out.
+func TestLeakOnASharedRangeIsFreedEarly(t *testing.T) {
+	n := NewNetwork(t, shared)
+	l := newLeaser(t, n, "")
+	for _, addr := range []string{"10.0.0.2", "10.0.0.3", "10.0.0.4", "10.0.0.5"} {
+		l.lend(addr, nil)
+	}
+	dead := NewNetNS(t)
+	n.Add(t, "dead", dead)
+	dead.Destroy()
+	for _, pod := range []string{"a", "b", "c"} {
+		start(t, n, pod)
+	}
+	Equal(t, "reserved", n.Reserved(t), "10.0.0.3 10.0.0.4 10.0.0.5")
 }

@@ -22,29 +22,30 @@ import (
 )
 
 func TestCoolingProtectsFromOtherPodsOnly(t *testing.T) {
-	n := NewNetwork(t, dual)
+	n := NewNetwork(t, `"ranges":[[{"subnet":"10.0.0.0/28"}],[{"subnet":"fd00::/124"}]]`)
 	n.Add(t, "other", nil)
-	// A sandbox that keeps failing has a new ID each time, and one pod UID.
+	// A sandbox that keeps failing has a new ID each time, and one pod UID. After two tries it leaves its
+	// addresses, and it leaves no more while those cool.
 	for attempt := range 8 {
 		add := n.Call(Add, "failing", nil)
 		add.ID = ID(fmt.Sprint(attempt))
-		Equal(t, "addresses", add.Must(t).Addrs, "10.0.0.3 fd00::3")
+		Equal(t, "addresses", add.Must(t).Addrs, []string{"10.0.0.3 fd00::3", "10.0.0.4 fd00::4"}[min(attempt/2, 1)])
 		Call{Binary: Plugin, Verb: Del, ID: add.ID, Config: n.Config()}.Must(t)
 	}
 	podman := Call{Binary: Plugin, Verb: Add, ID: "no-pod", Config: n.Config()}
 	for range 2 {
 		podman.Verb = Add
-		Equal(t, "the same ID", podman.Must(t).Addrs, "10.0.0.4 fd00::4")
+		Equal(t, "the same ID", podman.Must(t).Addrs, "10.0.0.5 fd00::5")
 		podman.Verb = Del
 		podman.Must(t)
 	}
 	podman.Verb, podman.ID = Add, "no-pod-either"
-	Equal(t, "another ID with no pod", podman.Must(t).Addrs, "10.0.0.5 fd00::5")
-	Equal(t, "a request", asking(n.Call(Add, "asks", nil), "10.0.0.3").Must(t).Addrs, "10.0.0.3 fd00::6")
+	Equal(t, "another ID with no pod", podman.Must(t).Addrs, "10.0.0.6 fd00::6")
+	Equal(t, "a request", asking(n.Call(Add, "asks", nil), "10.0.0.4").Must(t).Addrs, "10.0.0.4 fd00::7")
 
 	// The address has had another owner since, so it is no longer the first pod's.
 	n.Del(t, "asks")
-	Equal(t, "addresses", n.Add(t, "failing", nil), "10.0.0.6 fd00::3")
+	Equal(t, "addresses", n.Add(t, "failing", nil), "10.0.0.7 fd00::4")
 }
 
 func TestBestEffortTakesTheOldest(t *testing.T) {
@@ -229,7 +230,7 @@ func TestGCKeepsWhatItCannotRuleOut(t *testing.T) {
 	n, ns := NewNetwork(t, single), NewNetNS(t)
 	n.Add(t, "starting", ns)
 	// The link comes once GC has had its first look, as it does after ptp's ADD.
-	plugin := ipam.Plugin{Clock: store.SystemClock(), Kernel: kernel.New(), ReadCache: func() ([]gc.CacheEntry, error) { return nil, nil }, Sleep: func(time.Duration) { ns.Plug("10.0.0.2") }}
+	plugin := ipam.Plugin{Clock: store.SystemClock(), Kernel: kernel.New(), ReadCache: func(gc.Containers) ([]gc.CacheEntry, error) { return nil, nil }, Sleep: func(time.Duration) { ns.Plug("10.0.0.2") }}
 	Must(t, plugin.GC(t.Context(), &skel.CmdArgs{StdinData: []byte(n.Config())}))
 	Equal(t, "with an ADD in flight", n.Reserved(t), "10.0.0.2")
 

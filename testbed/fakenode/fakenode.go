@@ -140,22 +140,24 @@ func (n *Node) Describe(ns kernel.Namespace) (store.NetNS, bool) {
 // Machine implements [gc.Kernel].
 func (n *Node) Machine() store.Machine { return n.Identity }
 
-// ReadCache returns libcni's entries.
-func (n *Node) ReadCache() ([]gc.CacheEntry, error) {
-	return slices.SortedFunc(maps.Values(n.Cache), func(a, b gc.CacheEntry) int { return cmp.Compare(a.Owner.ID, b.Owner.ID) }), nil
+// ReadCache is a [gc.CacheReader].
+func (n *Node) ReadCache(wanted gc.Containers) ([]gc.CacheEntry, error) {
+	all := slices.SortedFunc(maps.Values(n.Cache), func(a, b gc.CacheEntry) int { return cmp.Compare(a.Owner.ID, b.Owner.ID) })
+	return slices.DeleteFunc(all, func(e gc.CacheEntry) bool { return wanted != nil && !wanted[e.Owner.ID] }), nil
 }
 
 // AssignNSIDs reaches the sandboxes that have a pin or a process.
-func (n *Node) AssignNSIDs(context.Context) (bool, error) {
-	if n.FailsFrom != 0 && n.FailsFrom <= kernel.Tasks {
-		return true, errors.New("no answer")
+func (n *Node) AssignNSIDs(ctx context.Context) (kernel.View, bool, error) {
+	view, err := n.Look(ctx, kernel.Query{Depth: kernel.Tasks})
+	if err != nil {
+		return view, true, err
 	}
 	for _, s := range n.Running {
 		if s.NSID < 0 && (s.Pinned || s.Process) {
 			s.NSID = kernel.MinUniqueNSID + int32(s.Cookie)
 		}
 	}
-	return false, nil
+	return view, false, nil
 }
 
 // Locate implements [gc.Kernel].

@@ -220,7 +220,7 @@ func TestRangeIsNotFullOnceItsConfigIsLarger(t *testing.T) {
 	running(t, n, "second")
 	for end, want := range map[string]string{"10.0.0.3": "full/", "10.0.0.9": "/"} {
 		config := fmt.Sprintf(`{"type":"ptp","ipam":{"type":"host-local","dataDir":%q,"subnet":"10.0.0.0/24","rangeEnd":%q}}`, n.DataDir, end)
-		got, out := codesOf(t, checkNode(t, files{"a.conflist": list(n.Name, config)}, "--no-runtime", "--ignore=no-collector,cooldown"))
+		got, out := codesOf(t, checkNode(t, files{"a.conflist": list(n.Name, config)}, "--no-runtime", "--ignore=no-collector,cooldown,cut-off"))
 		Equal(t, out.String(), got, want)
 	}
 }
@@ -281,4 +281,43 @@ func TestRunbookHasEveryCode(t *testing.T) {
 	for code := range strings.SplitSeq(all, ", ") {
 		Contains(t, read(t, Root()+"/docs/runbook.md"), "| `"+code+"` |")
 	}
+}
+
+func TestEngineWithNoCRIUsesEveryFile(t *testing.T) {
+	UseDefaultPaths(t)
+	all := files{}
+	for i, name := range []string{"a", "b"} {
+		WriteFile(t, "/run/flannel/"+name+".env", fmt.Sprintf("FLANNEL_SUBNET=10.4%d.1.1/24\n", i))
+		all[name+".conflist"] = list(name, `{"type":"flannel","subnetFile":"/run/flannel/`+name+`.env"}`)
+	}
+	wantCodes(t, checkNode(t, all, "--no-runtime"), "bridge-shared/", "cni0")
+}
+
+func TestDataDirThatIsADanglingLink(t *testing.T) {
+	UseDefaultPaths(t)
+	dir := t.TempDir()
+	Must(t, os.Symlink("/var/lib/unmounted", dir+"/cni"))
+	for _, dataDir := range []string{dir + "/cni", dir + "/cni/networks"} {
+		config := strings.Replace(list("net", onBridge("cni0", "10.1.0.0/24")), `"ranges"`, `"dataDir":"`+dataDir+`","ranges"`, 1)
+		Equal(t, "the real ADD fails", realADD(t, config) != nil, true)
+		wantCodes(t, checkNode(t, files{"net.conflist": config}, "--no-runtime"), "data-dir/", "is a link to /var/lib/unmounted")
+	}
+}
+
+func TestOpenShiftsAdditionalNetworks(t *testing.T) {
+	const network = `apiVersion: operator.openshift.io/v1
+kind: Network
+metadata: {name: cluster}
+spec:
+  additionalNetworks:
+  - {name: simple, type: SimpleMacvlan}
+  - name: storage
+    type: Raw
+    rawCNIConfig: '{"cniVersion":"0.3.1","type":"bridge","ipam":{"type":"host-local","subnet":"%s"}}'
+`
+	check := func(subnet string) *exec.Cmd {
+		return exec.Command(Collector.Path(), "check", configDir(t, files{"network.yaml": fmt.Sprintf(network, subnet)}))
+	}
+	Contains(t, Run(t, check("10.1.0.0/24")).String(), "exit 0", "Network cluster: spec.additionalNetworks[1].rawCNIConfig")
+	Contains(t, Run(t, check("10.1.0.1/24")).String(), "exit 1", "rawCNIConfig: ipam.subnet: Network has host bits set")
 }

@@ -4,10 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
@@ -24,9 +27,11 @@ func newMappedNode(t *testing.T, script string) mappedNode {
 	t.Helper()
 	UseDefaultPaths(t)
 	m := mappedNode{NewNetwork(t, `"subnet":"10.0.0.0/30","cooldown":0`), t, t.TempDir()}
-	copyBinary(t, Plugin, m.binDir+"/ipam-local")
-	portmap := fmt.Sprintf("#!/bin/sh\ncd %s\n%s\necho \"$CNI_COMMAND [$CNI_NETNS]\" $(ls %s | grep ^10) >>log\n", m.binDir, script, m.Dir())
-	Must(t, os.WriteFile(m.binDir+"/portmap", []byte(portmap), 0o755))
+	for _, other := range []string{"bridge", "firewall", "multus"} {
+		Must(t, os.WriteFile(m.binDir+"/"+other, []byte("#!/bin/sh\necho "+other+" was run >>"+m.binDir+"/log\n"), 0o755))
+	}
+	script = fmt.Sprintf("#!/bin/sh\ncd %s\ncat >stdin\n%s\necho \"$CNI_COMMAND [$CNI_NETNS]\" $(ls %s | grep ^10) >>log\n", m.binDir, script, m.Dir())
+	Must(t, os.WriteFile(m.binDir+"/portmap", []byte(script), 0o755))
 	WriteFile(t, m.binDir+"/log", "")
 	return m
 }
@@ -40,12 +45,22 @@ func (m mappedNode) start(pod string) *NetNS {
 }
 
 func (m mappedNode) cache(pod string, ns *NetNS, addr string) {
-	list := `{"cniVersion":"1.0.0","name":"` + m.Name + `","plugins":[` + m.WithTop(`"type":"ipam-local"`).Config() + `,{"type":"portmap"}]}`
+	list := `{"cniVersion":"1.0.0","name":"` + m.Name + `","plugins":[` +
+		m.WithTop(`"type":"bridge","capabilities":{"portMappings":true}`).Config() + `,` + portmap + `,{"type":"firewall"}]}`
 	CacheEntry{Network: m.Name, ID: ID(pod), Pod: pod, NetNS: ns.Path, Config: list, Addrs: []string{addr}, HostPort: 8080}.Write(m.t, "/var/lib/cni")
 }
 
 func (m mappedNode) collect(args ...string) Report {
 	return RunReport(m.t, m.Collector(append(args, "--no-runtime", "--cni-bin-dir", m.binDir)...))
+}
+
+// call is a call of the plugin by a runtime that has the node's portmap.
+func (m mappedNode) call(c Call) Reply {
+	cmd := c.Command()
+	cmd.Env = append(cmd.Env, "CNI_PATH="+m.binDir)
+	reply, err := ParseReply(cmd.Output())
+	Must(m.t, err)
+	return reply
 }
 
 func (m mappedNode) log() string { return strings.TrimSpace(read(m.t, m.binDir+"/log")) }
@@ -55,8 +70,6 @@ func TestRuleGoesBeforeTheAddress(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			m := newMappedNode(t, "")
 			m.start("web").Destroy()
-			Contains(t, m.Call(Add, "next", nil).Run(t).Details, "1 have leaked with their host ports")
-			m.Call(GC, "", nil).Must(t)
 			Equal(t, "a dry run", m.collect(append(args, "--dry-run")...).Of("10.0.0.2")+m.log(), "leaked/would-release")
 
 			Equal(t, "verdict", m.collect(args...).Of("10.0.0.2"), "leaked/released")
@@ -66,14 +79,114 @@ func TestRuleGoesBeforeTheAddress(t *testing.T) {
 	}
 }
 
+func TestPluginRemovesTheRuleItself(t *testing.T) {
+	for _, verb := range []Verb{Add, GC} {
+		t.Run(string(verb), func(t *testing.T) {
+			m := newMappedNode(t, "")
+			m.start("web").Destroy()
+			Equal(t, "the code", m.call(m.Call(verb, "next", nil)).Code, 0)
+			Equal(t, "what portmap met", m.log(), "DEL [] 10.0.0.2")
+			Equal(t, "the dead pod has its file", m.Files(t)["10.0.0.2"] == Owned("web"), false)
+			Contains(t, Run(t, m.Collector("history")).Stdout, "its host ports were removed first")
+		})
+	}
+}
+
+func TestADDRemovesOnlyTheRuleThatIsInItsWay(t *testing.T) {
+	m := newMappedNode(t, "")
+	m.IPAM = `"subnet":"10.0.0.0/29","rangeEnd":"10.0.0.4","cooldown":0`
+	first, second := m.start("first"), m.start("second")
+	leak(t, m.Network, "plain")
+	first.Destroy()
+	second.Destroy()
+	Equal(t, "a plain leak goes first", m.call(m.Call(Add, "a", nil)).Addrs+m.log(), "10.0.0.4")
+	requests := m.Call(Add, "b", nil)
+	requests.Args += ";IP=10.0.0.3"
+	Equal(t, "a request", m.call(requests).Addrs, "10.0.0.3")
+	Equal(t, "the other's file", m.Files(t)["10.0.0.2"], Owned("first"))
+}
+
+func TestADDKeepsAnAddressWhoseRuleStays(t *testing.T) {
+	m := newMappedNode(t, `echo '{"code":999,"msg":"no iptables"}'; exit 1`)
+	m.start("web").Destroy()
+	Contains(t, m.call(m.Call(Add, "next", nil)).Details, "1 have leaked with host ports", "portmap: no iptables")
+	Equal(t, "its file", m.Files(t)["10.0.0.2"], Owned("web"))
+}
+
 func TestRuleOfAPodWhoseFileWasRemoved(t *testing.T) {
 	m := newMappedNode(t, "")
 	m.IPAM = subnet
 	m.start("web").Destroy()
 	Must(t, os.RemoveAll(m.Dir()))
 	Equal(t, "the next pod's address", m.Add(t, "next", nil), "10.0.0.3")
-	m.collect(now)
+	run := func(args ...string) string {
+		return Run(t, m.Collector(append(args, now, "--no-runtime", "--cni-bin-dir", m.binDir)...)).Stdout
+	}
+	Contains(t, run("--dry-run"), "would remove the host ports of "+ID("web")[:13], "to 10.0.0.2 on network net")
+	Contains(t, run("--dry-run", "-o", "json"), `"replays":[{"network":"net"`, `"addresses":["10.0.0.2"]`, `"action":"would-replay"`)
+	Contains(t, run(), "removed the host ports of 1 container")
+	Contains(t, run(), "nothing to do")
 	Equal(t, "what portmap met", m.log(), "DEL [] 10.0.0.3")
+}
+
+// The outer entry is Multus's, and its delegate's lies where its config says.
+func TestBehindMultusOnlyTheDelegatesPortmapRuns(t *testing.T) {
+	m, own := newMappedNode(t, ""), t.TempDir()
+	ns := m.start("web")
+	Must(t, os.Rename("/var/lib/cni/results", "/var/lib/cni/moved"))
+	Must(t, exec.Command("cp", "-a", "/var/lib/cni/moved", own+"/results").Run())
+	multus := `{"cniVersion":"1.0.0","name":"multus","type":"multus","cniDir":"` + own + `","capabilities":{"portMappings":true}}`
+	CacheEntry{Network: "multus", ID: ID("web"), NetNS: ns.Path, Config: multus, Addrs: []string{"10.0.0.2"}, HostPort: 8080}.Write(t, "/var/lib/cni")
+	ns.Destroy()
+	Equal(t, "address", m.call(m.Call(Add, "next", nil)).Addrs, "10.0.0.2")
+	Equal(t, "what was run", m.log(), "DEL [] 10.0.0.2")
+}
+
+func TestPortmapGetsTheVersionOfTheResult(t *testing.T) {
+	m, confDir := newMappedNode(t, ""), t.TempDir()
+	ns := m.start("web")
+	// libcni 1.3 has added portmap from a file beside the list, and has not cached it.
+	WriteFile(t, confDir+"/net/portmap.conf", portmap)
+	list := `{"cniVersion":"0.4.0","cniVersions":["1.0.0","1.1.0"],"name":"net","plugins":[{"type":"bridge"}]}`
+	CacheEntry{Network: "net", ID: ID("web"), NetNS: ns.Path, Config: list, Addrs: []string{"10.0.0.2"}, HostPort: 8080}.Write(t, "/var/lib/cni")
+	ns.Destroy()
+	Equal(t, "verdict", m.collect(now, "--cni-conf-dir", confDir).Of("10.0.0.2"), "leaked/released")
+	Contains(t, read(t, m.binDir+"/stdin"), `"cniVersion":"1.0.0","name":"net","prevResult":{`, `"portMappings":[{"hostPort":8080`)
+}
+
+func TestPlainLeaksGoBeforeReplaysThatHang(t *testing.T) {
+	m := newMappedNode(t, "ls $DIR | grep -c ^10 >>left; sleep 87654")
+	m.IPAM = subnet
+	for i := range 5 {
+		m.start(fmt.Sprint("web", i)).Destroy()
+	}
+	leak(t, m.Network, "plain")
+	t.Setenv("DIR", m.Dir())
+	report := m.collect(now, "--timeout=1s")
+	Equal(t, report.String(), fmt.Sprint(report.Status, report.Of("10.0.0.2"), " ", report.Of("10.0.0.7")), "1leaked/failed leaked/released")
+	Equal(t, "the files that each replay met", read(t, m.binDir+"/left"), "5\n5\n5\n")
+	Equal(t, "the wrapper's child runs", hasProcess("sleep\x0087654"), false)
+}
+
+func TestSandboxThatStartsAndDiesDuringARun(t *testing.T) {
+	m := newMappedNode(t, "")
+	m.Del(t, "nobody") // this makes the directory
+	var once sync.Once
+	out := Trace(t, m.Collector(now, "--no-runtime", "--cni-bin-dir", m.binDir), m.SideDir(), func(s Step) Fault {
+		if s.Path == "/records" { // the cache has been read by now, and the files have not
+			once.Do(func() { m.start("web").Destroy() })
+		}
+		return Fault{}
+	})
+	Equal(t, "reserved, and what portmap met, after "+out.String(), m.Reserved(t)+m.log(), "DEL [] 10.0.0.2")
+}
+
+func TestLeakStaysWhileTheCacheCannotBeRead(t *testing.T) {
+	m := newMappedNode(t, "")
+	m.start("web").Destroy()
+	out := Trace(t, m.Call(Add, "next", nil).Command(), "/var/lib/cni/results", func(Step) Fault { return Fault{Errno: unix.EIO} })
+	Contains(t, out.String(), "exit 1", "cache, which shows whether it has any, cannot be read")
+	Equal(t, "its file", m.Files(t)["10.0.0.2"], Owned("web"))
 }
 
 func TestNoRuleOutlivesABoot(t *testing.T) {
@@ -88,7 +201,7 @@ func TestAddressStaysWhileItsDELFails(t *testing.T) {
 	m.start("web").Destroy()
 	report := m.collect(now)
 	Equal(t, report.String(), fmt.Sprint(report.Status, report.Of("10.0.0.2")), "1leaked/failed")
-	Contains(t, suggested(t, report.Findings[0].Reason).String(), "exit 0", "its port mappings are left")
+	Contains(t, suggested(t, report.Findings[0].Reason).String(), "exit 0", "their rules are left")
 	Equal(t, "reserved", m.Reserved(t), "")
 }
 
@@ -112,6 +225,7 @@ func TestRestartDuringTheReplayKeepsItsAddress(t *testing.T) {
 	restart := m.Call(Add, "web", NewNetNS(t)).Command()
 	Must(t, restart.Start())
 	time.Sleep(time.Second) // an ADD that does not wait is done by then
+	Equal(t, "the ADD has written during the replay", strings.Count(Run(t, m.Collector("history")).Stdout, "default/web"), 1)
 	WriteFile(t, m.binDir+"/go-on", "")
 	Must(t, errors.Join(collector.Wait(), restart.Wait()))
 	Equal(t, "the file of the new sandbox", m.Files(t)["10.0.0.2"], Owned("web"))
@@ -149,7 +263,7 @@ func TestRestartOnAnotherInterfaceStopsTheReplay(t *testing.T) {
 func TestNoDELOnANetworkThatTheRunLeavesOut(t *testing.T) {
 	m := newMappedNode(t, "")
 	m.start("web").Destroy()
-	list := `{"cniVersion":"1.0.0","name":"other","plugins":[{"type":"portmap"}]}`
+	list := `{"cniVersion":"1.0.0","name":"other","plugins":[{"type":"bridge"},` + portmap + `]}`
 	CacheEntry{Network: "other", ID: ID("web"), Config: list, Addrs: []string{"10.9.0.2"}, HostPort: 8081}.Write(t, "/var/lib/cni")
 	m.collect(now, "--network=net")
 	Equal(t, "what portmap met", m.log(), "DEL [] 10.0.0.2")

@@ -2,6 +2,7 @@ package main_test
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"os/exec"
 	"slices"
@@ -15,13 +16,14 @@ import (
 )
 
 // addOn makes an ADD on another machine, for a sandbox of which this one sees nothing afterwards.
-func addOn(t *testing.T, machine store.Machine, n Network, pod string) Reply {
+// With ownPIDs for the flags, that machine has only just booted.
+func addOn(t *testing.T, machine store.Machine, n Network, pod string, flags ...string) Reply {
 	t.Helper()
 	const script = `mount -t tmpfs tmpfs /run && hostname "$1" && echo "$2" >/run/id && mount --bind /run/id /etc/machine-id &&
 		cat /proc/sys/kernel/random/uuid >/run/boot && mount --bind /run/boot /proc/sys/kernel/random/boot_id &&
 		touch /run/pod && unshare --net=/run/pod true && CNI_NETNS=/run/pod exec "$0"`
 	add := n.Call(Add, pod, nil).Command()
-	cmd := exec.Command("unshare", "--uts", "--net", "--mount", "sh", "-c", script, add.Path, machine.Hostname, machine.ID)
+	cmd := exec.Command("unshare", append(flags, "--uts", "--net", "--mount", "sh", "-c", script, add.Path, machine.Hostname, machine.ID)...)
 	cmd.Env, cmd.Stdin = add.Env, add.Stdin
 	reply, err := ParseReply(cmd.Output())
 	Must(t, err)
@@ -69,13 +71,78 @@ func TestTwoNodesShareADataDirectory(t *testing.T) {
 	Equal(t, "reserved", n.Reserved(t), "10.0.0.3")
 }
 
+// writeAs leaves what a pod's ADD would have, on a machine and in a boot of the test's choice.
+func writeAs(t *testing.T, machine store.Machine, at store.Instant, n Network, pod, addr string) {
+	t.Helper()
+	s, err := store.Open(n.DataDir, store.Network(n.Name), func() store.Instant { return at })
+	Must(t, err)
+	Must(t, s.With(store.Options{HistorySize: 1 << 20}).Update(t.Context(), time.Second, func(tx *store.Tx) error {
+		owner := store.Owner{ID: store.ContainerID(ID(pod)), IfName: "eth0"}
+		r, err := tx.Reserve(netip.MustParseAddr(addr), owner)
+		tx.SaveRecord(owner, store.NetNS{Path: "/run/netns/gone", Inode: 7, Machine: machine}, store.Pod{}, []store.Reservation{r})
+		return err
+	}))
+}
+
+func beforeThisBoot() store.Instant {
+	return store.Instant{Boot: "an earlier boot", Uptime: time.Hour, Wall: time.Now().AddDate(-10, 0, 0)}
+}
+
 func TestMachineThatWasRenamedOrGotANewID(t *testing.T) {
 	this := withMachineID(t)
 	for _, earlier := range []store.Machine{{ID: this.ID, Hostname: "old-name"}, {ID: "0000", Hostname: this.Hostname}} {
 		n := NewNetwork(t, subnet)
-		addOn(t, earlier, n, "before the boot")
+		writeAs(t, earlier, beforeThisBoot(), n, "before the boot", "10.0.0.2")
 		verdicts(t, RunReport(t, n.Collector("--no-runtime")), map[string]string{"10.0.0.2": "leaked/released"})
 	}
+}
+
+func TestClonesShareADataDirectory(t *testing.T) {
+	this := withMachineID(t)
+	clone := store.Machine{ID: this.ID, Hostname: "clone"}
+	const twoAddresses = `"subnet":"10.0.0.0/29","rangeEnd":"10.0.0.3","cooldown":0`
+
+	t.Run("the clone writes while this one runs", func(t *testing.T) {
+		n := NewNetwork(t, twoAddresses+`,"history":0`)
+		Equal(t, "the clone's address", addOn(t, clone, n, "theirs").Addrs, "10.0.0.2")
+		verdicts(t, RunReport(t, n.Collector("--no-runtime", now, "--dry-run")), map[string]string{"10.0.0.2": "foreign"})
+		Equal(t, "ours", n.Add(t, "ours", nil), "10.0.0.3")
+
+		// That ADD had no need to heal. It has noted what it saw all the same, and after a boot nobody could see it again.
+		time.Sleep(50 * time.Millisecond)
+		Contains(t, addOn(t, this, n, "after our boot", ownPIDs...).Msg, "no IP addresses available")
+		Contains(t, Run(t, n.Collector("release", "--machine=clone", "--no-runtime")).String(), "exit 0", "released")
+		Equal(t, "shared after the release", strings.Contains(Run(t, n.Collector("status", "--no-runtime")).Stdout, "shared:"), false)
+	})
+	t.Run("only a pod that has ended shows that", func(t *testing.T) {
+		n, then := NewNetwork(t, twoAddresses), beforeThisBoot()
+		writeAs(t, clone, then, n, "theirs", "10.0.0.2")
+		then.Wall = time.Now()
+		writeAs(t, clone, then, n, "job", "10.0.0.3")
+		n.Del(t, "job")
+		verdicts(t, RunReport(t, n.Collector("--no-runtime", now)), map[string]string{"10.0.0.2": "foreign"})
+	})
+}
+
+func TestOwnEvidenceOutranksNames(t *testing.T) {
+	Shadow(t, "/etc", "machine-id")
+	n, ns := NewNetwork(t, subnet), NewNetNS(t)
+	add := n.Call(Add, "before the rename", ns).Command()
+	renamed := exec.Command("unshare", "--uts", "sh", "-c", `hostname old-name && exec "$0"`, add.Path)
+	renamed.Env, renamed.Stdin = add.Env, add.Stdin
+	Contains(t, Run(t, renamed).String(), "10.0.0.2/")
+	ns.Destroy()
+	// These are from before a boot and a rename. The runtime still lists one of them.
+	writeAs(t, store.Machine{Hostname: "older-name"}, beforeThisBoot(), n, "listed", "10.0.0.3")
+	writeAs(t, store.Machine{Hostname: "older-name"}, beforeThisBoot(), n, "unlisted", "10.0.0.4")
+	n.Write(t, "10.0.0.5", Owned("of host-local"))
+	Must(t, os.Chtimes(n.Dir()+"/10.0.0.5", time.Time{}, beforeThisBoot().Wall))
+
+	runtime := NewRuntime(t, Sandbox{Pod: "listed"}).Flag()
+	verdicts(t, RunReport(t, n.Collector(runtime, now)), map[string]string{
+		"10.0.0.2": "leaked/released", "10.0.0.3": "leaked/released", "10.0.0.4": "foreign", "10.0.0.5": "leaked/released",
+	})
+	Contains(t, Run(t, n.Collector("check", runtime)).Stdout, "[shared-data-dir]", "release --machine older-name")
 }
 
 // inNodeContainer runs a script as a node that is a container: with namespaces of its own, and the machine's boot ID.

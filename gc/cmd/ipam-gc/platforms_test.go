@@ -150,3 +150,15 @@ func TestNetworkThatIsGoneDropsOutOfStatus(t *testing.T) {
 	WriteFile(t, configs+"/10-net.conf", n.Config())
 	Contains(t, status(), "network net")
 }
+
+// podman 3 passes the container's name as its namespace too, which would make the host look like a node whose runtime is down.
+func TestTimerFreesTheLeaksOfPodman3(t *testing.T) {
+	UseDefaultPaths(t)
+	n, ns := NewNetwork(t, subnet), NewNetNS(t)
+	add := n.Call(Add, "job", ns)
+	add.Args = "IgnoreUnknown=1;K8S_POD_NAMESPACE=job;K8S_POD_NAME=job;K8S_POD_INFRA_CONTAINER_ID=" + ID("job")
+	add.Must(t)
+	CacheEntry{Network: n.Name, ID: ID("job"), Namespace: "job", Pod: "job", NetNS: ns.Path, Config: n.Config()}.Write(t, "/var/lib/cni")
+	ns.Destroy()
+	verdicts(t, RunReport(t, n.Collector(now)), map[string]string{"10.0.0.2": "leaked/released"})
+}

@@ -50,6 +50,14 @@ func TestRehearsalNamesTheKey(t *testing.T) {
 		"exit 0", "ADD and DEL work in a rehearsal with bridge, host-local", "skipped: the rehearsal of", "leaves out firewall")
 }
 
+func TestSecondPodIsRehearsed(t *testing.T) {
+	UseDefaultPaths(t)
+	addUplink(t)
+	const fixedMAC = `{"type":"macvlan","master":"lan0","mac":"02:00:00:00:00:07","ipam":{"type":"host-local","subnet":"10.1.0.0/%d"}}`
+	Contains(t, Run(t, withPlugins(t, list("net", fmt.Sprintf(fixedMAC, 24)))).String(), "exit 1", "plugins[0].mac", "a second pod")
+	Contains(t, Run(t, withPlugins(t, list("net", fmt.Sprintf(fixedMAC, 30)))).String(), "exit 0", "ADD and DEL work")
+}
+
 // realADD reports the error of a pod's start on the testbed's own host.
 func realADD(t *testing.T, config string) error {
 	t.Helper()

@@ -89,10 +89,7 @@ func findings(ctx context.Context, v *visit.Visit, plugin output.Installed) Find
 		}
 	}
 	for _, u := range v.Node.Measure(v.Report) {
-		healer := gc.Healer{
-			Collector: gc.Collector{Targets: []gc.Target{u.Target}, Kernel: kernel.New(), Clock: v.Clock},
-			ReadCache: func() ([]gc.CacheEntry, error) { return v.Node.Cache, nil },
-		}
+		healer := gc.Healer{Targets: []gc.Target{u.Target}, Kernel: kernel.New(), Clock: v.Clock, Cache: v.Node.Cache}
 		w := watch(ctx, u, healer)
 		w.Outward = isOutward(v, u)
 		w.FullRemedy = "see what holds it with: " + v.Reader.Command("status")

@@ -35,6 +35,7 @@ func trial(n *node.Node, memory rehearsal.Memory) swap.Trial {
 			if err != nil || !slices.Contains(script.Types(), "host-local") {
 				continue
 			}
+			script.Second = rehearsal.NoSecondPod // a fault that only a second pod meets would hide one of the new plugin's
 			failure := planned.Run(ctx, script).Failure
 			if failure != "" && present.Run(ctx, script).Worked() {
 				return fmt.Errorf("it fails on %s: %s", file.Path, failure)

@@ -28,7 +28,7 @@ func TestWhichPodsAreCutOff(t *testing.T) {
 			links: map[string]netlink.Link{"veth0": &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "veth0", MasterIndex: c.master}}},
 			addrs: map[string][]netip.Prefix{"cni0": {netip.MustParsePrefix(c.bridge)}},
 		}
-		got := host.whyCutOff(vethEnd{netip.MustParsePrefix(c.pod), 2}, link.Link{Kind: link.Bridge, HostRoutes: true})
+		got := host.whyOffItsBridge(podEnd{netip.MustParsePrefix(c.pod), 2}, link.Link{Kind: link.Bridge, HostRoutes: true})
 		if got != c.want {
 			t.Errorf("%+v: got %q", c, got)
 		}

@@ -73,6 +73,9 @@ func servesACluster(s *source, shape netconf.Shape) bool {
 // findWinners looks at each directory as a CRI runtime does, which uses only the first file. It marks the
 // files that the runtime passes over and no pod uses, since what is wrong with those harms no pod.
 func (r *Result) findWinners() {
+	if r.facts != nil && r.facts.NoRuntime && !r.facts.ShowsKubernetes(r.facts.Context) {
+		return // podman, nerdctl and Nomad use every file
+	}
 	byDir := map[string][]*source{}
 	for _, s := range r.configs {
 		if s.kind == "" && s.name == "" && isConfig(s.file) {

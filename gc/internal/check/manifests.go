@@ -24,9 +24,20 @@ type manifest struct {
 	Kind     kind
 	Metadata struct{ Name string }
 	Data     map[string]yaml.Node
-	// IPAM is what the operators for SR-IOV and their like put in a NetworkAttachmentDefinition.
-	Spec  struct{ Config, IPAM yaml.Node }
+	Spec     struct {
+		Config yaml.Node
+		// IPAM is what the operators for SR-IOV and their like put in a NetworkAttachmentDefinition.
+		IPAM yaml.Node
+		// OpenShift's operator makes a NetworkAttachmentDefinition of each of these.
+		AdditionalNetworks []additionalNetwork `yaml:"additionalNetworks"`
+	}
 	Items []yaml.Node
+}
+
+// additionalNetwork is one in OpenShift's object Network.
+type additionalNetwork struct {
+	Name         store.Network
+	RawCNIConfig yaml.Node `yaml:"rawCNIConfig"`
 }
 
 // manifestFile is one that is being read.
@@ -77,9 +88,8 @@ func (f *manifestFile) read(document *yaml.Node) {
 		f.badYAML(err)
 		return
 	}
-	before := len(f.sources)
+	before := len(f.sources) + f.found
 	title := strings.TrimSpace(string(m.Kind) + " " + m.Metadata.Name)
-	config := followed(m.Spec.Config)
 	ipam := followed(m.Spec.IPAM)
 	switch {
 	case strings.HasSuffix(string(m.Kind), "List"):
@@ -97,21 +107,33 @@ func (f *manifestFile) read(document *yaml.Node) {
 				f.add(&source{kind: configMap, key: title + ": data." + key + ": "}, value, "", "")
 			}
 		}
-	case m.Kind == networkAttachment && config.Kind == yaml.MappingNode:
-		f.fail(Problem{
-			Code: Syntax, File: f.path, Key: title + ": spec.config",
-			Message: fmt.Sprintf("line %d: it is a mapping, and Multus takes only text", config.Line),
-			Remedy:  syntaxRemedy(f.text, `YAML: write it as JSON after "config: |"`),
-		})
-		return
-	case m.Kind == networkAttachment && config.Value != "":
-		f.add(&source{kind: networkAttachment, key: title + ": spec.config: ", name: store.Network(m.Metadata.Name)}, config, "", "")
+	case m.Kind == networkAttachment:
+		f.readAttachment(title+": spec.config", store.Network(m.Metadata.Name), m.Spec.Config)
+	case len(m.Spec.AdditionalNetworks) > 0:
+		for i, network := range m.Spec.AdditionalNetworks {
+			key := fmt.Sprintf("%s: spec.additionalNetworks[%d].rawCNIConfig", title, i)
+			f.readAttachment(key, network.Name, network.RawCNIConfig)
+		}
 	case strings.HasPrefix(strings.TrimSpace(ipam.Value), "{"):
 		s := &source{kind: networkAttachment, key: title + ": spec: ", name: store.Network(m.Metadata.Name)}
 		f.add(s, ipam, `{"type":"sriov","ipam":`, "}")
 	}
-	if len(f.sources) == before && m.Kind != "" {
+	if len(f.sources)+f.found == before && m.Kind != "" {
 		f.passedOver = append(f.passedOver, title)
+	}
+}
+
+// readAttachment reads the config of one of Multus's networks, if it has one.
+func (f *manifestFile) readAttachment(key string, name store.Network, value yaml.Node) {
+	switch config := followed(value); {
+	case config.Kind == yaml.MappingNode:
+		f.fail(Problem{
+			Code: Syntax, File: f.path, Key: key,
+			Message: fmt.Sprintf("line %d: it is a mapping, and Multus takes only text", config.Line),
+			Remedy:  syntaxRemedy(f.text, `YAML: write it as JSON after "`+key[strings.LastIndexByte(key, '.')+1:]+`: |"`),
+		})
+	case config.Value != "":
+		f.add(&source{kind: networkAttachment, key: key + ": ", name: name}, config, "", "")
 	}
 }
 

@@ -154,14 +154,18 @@ func (r *Result) failedLooks(u *node.Usage) {
 }
 
 func (r *Result) sharing(u *node.Usage) {
-	if !u.Sharing.Shared() {
-		return
+	var remedies []string
+	message := "it has reservations of " + strings.Join(u.Sharing.Machines, ", ") + ", which nothing here frees"
+	if u.Sharing.Shared() {
+		message = report.DescribeSharing(u.Sharing)
+		remedies = append(remedies, "give each node a data directory of its own")
 	}
-	remedy := "give each node a data directory of its own"
 	for _, machine := range u.Sharing.Machines {
-		remedy += "\na disk that was cloned from " + machine + " looks the same\n" + r.reader.ReleaseMachine(machine)
+		remedies = append(remedies, "a disk that was cloned from "+machine+" has its reservations too", r.reader.ReleaseMachine(machine))
 	}
-	r.warn(onNode(SharedDataDir, u.Store.DataDir()+": "+report.DescribeSharing(u.Sharing), remedy))
+	if len(remedies) > 0 {
+		r.warn(onNode(SharedDataDir, u.Store.DataDir()+": "+message, strings.Join(remedies, "\n")))
+	}
 }
 
 func (r *Result) conflicts() {

@@ -135,10 +135,28 @@ func (r *Result) neededFiles(n network) {
 		r.fail(n.problem(DataDir, "ipam.dataDir", n.DataDir+" is no directory, so no pod can start",
 			"name another, or move the file that is in the way"))
 	}
+	if link, target := brokenLinkIn(filepath.Join(n.DataDir, string(n.Network))); link != "" {
+		r.fail(n.problem(DataDir, "ipam.dataDir", link+" is a link to "+target+", which leads nowhere, so no pod can start",
+			"mount or make what it should lead to, or remove the link"))
+	}
 	if subnetFile, _ := n.FlannelFiles(); n.Main == "flannel" && len(flannel.Read(subnetFile).Subnets) == 0 {
 		r.fail(n.problem(NoFile, "subnetFile", subnetFile+" has no subnet, so no pod can start",
 			"see why flannel's pod has not written it\nit needs the Node's podCIDR, inside its own Network"))
 	}
+}
+
+// brokenLinkIn returns the symbolic link on the way to path that leads nowhere, and its text. ADD can make no directory there.
+func brokenLinkIn(path string) (link, target string) {
+	for ; path != filepath.Dir(path); path = filepath.Dir(path) {
+		_, err := os.Stat(path)
+		if !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ELOOP) {
+			break
+		}
+		if target, err := os.Readlink(path); err == nil {
+			return path, target
+		}
+	}
+	return "", ""
 }
 
 // dataDir checks that an ADD could write a reservation, and take the lock.

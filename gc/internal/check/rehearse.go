@@ -13,7 +13,7 @@ import (
 // stopsPods reports whether a problem with this code says why ADD fails.
 func stopsPods(code output.Code) bool {
 	return slices.Contains([]output.Code{
-		Syntax, NotLoaded, Invalid, NoRange, BridgeShared, BridgeAddress, NoLink, NoIPv6, NoFile, NoPlugin, OldPlugin,
+		Syntax, NotLoaded, Invalid, NoRange, BridgeShared, BridgeAddress, NoLink, NoIPv6, NoFile, NoPlugin, OldPlugin, DataDir,
 	}, code)
 }
 
@@ -48,7 +48,7 @@ func (r *Result) rehearse(s *source) {
 	if len(script.Steps) == 0 {
 		return
 	}
-	switch outcome := stage.Run(f.Context, script); {
+	switch outcome := r.runAsTheRuntimeWould(stage, &script); {
 	case outcome.Obstacle != "":
 		r.skip(s.file + " was not rehearsed: " + outcome.Obstacle)
 	case outcome.Failure != "":
@@ -61,4 +61,22 @@ func (r *Result) rehearse(s *source) {
 	default:
 		r.pass(fmt.Sprintf("%s: ADD and DEL work in a rehearsal with %s", s.file, strings.Join(script.Types(), ", ")))
 	}
+}
+
+// runAsTheRuntimeWould sets the script's version, and runs it. Of a config's cniVersions, a runtime with a new libcni
+// takes the newest, and one with an old libcni takes none. If the runtime does not say which it is, either may work.
+func (r *Result) runAsTheRuntimeWould(stage rehearsal.Stage, script *rehearsal.Script) rehearsal.Outcome {
+	f := r.facts
+	loaded, isLoaded := f.Runtime.CNIVersions[script.Network]
+	if isLoaded && script.PlainVersion == loaded {
+		script.CNIVersion = loaded
+	}
+	outcome := stage.Run(f.Context, *script)
+	if outcome.Failure == "" || isLoaded || script.PlainVersion == script.CNIVersion {
+		return outcome
+	}
+	r.skip(fmt.Sprintf("whether the runtime reads the cniVersions of network %s: the rehearsal fails at %s, and so was run at %s",
+		script.Network, script.CNIVersion, script.PlainVersion))
+	script.CNIVersion = script.PlainVersion
+	return stage.Run(f.Context, *script)
 }

@@ -89,6 +89,11 @@ func (s *session) showRun(everything bool) error {
 	if err := s.style.Table(s.stdout, shown, true); err != nil {
 		return err
 	}
+	for _, replay := range s.Report.Replays {
+		if err := s.println(report.DescribeReplay(replay)); err != nil {
+			return err
+		}
+	}
 	summary := report.Summary(all, s.DryRun)
 	if s.RuntimeAbsent {
 		summary += "; " + noRuntimeNote

@@ -45,9 +45,13 @@ type Node struct {
 	// ConfFiles are all the config files that were read, and ConfDirs where they were sought.
 	ConfFiles []File
 	ConfDirs  []string
+	// Cache is what was in CacheDirs.
 	Cache     []gc.CacheEntry
+	CacheDirs []string
 	// Plugins is where they are sought, as far as is known.
 	Plugins swap.SearchPath
+	// EveryBinDir adds those of the node's other engines, such as podman's beside a CRI runtime.
+	EveryBinDir []string
 	// PluginsAreCertain is whether the runtime or the admin has named those directories.
 	PluginsAreCertain bool
 	// Defaults are empty if the file has any of DefaultsErrors.
@@ -99,12 +103,16 @@ type discovery struct {
 // Discover returns all that it could find along with any error.
 func Discover(search Search) (*Node, error) {
 	node := &Node{Runtime: search.Runtime}
-	cacheDirs := node.readConfigs(search)
+	node.CacheDirs = node.readConfigs(search)
 	node.Plugins.Runtime = findBinDirs(search, node.Configs)
+	node.EveryBinDir = node.Plugins.All()
+	if len(search.BinDirs) == 0 {
+		node.EveryBinDir = distinct(append(node.EveryBinDir, platform.BinDirs()...))
+	}
 	node.PluginsAreCertain = len(search.BinDirs)+len(search.Runtime.BinDirs) > 0
 	node.Defaults, node.DefaultsErrors = netconf.ReadDefaults()
 	var err error
-	node.Cache, err = cnicache.Read(cacheDirs...)
+	node.Cache, err = cnicache.Read(node.CacheDirs...)
 	errs := []error{err}
 
 	d := discovery{Search: search, dirs: directories{}, configs: map[networkDir][]Config{},

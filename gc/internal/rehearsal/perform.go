@@ -24,10 +24,16 @@ import (
 const (
 	// scratchDir gets a tmpfs. It exists on every node, so no directory need be made there, and
 	// covering it keeps the plugins from the host's devices.
-	scratchDir  = "/sys"
-	dataDir     = scratchDir + "/networks"
-	sandboxPath = scratchDir + "/sandbox"
+	scratchDir = "/sys"
+	dataDir    = scratchDir + "/networks"
 )
+
+// pod is the ID of a scratch sandbox.
+type pod string
+
+const firstPod, secondPod pod = "rehearsal", "rehearsal-2"
+
+func (p pod) netns() string { return scratchDir + "/" + string(p) }
 
 // Perform reads a request, rehearses it and writes the [Outcome].
 func Perform(ctx context.Context, stdin io.Reader, stdout io.Writer) error {
@@ -51,7 +57,7 @@ func Perform(ctx context.Context, stdin io.Reader, stdout io.Writer) error {
 	return json.NewEncoder(stdout).Encode(outcome)
 }
 
-// furnish makes the scratch directory, the sandbox and the stand-ins.
+// furnish makes the scratch directory, the sandboxes and the stand-ins.
 func (r request) furnish() error {
 	// The host's unmounts still reach us, so we keep no volume busy.
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
@@ -72,7 +78,7 @@ func (r request) furnish() error {
 			}
 		}
 	}
-	if err := makeSandbox(); err != nil {
+	if err := errors.Join(makeSandbox(firstPod.netns()), makeSandbox(secondPod.netns())); err != nil {
 		return fmt.Errorf("make a scratch sandbox: %w", err)
 	}
 	for i, s := range r.StandIns {
@@ -87,11 +93,12 @@ func (r request) furnish() error {
 	}
 	return errors.Join(
 		os.Setenv("XTABLES_LOCKFILE", scratchDir+"/xtables.lock"),
+		os.Setenv("TMPDIR", scratchDir), // bridge passes nft its rules against spoofing in a file
 		os.Setenv("PATH", os.Getenv("PATH")+":/usr/local/sbin:/usr/sbin:/sbin"))
 }
 
-func makeSandbox() error {
-	if err := os.WriteFile(sandboxPath, nil, 0o600); err != nil {
+func makeSandbox(path string) error {
+	if err := os.WriteFile(path, nil, 0o600); err != nil {
 		return err
 	}
 	done := make(chan error)
@@ -99,7 +106,7 @@ func makeSandbox() error {
 		runtime.LockOSThread() // the thread ends with this goroutine, so no other runs in the sandbox
 		err := unix.Unshare(unix.CLONE_NEWNET)
 		if err == nil {
-			err = unix.Mount("/proc/thread-self/ns/net", sandboxPath, "", unix.MS_BIND, "")
+			err = unix.Mount("/proc/thread-self/ns/net", path, "", unix.MS_BIND, "")
 		}
 		done <- err
 	}()
@@ -117,7 +124,7 @@ func (r request) play(ctx context.Context) error {
 	if r.Script.Loopback {
 		lo, err := Script{Network: "cni-loopback", CNIVersion: "0.3.1", Steps: []step{{Config: object{"type": quoted("loopback")}}}}.list()
 		if err == nil {
-			_, err = cni.AddNetworkList(ctx, lo, Script{}.call("lo"))
+			_, err = cni.AddNetworkList(ctx, lo, Script{}.call(firstPod, "lo"))
 		}
 		if err != nil {
 			return err
@@ -127,21 +134,40 @@ func (r request) play(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	call := r.Script.call("eth0")
-	if _, err := cni.AddNetworkList(ctx, list, call); err != nil {
+	first := r.Script.call(firstPod, "eth0")
+	if _, err := cni.AddNetworkList(ctx, list, first); err != nil {
 		return err
 	}
 	reserves := slices.ContainsFunc(r.Script.Steps, func(s step) bool { return keepsFiles(s.ipamType()) })
 	if reserves && !hasReservations() {
 		return errors.New("ADD reserves no address")
 	}
-	if err := cni.DelNetworkList(ctx, list, call); err != nil {
+	if r.Script.Second == BesideTheFirst {
+		if err := startAndEnd(ctx, cni, list, r.Script.call(secondPod, "eth0")); err != nil {
+			return fmt.Errorf("a second pod, with a host port: %w", err)
+		}
+	}
+	if err := cni.DelNetworkList(ctx, list, first); err != nil {
 		return err
+	}
+	if r.Script.Second == AfterTheFirst { // under the first one's ID, so that it need not wait for the cooldown
+		if err := startAndEnd(ctx, cni, list, first); err != nil {
+			return fmt.Errorf("a pod with a host port: %w", err)
+		}
 	}
 	if hasReservations() {
 		return errors.New("DEL leaves the address reserved")
 	}
 	return nil
+}
+
+// startAndEnd gives the pod a host port. libcni passes that only to the plugins that declare portMappings.
+func startAndEnd(ctx context.Context, cni libcni.CNI, list *libcni.NetworkConfigList, call *libcni.RuntimeConf) error {
+	call.CapabilityArgs["portMappings"] = json.RawMessage(`[{"hostPort":8080,"containerPort":80,"protocol":"tcp"}]`)
+	if _, err := cni.AddNetworkList(ctx, list, call); err != nil {
+		return err
+	}
+	return cni.DelNetworkList(ctx, list, call)
 }
 
 func hasReservations() bool {
@@ -175,12 +201,13 @@ func (s Script) list() (*libcni.NetworkConfigList, error) {
 	return list, nil
 }
 
-func (s Script) call(ifName string) *libcni.RuntimeConf {
+func (s Script) call(p pod, ifName string) *libcni.RuntimeConf {
 	call := &libcni.RuntimeConf{
-		ContainerID: "rehearsal", NetNS: sandboxPath, IfName: ifName, Args: [][2]string{{"IgnoreUnknown", "1"}},
+		ContainerID: string(p), NetNS: p.netns(), IfName: ifName, Args: [][2]string{{"IgnoreUnknown", "1"}},
+		CapabilityArgs: map[string]any{}, // libcni's type
 	}
 	if s.IPRanges != nil {
-		call.CapabilityArgs = map[string]any{"ipRanges": s.IPRanges} // libcni's type
+		call.CapabilityArgs["ipRanges"] = s.IPRanges
 	}
 	var requested []string
 	for _, addr := range s.IPs {

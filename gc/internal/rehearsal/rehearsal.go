@@ -1,5 +1,5 @@
 // Package rehearsal finds out whether a network can start a pod, by trying. It runs the network's real plugins,
-// ADD and then DEL, in a child process that has scratch namespaces of its own. The kernel removes those when the
+// ADD and then DEL for two pods, in a child process that has scratch namespaces of its own. The kernel removes those when the
 // child ends, so nothing is left on the host even if it is killed.
 package rehearsal
 
@@ -28,7 +28,7 @@ import (
 const Command = "rehearse"
 
 const (
-	// timeout is for one ADD and DEL. With IPv6, a plugin may wait ten seconds for its address.
+	// timeout is for all the calls. With IPv6, a plugin may wait ten seconds for an address.
 	timeout = 20 * time.Second
 	tooSlow = "the plugins had not finished after 20 s"
 	// An outcome also depends on what its key does not show, such as iptables, so it is kept only this long.

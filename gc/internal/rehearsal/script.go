@@ -1,6 +1,7 @@
 package rehearsal
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"iter"
@@ -37,7 +38,10 @@ func keepsFiles(ipam string) bool { return ipam == "host-local" || ipam == "ipam
 // Script is the calls of one rehearsal.
 type Script struct {
 	Network, CNIVersion string
-	Steps               []step
+	// PlainVersion is the config's cniVersion. CNIVersion may be a newer one, from its cniVersions.
+	PlainVersion string
+	Steps        []step
+	Second       SecondPod
 	// IPRanges and IPs are what a runtime would pass with the call.
 	IPRanges json.RawMessage
 	IPs      []netip.Addr
@@ -48,6 +52,16 @@ type Script struct {
 	// LeftOut are the config's plugins that are not run.
 	LeftOut []string
 }
+
+// SecondPod says when a second pod starts. It asks for a host port.
+type SecondPod uint8
+
+// The second pod starts beside the first, unless the network has only one address.
+const (
+	NoSecondPod SecondPod = iota
+	BesideTheFirst
+	AfterTheFirst
+)
 
 // step is one plugin's config. Key leads to it in the file, if it is there as it stands.
 type step struct {
@@ -82,7 +96,8 @@ func (s Stage) Script(file string, text []byte, setsOf SetsOf) (Script, error) {
 	if err != nil {
 		return Script{}, err
 	}
-	script := Script{Network: list.Name, CNIVersion: list.CNIVersion}
+	script := Script{Network: list.Name, CNIVersion: list.CNIVersion, Second: BesideTheFirst}
+	script.PlainVersion = cmp.Or(objectOf(text).text("cniVersion"), list.CNIVersion)
 	hasInterface := false
 	for i, plugin := range list.Plugins {
 		next := step{Config: objectOf(plugin.Bytes), AsIs: true}
@@ -193,6 +208,10 @@ func (s *Script) fillCall(use netconf.Usage, sets iprange.Sets) {
 			s.IPs = append(s.IPs, set.RequestOnly[0].First)
 		}
 	}
+	hasOneAddress := func(set iprange.Set) bool { return set.Capacity() < 2 }
+	if use.RequestsAnAddress() || slices.ContainsFunc(sets, hasOneAddress) {
+		s.Second = AfterTheFirst
+	}
 }
 
 func (s *Script) subnetsOf(sets iprange.Sets) (subnets []netip.Prefix) {
@@ -216,7 +235,7 @@ func asRanges(subnets []netip.Prefix) json.RawMessage {
 
 // withoutEachKey yields the script with one key of the file left out, for each key that a network can do without.
 func (s Script) withoutEachKey() iter.Seq2[string, Script] {
-	needed := []string{"type", "name", "cniVersion", "ipam", "subnet", "ranges", "dataDir"}
+	needed := []string{"type", "name", "cniVersion", "ipam", "subnet", "ranges", "dataDir", "capabilities"}
 	optional := func(o object) []string {
 		return slices.DeleteFunc(slices.Sorted(maps.Keys(o)), func(key string) bool { return slices.Contains(needed, key) })
 	}

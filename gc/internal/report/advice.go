@@ -43,7 +43,7 @@ func Advice(u node.Usage, reader advice.Reader, now store.Instant) []string {
 		"too young to judge; to free those that have leaked, run: "+reader.Command("--grace 0s"))
 	add(u.Verdicts[gc.Foreign], "foreign; to see their owners, run: "+reader.Command("list foreign"))
 	for _, machine := range u.Sharing.Machines {
-		steps = append(steps, "a disk that was cloned from "+machine+" looks shared too; "+reader.ReleaseMachine(machine))
+		steps = append(steps, "the data directory has state of another machine, "+machine+", as a cloned disk does; "+reader.ReleaseMachine(machine))
 	}
 	add(u.Verdicts[gc.Unverified], "unverified; to see what is missing, run: "+reader.Command("list unverified"))
 	for _, s := range u.Sets {

@@ -117,6 +117,7 @@ func Summary(fs Findings, dryRun bool) string {
 			done = append(done, fmt.Sprint(strings.ReplaceAll(string(a), "-", " "), " ", actions[a]))
 		}
 	}
+	done = append(done, summariseReplays(fs.Replays)...)
 	if fs.QueryErr != nil {
 		done = append(done, "freed nothing, as the runtime or the kernel could not be asked")
 	} else if fs.VisibilityErr != nil {

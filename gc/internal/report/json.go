@@ -16,6 +16,7 @@ func WriteJSON(w io.Writer, outcome output.Outcome, fs Findings, dryRun bool) er
 	verdicts, actions := fs.Tally()
 	doc.Verdicts = renamed[output.Verdict](verdicts)
 	doc.Actions = renamed[output.Action](actions)
+	doc.Replays = replaysInJSON(fs.Replays)
 	head, err := json.Marshal(doc)
 	if err != nil {
 		return err

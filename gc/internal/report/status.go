@@ -201,9 +201,9 @@ func totals(u node.Usage) (lines []string) {
 // DescribeSharing says why a data directory counts as shared, and what follows from that.
 func DescribeSharing(s gc.Sharing) string {
 	why := "it is on a network filesystem"
-	if len(s.Machines) > 0 {
-		why = "it has reservations of " + strings.Join(s.Machines, ", ")
+	if len(s.Writers) > 0 {
+		why = strings.Join(s.Writers, ", ") + " has written to it while this one ran"
 	}
 	return "other machines may use the data directory, since " + why +
-		"; only reservations whose records name this machine are freed"
+		"; only reservations that are shown to be this machine's are freed"
 }

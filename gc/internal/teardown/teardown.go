@@ -2,6 +2,7 @@
 package teardown
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/internal/cachefile"
+	"github.com/ipamlocal/ipam-local/internal/pluginexec"
 )
 
 // Replayer replays DELs from libcni's cache.
@@ -27,9 +29,14 @@ type Replayer struct {
 	Stderr  io.Writer
 }
 
+// pluginRunner is how libcni runs a plugin.
 type pluginRunner struct {
-	invoke.RawExec
 	version.PluginDecoder
+	stderr io.Writer
+}
+
+func (r *pluginRunner) ExecPlugin(ctx context.Context, path string, stdin []byte, env []string) ([]byte, error) {
+	return pluginexec.Run(ctx, path, stdin, env, r.stderr)
 }
 
 func (*pluginRunner) FindInPath(plugin string, paths []string) (string, error) {
@@ -42,23 +49,17 @@ func (*pluginRunner) FindInPath(plugin string, paths []string) (string, error) {
 
 // Sandbox deletes every attachment and then, if all went well, unpins the netns, unless that is empty.
 func (r Replayer) Sandbox(ctx context.Context, attachments []*gc.CacheEntry, netns string) error {
-	if err := r.replayAll(ctx, attachments, func(cached string) string { return cached }); err != nil {
+	if err := r.replayAll(ctx, attachments); err != nil {
 		return err
 	}
 	return unpin(netns)
 }
 
-// Ended deletes the attachments of a sandbox that has gone. It names no netns, since
-// the cached path may lead into another sandbox by now.
-func (r Replayer) Ended(ctx context.Context, attachments []*gc.CacheEntry) error {
-	return r.replayAll(ctx, attachments, func(string) string { return "" })
-}
-
 // replayAll is not cut short by a signal: half a DEL helps nobody.
-func (r Replayer) replayAll(ctx context.Context, attachments []*gc.CacheEntry, netnsFor func(cached string) string) error {
+func (r Replayer) replayAll(ctx context.Context, attachments []*gc.CacheEntry) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), r.Timeout)
 	defer cancel()
-	runner := &pluginRunner{RawExec: invoke.RawExec{Stderr: r.Stderr}}
+	runner := &pluginRunner{stderr: r.Stderr}
 	var errs []error
 	for _, a := range attachments {
 		// The runtime's own entry comes first. If that is for Multus, its DEL has
@@ -67,14 +68,14 @@ func (r Replayer) replayAll(ctx context.Context, attachments []*gc.CacheEntry, n
 			continue
 		}
 		cni := libcni.NewCNIConfigWithCacheDir(r.BinDirs, filepath.Dir(filepath.Dir(a.File)), runner)
-		if err := r.replay(ctx, cni, a, netnsFor(a.NetNS)); err != nil {
+		if err := r.replay(ctx, cni, a); err != nil {
 			errs = append(errs, fmt.Errorf("DEL on network %s: %w", a.Network, err))
 		}
 	}
 	return errors.Join(errs...)
 }
 
-func (r Replayer) replay(ctx context.Context, cni libcni.CNI, entry *gc.CacheEntry, netns string) error {
+func (r Replayer) replay(ctx context.Context, cni libcni.CNI, entry *gc.CacheEntry) error {
 	f, err := cachefile.Read(entry.File)
 	if err != nil {
 		return err
@@ -82,13 +83,15 @@ func (r Replayer) replay(ctx context.Context, cni libcni.CNI, entry *gc.CacheEnt
 	if f.NetNS != entry.NetNS {
 		return errors.New("its container has started again")
 	}
-	call := &libcni.RuntimeConf{ContainerID: string(f.ContainerID), IfName: string(f.IfName), NetNS: netns,
+	call := &libcni.RuntimeConf{ContainerID: string(f.ContainerID), IfName: string(f.IfName), NetNS: f.NetNS,
 		Args: f.Args}
 	call.CapabilityArgs = make(map[string]any, len(f.CapabilityArgs)) // libcni's type
 	for name, value := range f.CapabilityArgs {
 		call.CapabilityArgs[name] = value
 	}
 	if list, err := libcni.NetworkConfFromBytes(f.Config); err == nil {
+		// The config may list a newer version than the runtime used, and than the plugins know.
+		list.CNIVersion = cmp.Or(f.CNIVersion, list.CNIVersion)
 		list.Plugins = append(list.Plugins, r.pluginsBeside(list)...)
 		if len(list.Plugins) > 0 {
 			return cni.DelNetworkList(ctx, list, call)

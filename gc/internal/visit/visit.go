@@ -11,7 +11,9 @@ import (
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
+	"github.com/ipamlocal/ipam-local/gc/cnicache"
 	"github.com/ipamlocal/ipam-local/gc/cri"
+	"github.com/ipamlocal/ipam-local/gc/hostport"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
@@ -103,12 +105,14 @@ func (v *Visit) Collect(ctx context.Context, do Work, line *progress.Line) {
 	if !v.KernelOnly() {
 		collector.Runtime = v.Runtimes
 	}
-	replayer := teardown.Replayer{
-		ConfDirs: v.Node.ConfDirs, BinDirs: v.Node.Plugins.Runtime, Timeout: v.Timeout, Stderr: v.Stderr,
-	}
-	collector.ReplayDEL = replayer.Ended
+	collector.ReadCache = cnicache.Reader(v.Node.CacheDirs...)
+	collector.RemoveHostPorts = hostport.Remover{
+		ConfDirs: v.Node.ConfDirs, BinDirs: v.Node.EveryBinDir, Timeout: v.Timeout, Stderr: v.Stderr,
+	}.Remove
 	if v.Teardown {
-		collector.Teardown = replayer.Sandbox
+		collector.Teardown = teardown.Replayer{
+			ConfDirs: v.Node.ConfDirs, BinDirs: v.Node.EveryBinDir, Timeout: v.Timeout, Stderr: v.Stderr,
+		}.Sandbox
 	}
 	v.Report = do(collector, ctx)
 	report.AddAdvice(v.Report, v.Reader)

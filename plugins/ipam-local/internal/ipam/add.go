@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
@@ -14,10 +15,6 @@ import (
 	"github.com/ipamlocal/ipam-local/store"
 	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
-
-// An ADD starts again when the node changes under it. After roundsBeforeFinalHealing, what appears during
-// a healing no longer makes it heal again, so a busy node cannot keep it from an answer.
-const roundsBeforeFinalHealing = 16
 
 // Add gives the attachment one address from every range set, or none, and writes the result to out.
 // An address with a file is taken. One with none is withheld only while it cools, or on proof that it is
@@ -33,56 +30,49 @@ func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) erro
 			return a.refuse(err)
 		}
 	}
-	got, err := a.allocate(ctx)
+	granted, err := a.allocate(ctx)
 	if a.lookErr != nil {
 		a.store.NoteFailedLook(oneLine(a.lookErr))
 	}
 	if err != nil {
 		return a.refuse(err)
 	}
-	if err := a.print(out, got); err != nil {
-		return errors.Join(err, a.undo(ctx, got, "the result could not be delivered"))
+	if err := a.print(out, granted); err != nil {
+		return errors.Join(err, a.undo(ctx, granted, "the result could not be delivered"))
 	}
-	if got.mayBeCrowded {
-		a.reclaimEarly(ctx)
+	if granted.mayBeCrowded {
+		a.reclaimEarly(ctx, granted.sizes)
 	}
 	return nil
 }
 
-// allocate repeats a refused ADD for as long as the policy "wait" asks for that.
-func (a *add) allocate(ctx context.Context) (outcome, error) {
-	var waiting waiter
+// allocate decides under the lock, and does outside it whatever must come before a grant or a refusal.
+// The node changes while an ADD asks or waits, so it then forgets what its healing had found.
+func (a *add) allocate(ctx context.Context) (grant, error) {
 	for {
-		got, err := a.grantOrRefuse(ctx)
-		if err != nil || got.state == granted {
-			return got, err
+		next, seen, err := a.decide(ctx)
+		if err != nil {
+			return grant{}, err
 		}
-		pause, shouldWait := waiting.pause(a.conf, got.refusal, a.plugin.Clock().Uptime)
-		if !shouldWait {
-			return got, got.refusal
-		}
-		a.plugin.Sleep(pause)
-		waiting.isOver = a.plugin.Clock().Uptime >= waiting.limit
-		a.takesCooling = waiting.isOver
-		a.shared.startAgain()
-	}
-}
-
-// grantOrRefuse tries for clear addresses. If there are none it heals and tries again, and may then take a
-// doubtful address. It starts again only if the node has changed under it, or after it has asked for leases.
-func (a *add) grantOrRefuse(ctx context.Context) (outcome, error) {
-	for round := 1; ; round++ {
-		got, err := a.try(ctx, nil)
-		if err == nil && got.state == needsHealing {
-			healed := a.heal(ctx, got, round >= roundsBeforeFinalHealing)
-			got, err = a.try(ctx, healed)
-		}
-		if err == nil && got.state == needsLease {
-			got.state = outdated
+		switch next := next.(type) {
+		case grant:
+			if a.healed.isFinal() || !a.lookAgain(ctx, next, seen) {
+				return next, nil
+			}
+			err = a.undo(ctx, next, "it turned out to be in use")
+		case heal:
+			a.heal(ctx, next, seen)
+		case ask:
 			err = a.ask(leasedir.Request{Need: a.shared.need})
+			a.healed = healings{}
+		case wait:
+			err = a.wait(ctx, next)
+			a.healed = healings{}
+		case *refusal:
+			err = next
 		}
-		if err != nil || got.state != outdated {
-			return got, err
+		if err != nil {
+			return grant{}, err
 		}
 	}
 }
@@ -99,8 +89,10 @@ type add struct {
 	// shared is nil unless the config names a shared range.
 	shared *shared
 
-	// takesCooling is whether it may take an address that is still cooling, when there is no other.
-	takesCooling bool
+	healed  healings
+	waiting waiter
+	// triedPorts are the addresses whose host ports it has tried to remove. It tries each once.
+	triedPorts []netip.Addr
 	// hasLooked is set after the first look, which alone may be brief.
 	hasLooked bool
 	// lookErr is the first question that the kernel did not answer. It is reported, and decides nothing.
@@ -126,7 +118,6 @@ func (p Plugin) parse(args *skel.CmdArgs) (*add, error) {
 	if !conf.PolicyIsSet() && a.pod.Namespace == "" {
 		conf.Policy = netconf.Wait
 	}
-	a.takesCooling = conf.Policy == netconf.BestEffort
 	a.netns = p.Kernel.Identify(args.Netns, a.owner.IfName)
 	if err := refuseOwnNetNS(args, a.netns.Inode != 0 && a.netns.Inode == a.netns.SeenFrom.Net); err != nil {
 		return nil, err
@@ -140,12 +131,12 @@ func (p Plugin) parse(args *skel.CmdArgs) (*add, error) {
 	return a, nil
 }
 
-func (a *add) print(out io.Writer, got outcome) error {
+func (a *add) print(out io.Writer, granted grant) error {
 	result := &current.Result{CNIVersion: current.ImplementedSpecVersion, Routes: a.conf.Routes, DNS: a.dns}
-	for i, g := range got.grants {
-		r, _ := a.conf.Sets[i].RangeOf(g.Addr)
+	for i, p := range granted.picks {
+		r, _ := a.conf.Sets[i].RangeOf(p.Addr)
 		result.IPs = append(result.IPs, &current.IPConfig{
-			Address: net.IPNet{IP: g.Addr.AsSlice(), Mask: net.CIDRMask(r.Subnet.Bits(), g.Addr.BitLen())},
+			Address: net.IPNet{IP: p.Addr.AsSlice(), Mask: net.CIDRMask(r.Subnet.Bits(), p.Addr.BitLen())},
 			Gateway: r.Gateway.AsSlice(),
 		})
 	}

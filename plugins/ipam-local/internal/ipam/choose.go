@@ -1,7 +1,6 @@
 package ipam
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -11,134 +10,136 @@ import (
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
-	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/store"
 )
 
-// grant is the address chosen from one range set.
-type grant struct {
-	store.Reservation
-	origin origin
-}
-
-// origin is how an address came to be chosen.
-type origin uint8
-
-const (
-	inTurn    origin = iota // the cursor moves to it
-	outOfTurn               // it was kept for a pod, so the cursor must not go back to it
-	inherited               // its file is the attachment's already
-)
-
-func granting(addr netip.Addr, origin origin) grant {
-	return grant{store.Reservation{Addr: addr}, origin}
-}
-
-// picker chooses the addresses of one try. It writes nothing.
-type picker struct {
+// chooser is the evidence of one round. Its methods only read, and return what the ADD should do.
+type chooser struct {
 	add     *add
 	tx      *store.Tx
 	holders kernel.Holders
 	leases  *leases
-	// healed is nil in the first try.
-	healed  *healing
+	healed  *healings
 	cooling *store.Cooling
 	// sticky is oldest first. setAside has the pod's name for each of them that has been released.
 	sticky   []store.StickyAddress
 	setAside map[netip.Addr]string
-
-	// The rest is what it has met so far. passedOver has the addresses with no file that were not clear,
-	// and inUse the proof for those that are in use.
-	passedOver       []netip.Addr
-	inUse            map[netip.Addr]string
-	neighbourRecords []*store.Record
-	// wantsHealing is whether healing could change the choice. metDoubt is whether an address with no
-	// file was not clear, and metUnjudged whether that was news since the healing.
-	wantsHealing, metDoubt, metUnjudged bool
 }
 
-func newPicker(ctx context.Context, a *add, tx *store.Tx, holders kernel.Holders, healed *healing) *picker {
-	if a.conf.Link.Kind != link.Unknown {
-		tx.LockNeighbours(ctx)
+func newChooser(a *add, tx *store.Tx, holders kernel.Holders, leased *leases) *chooser {
+	c := &chooser{
+		add: a, tx: tx, holders: holders, leases: leased, healed: &a.healed,
+		cooling: tx.Cooling(a.conf.Cooldown), sticky: tx.StickyAddresses(), setAside: map[netip.Addr]string{},
 	}
-	p := &picker{
-		add: a, tx: tx, holders: holders, healed: healed, cooling: tx.Cooling(a.conf.Cooldown),
-		sticky: tx.StickyAddresses(), setAside: map[netip.Addr]string{}, inUse: map[netip.Addr]string{},
-	}
-	for _, s := range p.sticky {
+	for _, s := range c.sticky {
 		if s.Released {
-			p.setAside[s.Addr] = s.Pod
+			c.setAside[s.Addr] = s.Pod
 		}
 	}
-	return p
+	return c
 }
 
 // choose picks every address before any is reserved, so a refusal has nothing to undo. owned is
 // what the attachment holds already.
-func (p *picker) choose(owned []store.Reservation) (got outcome, err error) {
-	conf := p.add.conf
-	live, dead := p.healed.split(owned)
-	// Where a host port points to a dead one, only the container's DEL may free it, since that removes the rule.
-	if len(dead) > 0 && !p.healed.OwnHasHostPort {
-		got.toRelease = dead
+func (c *chooser) choose(owned []store.Reservation) (decision, error) {
+	if len(owned) > 0 && !c.healed.hasJudged {
+		return heal{purpose: toJudge}, nil // its earlier sandbox may be dead
 	}
-	wanted, unassigned := p.add.assignRequests()
-	got.refusal = p.add.refuseRepeat(live, wanted)
-	for i := 0; i < len(conf.Sets) && got.refusal == nil; i++ {
-		g, refused, err := p.pick(i, wanted[i], dead)
-		if err != nil {
-			return got, err
-		}
-		if refused != nil {
-			got.refusal = refused.inSet(i)
-			break
-		}
-		got.grants = append(got.grants, g)
-		if conf.Reclaim && conf.Cooldown > 0 && isCrowded(conf.Sets[i], p.tx.CountAtMost(g.Addr)+p.cooling.Len()+1) {
-			got.mayBeCrowded = true
-		}
+	live, dead := c.healed.split(owned)
+	wanted, unassigned := c.add.assignRequests()
+	if refused := c.add.refuseRepeat(live, wanted); refused != nil {
+		return c.refuseOrWait(refused), nil
 	}
-	if got.refusal == nil && len(unassigned) > 0 {
-		got.refusal = &refusal{
+	var picks []pick
+	for i := range c.add.conf.Sets {
+		next, err := c.pickFrom(i, wanted[i], dead)
+		switch next := next.(type) {
+		case pick:
+			picks = append(picks, next)
+			continue
+		case *refusal:
+			next.earlierPicks = picks
+			return c.refuseOrWait(next.inSet(i)), err
+		}
+		return next, err
+	}
+	if len(unassigned) > 0 {
+		return &refusal{
 			cause: badRequest, msg: "failed to allocate all requested IPs: " + strings.Join(unassigned, " "),
-			details: "a requested address must lie in a range set, and each range set gives one",
-		}
+			details:      "a requested address must lie in a range set, and each range set gives one",
+			earlierPicks: picks,
+		}, nil
 	}
-	got.state = p.stateOf(got.refusal, len(live) > 0)
-	got.needsJudging = p.metDoubt || len(live) > 0
-	got.neighbourRecords = p.neighbourRecords
-	if got.state == refused && p.healed != nil && p.healed.Err != nil {
-		got.refusal.details += "; could not look for dead sandboxes: " + oneLine(p.healed.Err)
-	}
-	return got, nil
+	return c.grantOf(picks, dead), nil
 }
 
-// stateOf says how the try has ended. ownsFiles is whether the attachment has a reservation that may be alive.
-func (p *picker) stateOf(r *refusal, ownsFiles bool) state {
-	healingMayHelp := p.wantsHealing || ownsFiles || p.namesakeHasFile() ||
-		(r != nil && r.cause != badRequest && r.cause != mustAsk)
-	switch {
-	case p.healed == nil && healingMayHelp:
-		return needsHealing
-	case r == nil:
-		return granted
-	case r.cause == mustAsk:
-		return needsLease
-	case p.metUnjudged:
-		return outdated
+func (c *chooser) grantOf(picks []pick, dead []store.Reservation) grant {
+	conf := c.add.conf
+	granted := grant{picks: picks}
+	// Where a host port points to a dead one, it stays until the container's DEL has removed the rule.
+	if !c.healed.OwnHasHostPort {
+		granted.toRelease = dead
+	}
+	for i, set := range conf.Sets {
+		size := c.leases.sizeOf(set)
+		granted.sizes = append(granted.sizes, size)
+		unavailable := c.tx.CountAtMost(picks[i].Addr) + c.cooling.Len() + 1
+		if conf.Reclaim && conf.Cooldown > 0 && isCrowded(size, unavailable) {
+			granted.mayBeCrowded = true
+		}
+	}
+	return granted
+}
+
+// refuseOrWait returns the refusal, unless the policy "wait" asks for another try.
+func (c *chooser) refuseOrWait(refused *refusal) decision {
+	if pause, waits := c.add.waiting.pauseAfter(c.add.conf, refused, c.tx.Now().Uptime); waits {
+		return wait{refused, pause}
+	}
+	if c.healed.Err != nil && refused.cause != badRequest {
+		refused.details += "; the healing failed in part: " + oneLine(c.healed.Err)
 	}
 	return refused
 }
 
-// namesakeHasFile reports whether an earlier pod of this name, which may be dead, has its sticky address.
-func (p *picker) namesakeHasFile() bool {
-	return p.add.conf.Reclaim && slices.ContainsFunc(p.sticky, func(s store.StickyAddress) bool {
-		if s.Released || s.Pod != ident.FullName(p.add.pod) {
-			return false
-		}
-		_, taken, _ := p.tx.Get(s.Addr) // an error comes up again when the address is checked
-		return taken
+// toFree returns the healing that could still free one of the needed addresses, or nil.
+// Plain leaks go first, since the removal of a host port runs another plugin.
+func (c *chooser) toFree(needs func(netip.Addr) bool) decision {
+	if !c.healed.hasReclaimed {
+		return heal{purpose: toReclaim}
+	}
+	if c.add.conf.Reclaim && !c.healed.hasJudged { // another ADD has done the reclaiming, and only it knows what is left
+		return heal{purpose: toJudge}
+	}
+	mapped := slices.DeleteFunc(slices.Clone(c.healed.Mapped), func(a netip.Addr) bool {
+		return !needs(a) || slices.Contains(c.add.triedPorts, a)
 	})
+	if len(mapped) > 0 && c.add.conf.Reclaim {
+		return heal{purpose: toRemovePorts, mapped: mapped}
+	}
+	return nil
+}
+
+// toHave returns the healing that must come before a pod gets, or is refused, the one address that it wants. That may be nil.
+func (c *chooser) toHave(wanted candidate) decision {
+	switch wanted.standing {
+	case standingClear:
+		return nil
+	case standingUnjudged:
+		return heal{purpose: toJudge}
+	default:
+		return c.toFree(func(a netip.Addr) bool { return a == wanted.addr })
+	}
+}
+
+// ownSticky returns the addresses that the pod's name has had, newest first.
+func (c *chooser) ownSticky() (addrs []netip.Addr) {
+	for _, s := range slices.Backward(c.sticky) {
+		if s.Pod == ident.FullName(c.add.pod) {
+			addrs = append(addrs, s.Addr)
+		}
+	}
+	return addrs
 }
 
 // assignRequests gives each range set the first requested address that lies in it.

@@ -73,8 +73,7 @@ const (
 	unavailable              // a requested address is taken
 	full
 	onlyCooling
-	// The rest are of shared ranges. mustAsk never ends an ADD.
-	mustAsk
+	// The rest are of shared ranges.
 	noLease
 	badRange
 )
@@ -96,6 +95,8 @@ type refusal struct {
 	msg, details string
 	// wait is how soon a cooling address is free.
 	wait time.Duration
+	// earlierPicks are from the range sets before the one that is refused.
+	earlierPicks []pick
 }
 
 func (r *refusal) Error() string { return r.msg }

@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -40,10 +39,13 @@ type hostile struct {
 	calm bool
 	// other is a second machine on the same data directory, and on red.
 	other *world
-	// rules has the sandbox whose host port points to each address, as in "10.0.0.2 on red".
-	rules  map[string]string
-	backup string
-	counts map[string]int
+	// otherIsUnseen is whether it has written since this machine last collected.
+	otherIsUnseen bool
+	madeAs        map[string]making
+	filter
+	plugins, cacheDir string
+	backup            string
+	counts            map[string]int
 }
 
 const hostileSubnet = `"subnet":"10.0.0.0/29","cooldown":0,"sticky":"1000h"`
@@ -146,9 +148,10 @@ func (h *hostile) add(t *rapid.T) {
 	if !healthy {
 		h.counts["granted after a failed look"]++
 	}
-	h.checkRules(t, id, s)
+	h.madeAs[id] = making{h.Identity, h.Now.Boot}
+	h.addRules(t, id, s)
 	if parent == "red" {
-		h.checkSticky(name, addr, healthy && !namesake && !h.hasMappedLeak(name) && !h.isInUnopenableNetNS(h.lastOf[name]))
+		h.checkSticky(name, addr, healthy && !namesake && !h.isInUnopenableNetNS(h.lastOf[name]))
 	}
 }
 
@@ -156,21 +159,12 @@ func (h *hostile) add(t *rapid.T) {
 func (h *hostile) keptOn(parent string) (kept int) {
 	for _, content := range h.networks[parent].Reservations(h.tb()) {
 		for id := range h.names {
-			_, mapped := h.Cache[id]
-			if content == Owned(id) && (h.Running[id] != nil || h.names[id] == "" || (mapped && h.hasRule(id))) {
+			if content == Owned(id) && (h.Running[id] != nil || h.names[id] == "") {
 				kept++
 			}
 		}
 	}
 	return kept
-}
-
-func (h *hostile) hasRule(id string) bool {
-	return slices.Contains(slices.Collect(maps.Values(h.rules)), id)
-}
-
-func (h *hostile) hasMappedLeak(name string) bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(h.rules)), func(id string) bool { return h.names[id] == name })
 }
 
 // isInUnopenableNetNS reports whether addr is on an interface in a netns that nothing can open.
@@ -184,52 +178,11 @@ func (h *hostile) isInUnopenableNetNS(addr netip.Addr) bool {
 	return false
 }
 
-// checkRules fails if a host port of another pod's leads to the new one, and may give that a port of its own.
-func (h *hostile) checkRules(t *rapid.T, id string, s *fakenode.Sandbox) {
-	onLink := fmt.Sprint(s.Addrs[0], " on ", s.Link.Name)
-	if !h.forgetful {
-		Equal(h.tb(), "the pod whose host port points to "+onLink, h.rules[onLink], "")
-	}
-	if rapid.IntRange(0, 3).Draw(t, "hostPort") == 0 {
-		h.rules[onLink] = id
-		h.Cache[id] = gc.CacheEntry{
-			File: id, Network: store.Network(h.networks[s.Link.Name].Name), NetNS: s.Path, HasPortMappings: true,
-			Owner: store.Owner{ID: store.ContainerID(ID(id)), IfName: "eth0"},
-		}
-	}
-}
-
 func (h *hostile) del(id string, s *fakenode.Sandbox) {
-	maps.DeleteFunc(h.rules, func(_, owner string) bool { return owner == id })
+	h.removePorts(id)
+	delete(h.mapped, id)
 	delete(h.Cache, id)
 	Equal(h.tb(), "DEL", h.callAs(h.tb(), *h.networks[s.Link.Name], Del, id, "").Code, 0)
-}
-
-func (h *hostile) replayDEL(_ context.Context, entries []*gc.CacheEntry) error {
-	for _, e := range entries {
-		Equal(h.tb(), "the DEL of "+e.File+" is replayed while it runs", h.Running[e.File] != nil, false)
-		h.counts["replayed"]++
-		h.del(e.File, &fakenode.Sandbox{Link: link.Link{Name: strings.TrimRight(string(e.Network), "012")}})
-	}
-	return nil
-}
-
-// addOnOther starts a pod on the other machine. Only the files keep the two machines' pods apart.
-func (h *hostile) addOnOther(*rapid.T) {
-	if h.forgetful || len(h.other.Running) > 1 {
-		return
-	}
-	id := fmt.Sprint("theirs", h.other.Serial)
-	s := h.other.Start(id)
-	h.other.Now.Wall = h.Now.Wall
-	reply := h.other.callAs(h.tb(), *h.networks["red"], Add, id, "K8S_POD_NAMESPACE=default")
-	if reply.Code != 0 {
-		delete(h.other.Running, id)
-		return
-	}
-	h.counts["started on the other machine"]++
-	h.names[id], s.Link.Name, s.Addrs = "", "red", []netip.Addr{netip.MustParseAddr(reply.Addrs)}
-	maps.DeleteFunc(h.lastOf, func(_ string, a netip.Addr) bool { return a == s.Addrs[0] })
 }
 
 func (h *hostile) checkSticky(name string, addr netip.Addr, expected bool) {
@@ -251,24 +204,17 @@ func (h *hostile) store(parent string) *store.Store {
 }
 
 func (h *hostile) collect(runtime gc.Runtime) *gc.Report {
-	c := gc.Collector{Kernel: h.world, Runtime: runtime, Clock: h.Clock, Sleep: h.Sleep, LockTimeout: time.Minute, ReplayDEL: h.replayDEL}
-	c.Cache, _ = h.ReadCache()
+	c := gc.Collector{Kernel: h.world, Runtime: runtime, Clock: h.Clock, Sleep: h.Sleep, LockTimeout: time.Minute}
+	c.ReadCache, c.RemoveHostPorts = h.ReadCache, h.removePortsOf
+	// The cache was read before the last sandbox started.
+	c.Cache, _ = h.ReadCache(nil)
+	c.Cache = slices.DeleteFunc(c.Cache, func(e gc.CacheEntry) bool { return string(e.Owner.ID) == ID(fmt.Sprint("s", h.Serial-1)) })
 	for _, parent := range []string{"red", "blue"} {
 		c.Targets = append(c.Targets, gc.Target{Store: h.store(parent), Named: true, Links: []link.Link{{Kind: link.Parent, Name: parent}}})
 	}
-	return c.Collect(context.Background())
-}
-
-// releaseOther is what an admin does once the other machine has gone for good.
-func (h *hostile) releaseOther() {
-	c, dir := gc.Collector{Kernel: h.world, Clock: h.Clock, Sleep: h.Sleep, LockTimeout: time.Minute}, h.networks["red"].DataDir
-	names, _ := store.Networks(dir) // it may have been removed
-	for _, name := range names {
-		s, err := store.Open(dir, name, h.Clock)
-		Must(h.tb(), err)
-		c.Targets = append(c.Targets, gc.Target{Store: s})
-	}
-	Must(h.tb(), c.Release(context.Background(), gc.Selection{Machine: h.other.Identity.Hostname}).Err())
+	report := c.Collect(context.Background())
+	h.otherIsUnseen = h.otherIsUnseen && (h.Elsewhere || h.FailsFrom != 0)
+	return report
 }
 
 // damage loses, restores or renames state. Only its record shows an address that is on no interface,
@@ -319,6 +265,7 @@ func (h *hostile) hasRecord(id string, s *fakenode.Sandbox) bool {
 
 func (h *hostile) check(*rapid.T) {
 	h.counts["operations"]++
+	h.checkRules()
 	users := map[string]string{}
 	all := maps.Clone(h.Running)
 	maps.Copy(all, h.other.Running)
@@ -371,27 +318,21 @@ func (h *hostile) actions() map[string]func(*rapid.T) {
 			h.Elsewhere = false
 		},
 		"GC verb that lists nothing": func(*rapid.T) { h.withFault(func() { h.callAs(h.tb(), *h.networks["red"], GC, "", "") }) },
-		"reboot": func(t *rapid.T) {
-			if rapid.Bool().Draw(t, "happens") {
-				h.Now.Boot, h.Now.Uptime = store.BootID(fmt.Sprint("boot", h.counts["operations"])), time.Minute
-				clear(h.Running)
-				clear(h.rules)
-			}
-		},
+		"reboot":                     h.reboot, "rename": h.rename,
 		"time passes": func(t *rapid.T) { _ = h.Sleep(t.Context(), time.Minute) },
 	}
 }
 
 func TestModelWithAHostileKernel(t *testing.T) {
 	seedRapid(t)
-	root, counts := Tmpfs(t, ""), map[string]int{}
+	root, plugins, counts := Tmpfs(t, ""), scriptedPlugins(t), map[string]int{}
 	rapid.Check(t, func(t *rapid.T) {
 		for run := range 4 {
 			h := &hostile{world: newWorld(), t: t, names: map[string]string{}, lastOf: map[string]netip.Addr{}, counts: counts, calm: run == 3}
-			h.other, h.rules = newWorld(), map[string]string{}
-			h.other.Identity, h.other.Now.Boot = store.Machine{ID: "2", Hostname: "node2"}, "the other's"
+			h.bootBoth(t)
 			dir, err := os.MkdirTemp(root, "")
 			Must(h.tb(), err)
+			h.filter, h.plugins, h.cacheDir, h.removeHostPorts = newFilter(), plugins, dir, h.removePortsOf
 			h.networks, h.backup, h.NoCookies = map[string]*Network{}, dir+"/backup", rapid.Bool().Draw(t, "noCookies")
 			for _, parent := range []string{"red", "blue"} {
 				top := `"type":"macvlan","master":"` + parent + `"`
@@ -404,7 +345,7 @@ func TestModelWithAHostileKernel(t *testing.T) {
 			h.HostAddrs = nil
 			_ = h.Sleep(t.Context(), 24*time.Hour)
 			h.releaseOther()
-			Must(h.tb(), h.collect(h.world).Err())
+			Must(h.tb(), h.collect(h).Err())
 			Equal(h.tb(), "leaks", h.networks["red"].Reserved(h.tb())+h.networks["blue"].Reserved(h.tb()), "")
 			Must(h.tb(), os.RemoveAll(dir))
 		}
@@ -412,6 +353,7 @@ func TestModelWithAHostileKernel(t *testing.T) {
 	t.Log(counts)
 	for _, event := range []string{
 		"refused", "kept their address", "damaged during an ADD", "granted after a failed look", "replayed", "started on the other machine",
+		"started on a clone", "booted under a new name",
 	} {
 		Equal(t, "the model has often had: "+event, counts[event] > 20, true)
 	}

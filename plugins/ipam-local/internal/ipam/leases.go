@@ -80,12 +80,12 @@ func (l *leases) gapThrough(addr netip.Addr) netip.Addr {
 func (l *leases) follows() bool { return l != nil && l.shared.need.Follower != "" }
 
 // markUsed comes before the reservation files, so that no address is given without it.
-func (l *leases) markUsed(a *add, grants []grant) error {
+func (l *leases) markUsed(a *add, picks []pick) error {
 	if l == nil {
 		return nil
 	}
-	for _, g := range grants {
-		held := l.get(g.Addr)
+	for _, p := range picks {
+		held := l.get(p.Addr)
 		held.Use = leasedir.Use{Record: store.NewRecordCopy(a.owner, a.netns, a.pod), Uptime: l.now.Uptime, Witness: l.witness}
 		if err := l.folder.Put(held); err != nil {
 			return err
@@ -94,37 +94,61 @@ func (l *leases) markUsed(a *add, grants []grant) error {
 	return nil
 }
 
-// lackLease is the refusal of an ADD that the node's leases cannot serve: first a call to ask, and then the cluster's answer.
-func (l *leases) lackLease() *refusal {
-	if l.shared.mayAsk() {
-		return &refusal{cause: mustAsk}
+// sizeOf returns how many addresses the node can give from a range set: its leases, or all if the range is its own.
+func (l *leases) sizeOf(set iprange.Set) float64 {
+	if l == nil {
+		return set.Capacity()
 	}
-	denial := *l.shared.denial
+	return float64(count(l.addrs, set.Usable))
+}
+
+// lackLease is for an ADD that the node's leases cannot serve. It asks, and then goes by the cluster's answer.
+func (c *chooser) lackLease() decision {
+	if c.add.shared.mayAsk() {
+		return ask{}
+	}
+	// A leak on this node may be what the cluster lacks. This pod's next try could then have it.
+	if !c.healed.hasReclaimed {
+		return heal{purpose: toReclaim}
+	}
+	denial := *c.add.shared.denial
 	return &denial
 }
 
 // pickFollowed gives a pod the address that is leased for its name, even if that is cooling.
-func (p *picker) pickFollowed(set iprange.Set) (grant, *refusal, error) {
-	for _, addr := range p.leases.addrs {
-		if !set.Usable(addr) || p.leases.get(addr).Follower != p.add.shared.need.Follower || !p.leases.allow(addr) {
+func (c *chooser) pickFollowed(set iprange.Set) (decision, error) {
+	for _, addr := range c.leases.addrs {
+		if !set.Usable(addr) || c.leases.get(addr).Follower != c.add.shared.need.Follower || !c.leases.allow(addr) {
 			continue
 		}
-		if s, err := p.standingOf(addr); err != nil || s == standingClear || s == standingDoubtful {
-			return granting(addr, outOfTurn), nil, err
+		own, err := c.examine(addr)
+		if err != nil {
+			return nil, err
 		}
-		return grant{}, &refusal{
+		if next := c.toHave(own); next != nil {
+			return next, nil
+		}
+		if own.mayBeAskedFor() {
+			return picking(addr, outOfTurn), nil
+		}
+		return &refusal{
 			cause: noLease, msg: fmt.Sprintf("%s follows this pod, and its earlier sandbox on this node may still have it", addr),
-			details: "to see whether that is alive, run: " + command(p.add.conf, "list", addr.String()),
+			details: "to see whether that is alive, run: " + command(c.add.conf, "list", addr.String()),
 		}, nil
 	}
-	return grant{}, p.leases.lackLease(), nil
+	return c.lackLease(), nil
 }
 
 // pickBeforeAsking takes a leased address that only an interface which proves nothing has. The leaser cannot return
 // such an address, so a pod that put the range on a tun of its own would otherwise draw all of it to this node.
-func (p *picker) pickBeforeAsking(set iprange.Set) (grant, *refusal, error) {
-	if addr, err := p.firstOf(set, p.withNoRecord(p.passedOver), standingDoubtful); err != nil || addr.IsValid() {
-		return granting(addr, inTurn), nil, err
+func pickBeforeAsking(passedOver []candidate) decision {
+	for _, c := range passedOver {
+		if isUnjudged(c) {
+			return heal{purpose: toJudge}
+		}
+		if c.standing == standingDoubtful && !c.isRecorded {
+			return picking(c.addr, inTurn)
+		}
 	}
-	return grant{}, p.leases.lackLease(), nil
+	return ask{}
 }

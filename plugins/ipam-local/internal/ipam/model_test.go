@@ -48,6 +48,8 @@ type stamp struct {
 	pod   string
 	at    time.Duration
 	order int
+	// before is when the same pod had released the address the time before, or 0 if another did.
+	before time.Duration
 }
 
 // machine is the real store beside a model of it that uses maps and plain loops.
@@ -98,7 +100,11 @@ func (m *machine) provablyDead(f file) bool {
 func (m *machine) free(addrs []netip.Addr) {
 	for _, a := range addrs {
 		if f := m.files[a]; f.cookie == 0 || f.boot == m.Now.Boot {
-			m.stamps[a] = stamp{f.pod, m.Now.Uptime, *m.steps}
+			next := stamp{pod: f.pod, at: m.Now.Uptime, order: *m.steps}
+			if last := m.stamps[a]; last.pod == f.pod {
+				next.before = last.at
+			}
+			m.stamps[a] = next
 		}
 		delete(m.files, a)
 	}
@@ -141,6 +147,9 @@ func (m *machine) pick(set int, pod string) (_ netip.Addr, code uint, needsHeali
 			own = a
 		}
 	}
+	if next.IsValid() && m.leavesItsAddress(addrs, pod, isNamed) {
+		return next, 0, metRecord
+	}
 	for _, a := range addrs {
 		isOwn := m.files[a].pod == "" && m.cooling(a) && m.stamps[a].pod == pod
 		comesFirst := !own.IsValid() || m.stamps[a].order >= m.stamps[own].order
@@ -153,6 +162,21 @@ func (m *machine) pick(set int, pod string) (_ netip.Addr, code uint, needsHeali
 		return next, 0, needsHealing || metRecord
 	}
 	return next, code, true
+}
+
+// leavesItsAddress reports whether the pod's one cooling address has failed it twice, while two others are clear.
+func (m *machine) leavesItsAddress(addrs []netip.Addr, pod string, isNamed func(netip.Addr) bool) bool {
+	var own []stamp
+	room := 0
+	for _, a := range addrs {
+		if m.cooling(a) && m.stamps[a].pod == pod {
+			own = append(own, m.stamps[a])
+		}
+		if m.files[a].pod == "" && m.lost[a].pod == "" && !m.cooling(a) && !isNamed(a) {
+			room++
+		}
+	}
+	return len(own) == 1 && own[0].before != 0 && m.Now.Uptime-own[0].before < 2*cooldown+time.Minute && room >= 2
 }
 
 // predict heals once if the attachment has a file, or a range set has no clear address next in turn.

@@ -31,7 +31,7 @@ type Kernel interface {
 	Identify(netnsPath string, ifName store.IfName) store.NetNS
 	Holders(context.Context, kernel.Question) (kernel.Answer, error)
 	MayHave(netip.Addr) bool
-	AssignNSIDs(context.Context) (tryLater bool, err error)
+	AssignNSIDs(context.Context) (view kernel.View, tryLater bool, err error)
 }
 
 // Plugin is the verbs with what they need from outside.
@@ -39,8 +39,10 @@ type Plugin struct {
 	Clock  store.Clock
 	Sleep  func(time.Duration)
 	Kernel Kernel
-	// ReadCache reads libcni's cache, which says where the netns of a file with no record is.
-	ReadCache func() ([]gc.CacheEntry, error)
+	// ReadCache reads libcni's cache, which has a sandbox's host ports, and the netns of a file with no record.
+	ReadCache gc.CacheReader
+	// RemoveHostPorts is as in [gc.Collector].
+	RemoveHostPorts func(context.Context, []*gc.CacheEntry) error
 	// Defaults are the node's. They are empty if the file is broken, which must fail no pod.
 	Defaults netconf.Defaults
 	// Leases is where ipam-leaser keeps those of shared ranges.
@@ -78,10 +80,11 @@ func (p Plugin) healer(s *store.Store, lockTimeout time.Duration, settings *netc
 		target.HandsOut = iprange.Sets(settings.Sets)
 		target.Links = []link.Link{settings.Link}
 	}
-	return gc.Healer{ReadCache: p.ReadCache, Collector: gc.Collector{
+	return gc.Healer{
 		Targets: []gc.Target{target}, Kernel: p.Kernel, Clock: p.Clock, LockTimeout: lockTimeout,
+		ReadCache: p.ReadCache, RemoveHostPorts: p.RemoveHostPorts,
 		Sleep: func(_ context.Context, d time.Duration) error { p.Sleep(d); return nil },
-	}}
+	}
 }
 
 // Del releases all that it can of what the attachment holds, by owner alone.

@@ -23,58 +23,56 @@ const (
 	standingUnjudged
 )
 
-// standingOf checks the lease, the files, the kernel's answer and the records. own is the attachment's dead reservations.
-func (p *picker) standingOf(addr netip.Addr, own ...store.Reservation) (standing, error) {
-	if !p.leases.allow(addr) { // another node may have it
-		return standingInUse, nil
+// candidate is an address with its standing.
+type candidate struct {
+	addr     netip.Addr
+	standing standing
+	// proof says who is using an address that has no file.
+	proof string
+	// isRecorded is whether a record of this network names it.
+	isRecorded bool
+}
+
+// mayBeAskedFor reports whether a pod that has a reason to want this very address gets it.
+func (c candidate) mayBeAskedFor() bool {
+	return c.standing == standingClear || c.standing == standingDoubtful
+}
+
+// examine checks the lease, the files, the kernel's answer and the records. own is the attachment's dead reservations.
+func (c *chooser) examine(addr netip.Addr, own ...store.Reservation) (candidate, error) {
+	found := candidate{addr: addr, standing: standingInUse}
+	if !c.leases.allow(addr) { // another node may have it
+		return found, nil
 	}
-	file, taken, err := p.tx.Get(addr)
+	file, taken, err := c.tx.Get(addr)
 	if err != nil || (taken && !slices.ContainsFunc(own, file.Same)) {
-		return standingInUse, err
+		return found, err
 	}
-	holders := p.holders[addr]
-	neighbours, hasNeighbourFile := p.neighboursNaming(addr)
-	records := append(p.recordsNaming(addr), neighbours...)
+	holders := c.holders[addr]
+	records := c.recordsNaming(addr)
+	neighbours, hasNeighbourFile := c.neighboursNaming(addr)
+	found.isRecorded = len(records) > 0
+	records = append(records, neighbours...)
 	if len(holders)+len(records) == 0 && !hasNeighbourFile {
-		return standingClear, nil
+		found.standing = standingClear
+	} else {
+		found.standing, found.proof = c.healed.standingOf(addr, holders, records)
 	}
-	p.metDoubt = true
-	switch {
-	case p.healed == nil:
-		return standingUnjudged, nil
-	case p.healed.InUse[addr] != "":
-		p.inUse[addr] = p.healed.InUse[addr]
-		return standingInUse, nil
-	}
-	// The healing found no proof. But it cannot have judged a record or a holder that has appeared since.
-	hasNewRecord := slices.ContainsFunc(records, func(r *store.Record) bool { return !includes(p.healed.Records, r) })
-	isNews := hasNewRecord || hasNewHolder(p.healed.holders[addr], holders)
-	switch {
-	case isNews && !p.healed.final:
-		p.metUnjudged = true
-		return standingUnjudged, nil
-	case hasNewRecord: // no further healing will come, and only an ADD of a moment ago leaves a new record
-		p.inUse[addr] = "another sandbox has just been given it"
-		return standingInUse, nil
-	}
-	return standingDoubtful, nil
+	return found, nil
 }
 
 // recordsNaming leaves out the records that are of no sandbox or of one that has ended, and the one of this very attachment.
-func (p *picker) recordsNaming(addr netip.Addr) []*store.Record {
-	return slices.DeleteFunc(p.tx.RecordsNaming(addr), func(r *store.Record) bool {
-		hasEnded := p.healed != nil && includes(p.healed.Ended, r)
-		return !r.NetNS.Identified() || hasEnded || (r.Owner == p.add.owner && r.NetNS == p.add.netns)
+func (c *chooser) recordsNaming(addr netip.Addr) []*store.Record {
+	return slices.DeleteFunc(c.tx.RecordsNaming(addr), func(r *store.Record) bool {
+		isOwn := r.Owner == c.add.owner && r.NetNS == c.add.netns
+		return !r.NetNS.Identified() || includes(c.healed.Ended, r) || isOwn
 	})
 }
 
 // neighboursNaming reports whether another network on this link has a file for addr, and returns their records.
-func (p *picker) neighboursNaming(addr netip.Addr) (records []*store.Record, hasFile bool) {
-	ours := p.add.conf.Link
-	ours.HostRoutes = false // the saved links do not have it
-	for _, other := range p.tx.NeighboursWith(addr) {
-		links := netconf.SavedLinks(other.Settings())
-		if !slices.Contains(links, ours) && link.Closest(links, p.add.conf.Link) != link.Same {
+func (c *chooser) neighboursNaming(addr netip.Addr) (records []*store.Record, hasFile bool) {
+	for _, other := range c.tx.NeighboursWith(addr) {
+		if !isOnLink(other, c.add.conf.Link) {
 			continue
 		}
 		hasFile = true
@@ -82,6 +80,13 @@ func (p *picker) neighboursNaming(addr netip.Addr) (records []*store.Record, has
 			records = append(records, file.Record)
 		}
 	}
-	p.neighbourRecords = append(p.neighbourRecords, records...)
 	return records, hasFile
+}
+
+// isOnLink goes by the settings that the network's last ADD has saved.
+func isOnLink(network *store.Store, on link.Link) bool {
+	saved := netconf.SavedLinks(network.Settings())
+	asSaved := on
+	asSaved.HostRoutes = false
+	return slices.Contains(saved, asSaved) || link.Closest(saved, on) == link.Same
 }

@@ -13,7 +13,7 @@ func TestWaitEndsThoughNoCoolingAddressCanBeTaken(t *testing.T) {
 	conf.Policy = netconf.Wait
 	for _, isOver := range []bool{false, true} {
 		w := waiter{isOver: isOver}
-		if _, waits := w.pause(conf, &refusal{cause: onlyCooling, wait: time.Second}, time.Hour); waits == isOver {
+		if _, waits := w.pauseAfter(conf, &refusal{cause: onlyCooling, wait: time.Second}, time.Hour); waits == isOver {
 			t.Errorf("with the limit passed: %v, got that it waits: %v", isOver, waits)
 		}
 	}

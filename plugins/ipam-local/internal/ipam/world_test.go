@@ -12,6 +12,7 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/plugins/ipam-local/internal/ipam"
 	"github.com/ipamlocal/ipam-local/store"
 	. "github.com/ipamlocal/ipam-local/testbed"
@@ -21,9 +22,12 @@ import (
 func TestMain(m *testing.M) { MainInShards(m) }
 
 // world is a fake node on which the verbs run in this process.
-type world struct{ *fakenode.Node }
+type world struct {
+	*fakenode.Node
+	removeHostPorts func(context.Context, []*gc.CacheEntry) error
+}
 
-func newWorld() *world { return &world{fakenode.New()} }
+func newWorld() *world { return &world{Node: fakenode.New()} }
 
 // call runs a verb in this process, for a pod whose ID never changes.
 func (w *world) call(t T, n Network, verb Verb, pod string) Reply {
@@ -34,7 +38,7 @@ func (w *world) call(t T, n Network, verb Verb, pod string) Reply {
 func (w *world) callAs(t T, n Network, verb Verb, pod, cniArgs string) Reply {
 	t.Helper()
 	plugin := ipam.Plugin{
-		Clock: w.Clock, Kernel: w, ReadCache: w.ReadCache,
+		Clock: w.Clock, Kernel: w, ReadCache: w.ReadCache, RemoveHostPorts: w.removeHostPorts,
 		Sleep: func(d time.Duration) { _ = w.Sleep(context.Background(), d) },
 	}
 	args := &skel.CmdArgs{ContainerID: ID(pod), IfName: "eth0", Args: cniArgs, StdinData: []byte(n.Config())}
@@ -123,6 +127,8 @@ func TestCallersThatNeverRetryAreMadeToWait(t *testing.T) {
 		waited       time.Duration
 	}{
 		{``, podman + "b", 0, 20 * time.Second},
+		{``, podman + "b;K8S_POD_NAMESPACE=b;K8S_POD_INFRA_CONTAINER_ID=1", 0, 20 * time.Second}, // podman 3
+		{``, podman + "b;K8S_POD_NAMESPACE=b;K8S_POD_UID=1", 11, 0},
 		{``, "IgnoreUnknown=1;NERDCTL_CNI_DHCP_HOSTNAME=b", 0, 20 * time.Second},
 		{``, "IgnoreUnknown=1;NOMAD_JOB_ID=b", 0, 20 * time.Second},
 		{``, PodArgs("b"), 11, 0},
@@ -184,4 +190,18 @@ func TestWaitEndsByTakingTheOldestAddress(t *testing.T) {
 	reply := w.callAs(t, n, Add, "last", "")
 	w.Meanwhile = nil
 	Equal(t, "its address and its wait", fmt.Sprint(reply.Addrs, " ", w.Now.Uptime-start), "10.0.0.2 5m0s")
+}
+
+// kubelet's pauses can be so long that the first failure has left the cooldown by the third try.
+func TestSlowRetriesLeaveTheAddressToo(t *testing.T) {
+	w, n := newWorld(), NewNetwork(t, `"subnet":"10.0.0.0/29"`)
+	var addrs []string
+	for range 3 {
+		w.Start("a")
+		addrs = append(addrs, w.call(t, n, Add, "a").Addrs)
+		_ = w.Sleep(t.Context(), 10*time.Second)
+		w.call(t, n, Del, "a")
+		_ = w.Sleep(t.Context(), 29*time.Second)
+	}
+	Equal(t, "addresses", fmt.Sprint(addrs), "[10.0.0.2 10.0.0.2 10.0.0.3]")
 }
