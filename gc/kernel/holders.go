@@ -210,7 +210,7 @@ func (h *Host) nsidsOnLink(conn *rtnlConn, q Question, listed []nsid) ([]nsid, e
 	if q.Link.Kind == link.Bridge || q.Link.Kind == link.Routed {
 		return peerIDs(conn, q.Notebook)
 	}
-	return h.pinnedNSIDs(listed)
+	return h.pinnedNSIDs(slices.Sorted(slices.Values(listed)))
 }
 
 func (h *Host) pinnedNSIDs(listed []nsid) (ids []nsid, _ error) {

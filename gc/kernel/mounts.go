@@ -32,27 +32,38 @@ func readPins(process string) ([]pin, error) {
 	return parsePins(table), err
 }
 
-// parsePins hands the parser only the lines that matter, and one at a time. So a line
-// that it cannot take, which a pod can make with a very long path, hides no other.
-func parsePins(table []byte) []pin {
-	var (
-		pins   []pin
-		served []string
-	)
+// parseMounts parses lines of a mount table together, since the parser takes a new buffer at each call. If it cannot
+// take one, as when a pod has mounted on a very long path, it takes them one at a time, so that one hides no other.
+func parseMounts(lines [][]byte) []*mountinfo.Info {
+	mounts, err := mountinfo.GetMountsFromReader(bytes.NewReader(bytes.Join(lines, nil)), nil)
+	if err == nil || len(lines) == 1 {
+		return mounts
+	}
+	for i := range lines {
+		mounts = append(mounts, parseMounts(lines[i:i+1])...)
+	}
+	return mounts
+}
+
+// parsePins hands the parser only the lines that matter.
+func parsePins(table []byte) (pins []pin) {
+	var ofNamespaces, ofServers [][]byte
 	for line := range bytes.Lines(table) {
 		_, kind, _ := bytes.Cut(line, []byte(" - "))
 		isKind := func(name string) bool { return bytes.HasPrefix(kind, []byte(name)) }
-		isServed := slices.ContainsFunc(servedFilesystems[:], isKind)
-		if !isServed && !isKind("nsfs ") {
-			continue
+		if isKind("nsfs ") {
+			ofNamespaces = append(ofNamespaces, line)
+		} else if slices.ContainsFunc(servedFilesystems[:], isKind) {
+			ofServers = append(ofServers, line)
 		}
-		mounts, _ := mountinfo.GetMountsFromReader(bytes.NewReader(line), nil)
-		for _, m := range mounts {
-			if isServed {
-				served = append(served, strings.TrimSuffix(m.Mountpoint, "/")+"/")
-			} else if strings.HasPrefix(m.Root, "net:[") {
-				pins = append(pins, pin{inode: bracketed(m.Root), path: m.Mountpoint})
-			}
+	}
+	var served []string
+	for _, m := range parseMounts(ofServers) {
+		served = append(served, strings.TrimSuffix(m.Mountpoint, "/")+"/")
+	}
+	for _, m := range parseMounts(ofNamespaces) {
+		if strings.HasPrefix(m.Root, "net:[") {
+			pins = append(pins, pin{inode: bracketed(m.Root), path: m.Mountpoint})
 		}
 	}
 	for i, p := range pins {

@@ -72,10 +72,10 @@ func uniqueNSID(cookie uint64) nsid {
 }
 
 // findNSID is nsidOf for one of many. The kernel searches all IDs for a netns's, so the one that ADD
-// would have given it is tried first.
+// would have given it is tried first. listed is in order.
 func (c *rtnlConn) findNSID(ns handle, listed []nsid) (nsid, error) {
 	likely := uniqueNSID(ns.id().Cookie)
-	if slices.Contains(listed, likely) {
+	if _, isListed := slices.BinarySearch(listed, likely); isListed {
 		return likely, nil
 	}
 	if _, err := c.addresses(likely, unix.AF_INET, func(netip.Addr) bool { return false }); err == nil {

@@ -17,7 +17,7 @@ const (
 )
 
 // slowestToLastRelease is the target for ADD plus DEL beside up to 250 sandboxes.
-const slowestToLastRelease = 1.1
+const slowestToLastRelease = 1.05
 
 // live measures what it costs to ask the kernel, which grows with the sandboxes and not with the files.
 func (b *bench) live() {
@@ -139,9 +139,9 @@ func (b *bench) crowded() {
 	asking := func(c *testbed.Call, i int) { c.Args += fmt.Sprint(";IP=10.4.64.", i+1) }
 	b.againstStock("A whole `bridge` ADD", "wall", 101, 1, adds(1, testbed.Bridge, plain))
 	b.againstStock("30 of them at once", "wall", 15, 1, adds(30, testbed.Bridge, plain))
-	b.againstStock("An ADD that asks for an address", "CPU", 51, 2, adds(1, "", asking))
+	b.againstStock("An ADD that asks for an address", "CPU", 101, 1.3, adds(1, "", asking))
 	b.againstStock("50 of them at once", "wall", 9, 2.5, adds(50, "", asking))
-	b.againstStock("Two `macvlan` networks that split a subnet", "CPU", 51, 2, b.splitSubnet())
+	b.againstStock("Two `macvlan` networks that split a subnet", "CPU", 101, 1.3, b.splitSubnet())
 	b.endBallast()
 	testbed.DestroyAll(all)
 }

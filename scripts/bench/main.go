@@ -64,7 +64,7 @@ func main() {
 	testbed.Main(func() int {
 		b := &bench{Logger: log.New(os.Stderr, "bench: ", 0)}
 		flag.IntVar(&b.rounds, "rounds", 400, "ADD and DEL pairs for each figure")
-		only := flag.String("only", "sizes,live,addresses,crowded,cliffs,concurrent,history,scaling,rehearsal,agent,busy,collector",
+		only := flag.String("only", "sizes,live,addresses,crowded,cache,cliffs,concurrent,history,scaling,rehearsal,agent,busy,collector",
 			"the parts to run")
 		flag.Parse()
 		b.reinstall(testbed.Floor, testbed.Plugin, testbed.HostLocal, testbed.LastRelease)
@@ -73,7 +73,7 @@ func main() {
 		fmt.Printf("%d cores, %s\n", runtime.NumCPU(), runtime.Version())
 		parts := map[string]func(){
 			"sizes": b.sizes, "live": b.live, "addresses": b.addresses, "crowded": b.crowded,
-			"cliffs": b.cliffs, "concurrent": b.concurrent, "history": b.history,
+			"cache": b.staleCache, "cliffs": b.cliffs, "concurrent": b.concurrent, "history": b.history,
 			"scaling": b.scaling, "rehearsal": b.rehearsal, "agent": b.agent, "busy": b.busy, "collector": b.collector,
 		}
 		for name := range strings.SplitSeq(*only, ",") {
