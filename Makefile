@@ -60,7 +60,7 @@ test: ## Run the tests that need only Go and namespaces
 race: ## Run the concurrent code under the race detector (needs a C compiler)
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/ipam-local
-	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/allocator ./internal/cidrpool ./internal/ec2prefix ./internal/monitor ./internal/leaser
+	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/podcidr/assigner ./internal/podcidr/cidrpool ./internal/podcidr/ec2prefix ./internal/fleet/monitor ./internal/shared/node/leaser
 
 e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	scripts/e2e-setup.sh
@@ -84,7 +84,7 @@ lint: ## Run gofmt, go vet and golangci-lint on every module
 		for os in darwin windows; do GOOS=$$os go build $$shared || exit 1; done
 
 bench: ## Measure against a plugin that stores nothing, and host-local
-	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./cmd/kubectl-ipam ./internal/adopt)
+	$(if $(BENCH),,go test -C controller -run '^$$' -bench . -benchtime 1x ./cmd/kubectl-ipam ./internal/shared/adopt)
 	scripts/last-release.sh
 	go run ./scripts/bench $(BENCH)
 
@@ -94,7 +94,7 @@ bench-controller: build controller ## Measure the controller, the monitor and sh
 
 soak: ## Run the randomised tests 25 times as long
 	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress|RemovalLoop|EachStepOfALook|StaysBounded' ./plugins/...
-	cd controller && SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run Model ./internal/lending
+	cd controller && SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run Model ./internal/shared/lending
 
 # Instrumenting the AWS SDK would take the compiler many minutes and gigabytes.
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)

@@ -9,7 +9,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/ec2test"
+	"github.com/ipamlocal/ipam-local/controller/internal/podcidr/ec2test"
 )
 
 func TestModes(t *testing.T) {

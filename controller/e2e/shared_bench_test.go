@@ -18,8 +18,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/lending"
-	"github.com/ipamlocal/ipam-local/controller/internal/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
 )
 
 // sharing is a cluster with the chart's objects for shared ranges.

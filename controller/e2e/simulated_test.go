@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/leaser"
-	"github.com/ipamlocal/ipam-local/controller/internal/lending"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/leaser"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 )

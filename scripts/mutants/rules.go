@@ -20,10 +20,10 @@ const (
 	collector  = "gc/cmd/ipam-gc"
 	hostport   = "gc/hostport"
 	rehearsal  = "gc/internal/rehearsal"
-	monitor    = "controller/internal/monitor"
-	controller = "controller/internal/allocator"
-	lending    = "controller/internal/lending"
-	leaser     = "controller/internal/leaser"
+	monitor    = "controller/internal/fleet/monitor"
+	controller = "controller/internal/podcidr/assigner"
+	lending    = "controller/internal/shared/lending"
+	leaser     = "controller/internal/shared/node/leaser"
 )
 
 var (
@@ -231,17 +231,17 @@ var rules = []rule{
 	{"peers-that-last", kernel + "/peers.go", "index >= firstLastingIndex && ", "", test{kernel, "TestNoteHasOnlyWhatLasts"}},
 
 	{"fence", controller + "/run.go", "a.term.Inherited()", "false", nodesNeverOverlap},
-	{"lease", controller + "/allocator.go", "!a.term.Current()", "false", nodesNeverOverlap},
-	{"deposed-leader", "controller/internal/leader/leader.go", "l.renewed.Swap(nil) != nil",
+	{"lease", controller + "/assigner.go", "!a.term.Current()", "false", nodesNeverOverlap},
+	{"deposed-leader", "controller/internal/kube/leader/leader.go", "l.renewed.Swap(nil) != nil",
 		"l.renewed.Swap(nil) != nil && false",
 		nodesNeverOverlap},
-	{"deleted-lease", "controller/internal/leader/leader.go", "start.Sub(*rivalSeen) < Duration", "false",
-		test{"controller/internal/leader", "TestDeletedLeaseMakesNoSecondLeader"}},
-	{"patch-in-doubt", controller + "/allocator.go",
+	{"deleted-lease", "controller/internal/kube/leader/leader.go", "start.Sub(*rivalSeen) < Duration", "false",
+		test{"controller/internal/kube/leader", "TestDeletedLeaseMakesNoSecondLeader"}},
+	{"patch-in-doubt", controller + "/assigner.go",
 		"a.hold(node.Name, holding{uid: node.UID, cidrs: cidrs, inDoubtAt: node.ResourceVersion})",
 		"a.ledger.Release(owner)",
 		nodesNeverOverlap},
-	{"live-read", controller + "/allocator.go", "a.cluster.Live(ctx, name)", "a.cluster.Cached(ctx, name)",
+	{"live-read", controller + "/assigner.go", "a.cluster.Live(ctx, name)", "a.cluster.Cached(ctx, name)",
 		nodesNeverOverlap},
 	{"wait-for-labels", controller + "/choose.go", "!selected && node.AwaitsLabels", "false",
 		test{controller, "TestNodeWaitsForWhatCouldChangeItsPool"}},

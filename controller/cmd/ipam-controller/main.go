@@ -11,11 +11,11 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/allocator"
-	"github.com/ipamlocal/ipam-local/controller/internal/boot"
-	"github.com/ipamlocal/ipam-local/controller/internal/config"
-	"github.com/ipamlocal/ipam-local/controller/internal/ec2prefix"
-	"github.com/ipamlocal/ipam-local/controller/internal/nodes"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/boot"
+	"github.com/ipamlocal/ipam-local/controller/internal/podcidr/assigner"
+	"github.com/ipamlocal/ipam-local/controller/internal/podcidr/config"
+	"github.com/ipamlocal/ipam-local/controller/internal/podcidr/ec2prefix"
+	"github.com/ipamlocal/ipam-local/controller/internal/podcidr/nodes"
 )
 
 const name = "ipam-controller"
@@ -30,8 +30,8 @@ func main() {
 }
 
 func run(ctx context.Context, c config.Config) (err error) {
-	var a *allocator.Allocator
-	plan := allocator.Plan{Pools: c.Pools, Services: c.Services, IPv6First: c.Primary == config.IPv6}
+	var a *assigner.Assigner
+	plan := assigner.Plan{Pools: c.Pools, Services: c.Services, IPv6First: c.Primary == config.IPv6}
 	if c.EC2 {
 		wake := func(node string) {
 			if !c.DryRun {
@@ -55,7 +55,7 @@ func run(ctx context.Context, c config.Config) (err error) {
 		if err != nil {
 			return err
 		}
-		return allocator.DryRun(ctx, plan, all, os.Stdout)
+		return assigner.DryRun(ctx, plan, all, os.Stdout)
 	}
 	m, lock, err := c.Manager(cluster, name, boot.SlimCache(api.Slim))
 	if err != nil {
@@ -63,7 +63,7 @@ func run(ctx context.Context, c config.Config) (err error) {
 	}
 	api.Cache = m.GetCache()
 	api.Teller = &nodes.Teller{Recorder: m.GetEventRecorder(name)}
-	a = allocator.New(api, lock, plan)
+	a = assigner.New(api, lock, plan)
 	lead := manager.RunnableFunc(func(ctx context.Context) error {
 		metrics.Registry.MustRegister(a.Metrics()...) // a standby has counted nothing
 		return a.Run(ctx, m.GetCache())

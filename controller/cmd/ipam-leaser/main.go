@@ -14,9 +14,9 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/leaser"
-	"github.com/ipamlocal/ipam-local/controller/internal/lending"
-	"github.com/ipamlocal/ipam-local/controller/internal/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/leaser"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/store/leasedir"

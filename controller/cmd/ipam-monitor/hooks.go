@@ -17,10 +17,10 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/installed"
-	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
-	"github.com/ipamlocal/ipam-local/controller/internal/monitor"
-	"github.com/ipamlocal/ipam-local/controller/internal/rollout"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/monitor"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/rollout"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 

@@ -16,13 +16,13 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/boot"
-	"github.com/ipamlocal/ipam-local/controller/internal/installed"
-	"github.com/ipamlocal/ipam-local/controller/internal/lender"
-	"github.com/ipamlocal/ipam-local/controller/internal/lending"
-	"github.com/ipamlocal/ipam-local/controller/internal/monitor"
-	"github.com/ipamlocal/ipam-local/controller/internal/resource"
-	"github.com/ipamlocal/ipam-local/controller/internal/rollout"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/monitor"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/rollout"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/boot"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/cluster/allocator"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
 )
 
 // version is set by the Makefile.
@@ -115,12 +115,12 @@ func (c *config) run(ctx context.Context) error {
 	return m.Start(ctx)
 }
 
-func addLender(m manager.Manager, cluster *rest.Config, leads func() bool) (*lender.Lender, error) {
+func addLender(m manager.Manager, cluster *rest.Config, leads func() bool) (*allocator.Lender, error) {
 	client, err := resource.NewClient(cluster)
 	if err != nil {
 		return nil, err
 	}
-	l := lender.New(lending.NewAPI(client), leads)
+	l := allocator.New(lending.NewAPI(client), leads)
 	metrics.Registry.MustRegister(l)
 	return l, m.Add(manager.RunnableFunc(l.Run))
 }

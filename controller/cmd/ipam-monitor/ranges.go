@@ -16,9 +16,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/installed"
-	"github.com/ipamlocal/ipam-local/controller/internal/lending"
-	"github.com/ipamlocal/ipam-local/controller/internal/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )

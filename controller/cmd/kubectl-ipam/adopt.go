@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/adopt"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/adopt"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 

@@ -17,8 +17,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet"
-	"github.com/ipamlocal/ipam-local/controller/internal/overlap"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/overlap"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/remote"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/progress"
@@ -29,7 +29,7 @@ import (
 type options struct {
 	files     *clientcmd.ClientConfigLoadingRules
 	overrides clientcmd.ConfigOverrides
-	fleet     fleet.Fleet
+	fleet     remote.Fleet
 	output    string
 	// These flags are followed here, and not on the nodes.
 	from    string
@@ -43,13 +43,13 @@ type options struct {
 
 // document is the output of every command with -o json.
 type document struct {
-	Nodes    []fleet.Answer    `json:"nodes"`
+	Nodes    []remote.Answer   `json:"nodes"`
 	Overlaps []overlap.Overlap `json:"overlaps"`
 	// SharedRanges are in the output of status, and Leases in that of list --range.
-	SharedRanges []fleet.SharedRange `json:"sharedRanges,omitempty"`
-	Leases       []fleet.Lease       `json:"leases,omitempty"`
+	SharedRanges []remote.SharedRange `json:"sharedRanges,omitempty"`
+	Leases       []remote.Lease       `json:"leases,omitempty"`
 	// Cluster is only in the output of check.
-	Cluster fleet.Cluster `json:"cluster,omitzero"`
+	Cluster remote.Cluster `json:"cluster,omitzero"`
 	// Source is set if the nodes were not asked, and says how old their IPAMNodes may be.
 	Source string `json:"source,omitempty"`
 }
@@ -198,7 +198,7 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 		return o.fail(err)
 	}
 	if cmd.Name() == "check" {
-		fleet.Ignore(doc.Nodes, o.ignored)
+		remote.Ignore(doc.Nodes, o.ignored)
 		doc.Cluster = o.fleet.CheckCluster(cmd.Context(), o.ignored)
 	}
 	text, problems := o.render(cmd.Name(), doc)
@@ -265,7 +265,7 @@ func (o *options) ask(cmd *cobra.Command, args []string) (doc document, err erro
 		}
 		networks, _ := cmd.Flags().GetStringSlice("network") // every command has it
 		doc.Nodes, doc.Source, err = o.fleet.Recall(ctx, networks, o.sharedRange)
-		doc.Overlaps = fleet.Overlaps(doc.Nodes)
+		doc.Overlaps = remote.Overlaps(doc.Nodes)
 		return doc, err
 	}
 	line := progress.Anywhere(o.stderr, "asking the nodes")
@@ -287,7 +287,7 @@ func (o *options) ask(cmd *cobra.Command, args []string) (doc document, err erro
 			statuses, err = again.Ask(ctx, "status")
 		}
 	}
-	doc.Overlaps = fleet.Overlaps(statuses)
+	doc.Overlaps = remote.Overlaps(statuses)
 	return doc, err
 }
 
@@ -295,17 +295,17 @@ func (o *options) ask(cmd *cobra.Command, args []string) (doc document, err erro
 func (o *options) render(command string, doc document) (text string, problems int) {
 	switch command {
 	case "status":
-		text = joinTables(fleet.StatusTable(doc.Nodes), fleet.RangesTable(doc.SharedRanges))
+		text = joinTables(remote.StatusTable(doc.Nodes), remote.RangesTable(doc.SharedRanges))
 	case "list":
-		text = joinTables(fleet.ListTable(doc.Nodes), fleet.LeasesTable(doc.Leases))
+		text = joinTables(remote.ListTable(doc.Nodes), remote.LeasesTable(doc.Leases))
 	case "history":
-		text = fleet.HistoryTable(doc.Nodes)
+		text = remote.HistoryTable(doc.Nodes)
 	case "mend":
-		text = fleet.MendTable(doc.Nodes)
+		text = remote.MendTable(doc.Nodes)
 	case "collect", "release":
-		text = fleet.CollectTable(doc.Nodes)
+		text = remote.CollectTable(doc.Nodes)
 	case "check":
-		text, problems = fleet.CheckTable(doc.Nodes, doc.Cluster, o.strict)
+		text, problems = remote.CheckTable(doc.Nodes, doc.Cluster, o.strict)
 		if slices.Contains(o.ignored, "overlap") {
 			doc.Overlaps = nil
 		}

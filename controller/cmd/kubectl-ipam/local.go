@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/rollout"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/rollout"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/progress"
 	"github.com/ipamlocal/ipam-local/internal/table"

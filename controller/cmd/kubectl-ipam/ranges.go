@@ -14,10 +14,10 @@ import (
 	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet"
-	"github.com/ipamlocal/ipam-local/controller/internal/ipamnode"
-	"github.com/ipamlocal/ipam-local/controller/internal/lending"
-	"github.com/ipamlocal/ipam-local/controller/internal/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/remote"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
@@ -48,9 +48,9 @@ func joinTables(first, second string) string {
 
 // fencing is the output of fence with -o json.
 type fencing struct {
-	Node   string        `json:"node"`
-	DryRun bool          `json:"dryRun"`
-	Leases []fleet.Lease `json:"leases"`
+	Node   string         `json:"node"`
+	DryRun bool           `json:"dryRun"`
+	Leases []remote.Lease `json:"leases"`
 }
 
 func (o *options) fenceCommand() *cobra.Command {
@@ -67,7 +67,7 @@ A node that boots again returns its addresses by itself, and needs no fence.`,
 			if err := o.checkFlags(); err != nil {
 				return err
 			}
-			if err := o.fence(cmd.Context(), fencing{Node: args[0], DryRun: dryRun, Leases: []fleet.Lease{}}, yes); err != nil {
+			if err := o.fence(cmd.Context(), fencing{Node: args[0], DryRun: dryRun, Leases: []remote.Lease{}}, yes); err != nil {
 				return o.fail(err)
 			}
 			return nil
@@ -87,10 +87,10 @@ func (o *options) fence(ctx context.Context, doc fencing, isSure bool) error {
 		return err
 	}
 	for _, l := range leases {
-		doc.Leases = append(doc.Leases, fleet.LeaseOf(l))
+		doc.Leases = append(doc.Leases, remote.LeaseOf(l))
 	}
 	count := table.Plural(len(leases), "lease")
-	text := fleet.LeasesTable(doc.Leases) + fmt.Sprintf("would free %s of node %s\n", count, doc.Node)
+	text := remote.LeasesTable(doc.Leases) + fmt.Sprintf("would free %s of node %s\n", count, doc.Node)
 	if !doc.DryRun {
 		if !isSure && !o.confirms(text, doc.Node) {
 			return errors.New("nothing was changed; answer yes, or give --yes")
