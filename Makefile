@@ -23,7 +23,7 @@ GO_BUILD_CONTROLLER = go build -C controller -ldflags '-s -w -X main.version=$(V
 INSTALL   = DESTDIR='$(DESTDIR)' PREFIX='$(PREFIX)' CNI_BIN_DIR='$(CNI_BIN_DIR)' BIN=bin
 
 .DEFAULT_GOAL := build
-.PHONY: help build controller demo test race e2e release-check lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag manifests release cluster clean
+.PHONY: help build controller demo test race e2e release-check lint bench bench-controller soak fuzz mutants install uninstall dist image image-tag generate manifests release cluster clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
@@ -43,6 +43,9 @@ image: ## Build the agent's and the controller's images into dist/; PUSH=REPOSIT
 
 image-tag: ## Print the images' tag
 	@echo $(IMAGE_TAG)
+
+generate: ## Make the chart's CRDs and the deep copies from controller/api
+	scripts/generate.sh
 
 manifests: ## Bring the chart up to date with VERSION and its values, and render it into deploy/ (needs helm)
 	sed -i -E 's/^(version|appVersion): .*/\1: $(RELEASE)/' deploy/chart/Chart.yaml
@@ -79,6 +82,7 @@ lint: ## Run gofmt, go vet and golangci-lint on every module
 	@unformatted=$$(gofmt -l $$(ls -d */ | grep -v '^bin/\|^dist/')); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
 	[ -x "$(LINTER)" ] || GOBIN="$(TOOLS)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 	for module in $(MODULES); do (cd $$module && go vet -tags e2e,release ./... && "$(LINTER)" run ./...) || exit 1; done
+	scripts/generate.sh --check
 	@# kubectl-ipam runs on other systems too, and so must what it shares with the nodes' programs.
 	shared=$$(go list -C controller -deps ./cmd/kubectl-ipam | grep "^$$(go list -m)/internal/"); \
 		for os in darwin windows; do GOOS=$$os go build $$shared || exit 1; done

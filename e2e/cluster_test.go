@@ -7,8 +7,11 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/vishvananda/netlink"
 
@@ -24,15 +27,31 @@ type cluster struct {
 	*machine
 	lan   netlink.Link
 	nodes map[string]*node
+	// delay is how late, in nanoseconds, each answer comes through the ClusterIP.
+	delay *atomic.Int64
 }
 
 func newCluster(t testing.TB) *cluster {
 	t.Helper()
-	c := &cluster{machine: newMachine(t), lan: &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: "lan", TxQLen: -1}}, nodes: map[string]*node{}}
-	Must(t, errors.Join(netlink.LinkAdd(c.lan), netlink.LinkSetUp(c.lan)))
-	t.Cleanup(func() { Must(t, netlink.LinkDel(c.lan)) })
+	c := newAPIServer(t)
+	c.sh(`"$TESTBED_ROOT"/e2e/kube.sh managers`)
+	return c
+}
+
+// newSwitch returns a bridge in the tests' own netns.
+func newSwitch(t testing.TB, name string) netlink.Link {
+	bridge := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: name, TxQLen: -1}}
+	Must(t, errors.Join(netlink.LinkAdd(bridge), netlink.LinkSetUp(bridge)))
+	t.Cleanup(func() { Must(t, netlink.LinkDel(bridge)) })
+	return bridge
+}
+
+// newAPIServer returns a cluster that has no scheduler and no controllers.
+func newAPIServer(t testing.TB) *cluster {
+	t.Helper()
+	c := &cluster{machine: newMachine(t), lan: newSwitch(t, "lan"), nodes: map[string]*node{}, delay: new(atomic.Int64)}
 	c.connect(c.machine, apiAddress)
-	c.sh(`"$TESTBED_ROOT"/e2e/kube.sh api-server ` + apiAddress + `; "$TESTBED_ROOT"/e2e/kube.sh managers`)
+	c.sh(`"$TESTBED_ROOT"/e2e/kube.sh api-server ` + apiAddress)
 	for _, cidr := range []string{"10.77.0.254/24", clusterIP + "/32"} {
 		addr, err := netlink.ParseAddr(cidr)
 		Must(t, errors.Join(err, netlink.AddrAdd(c.lan, addr)))
@@ -52,10 +71,31 @@ func (c *cluster) passToAPIServer(listener net.Listener) {
 				client.Close()
 			} else {
 				go pass(server, client)
-				go pass(client, server)
+				go c.passLate(client, server)
 			}
 		}
 	}()
+}
+
+// passLate delays what the API server sends, and keeps its order.
+func (c *cluster) passLate(to, from net.Conn) {
+	type chunk struct {
+		data []byte
+		due  time.Time
+	}
+	queue := make(chan chunk, 1024)
+	go func() {
+		defer close(queue)
+		buffer := make([]byte, 32<<10)
+		for n, err := from.Read(buffer); err == nil; n, err = from.Read(buffer) {
+			queue <- chunk{slices.Clone(buffer[:n]), time.Now().Add(time.Duration(c.delay.Load()))}
+		}
+	}()
+	for next := range queue {
+		time.Sleep(time.Until(next.due))
+		_, _ = to.Write(next.data) // the other direction closes both if the client has gone
+	}
+	to.Close()
 }
 
 // addNode starts one with stock host-local, and the images in the archives that the pattern matches.
@@ -75,10 +115,17 @@ func (n *node) load(archives string) {
 
 func (c *cluster) connect(m *machine, address string) {
 	c.t.Helper()
-	veth := netlink.NewVeth(netlink.NewLinkAttrs())
-	veth.Name, veth.MasterIndex, veth.PeerName, veth.PeerNamespace = fmt.Sprint("to", m.anchorPID), c.lan.Attrs().Index, "uplink", netlink.NsPid(m.anchorPID)
-	Must(c.t, errors.Join(netlink.LinkAdd(veth), netlink.LinkSetUp(veth)))
+	plug(m, "uplink", c.lan)
 	m.sh("ip addr add " + address + "/24 dev uplink; ip link set uplink up; ip route add " + clusterIP + " dev uplink")
+}
+
+// plug gives a machine an interface on a switch.
+func plug(m *machine, name string, into netlink.Link) {
+	m.t.Helper()
+	veth := netlink.NewVeth(netlink.NewLinkAttrs())
+	veth.Name, veth.MasterIndex = fmt.Sprint(name, "-", m.anchorPID), into.Attrs().Index
+	veth.PeerName, veth.PeerNamespace = name, netlink.NsPid(m.anchorPID)
+	Must(m.t, errors.Join(netlink.LinkAdd(veth), netlink.LinkSetUp(veth)))
 }
 
 // join starts the kubelet of a node whose runtime is up, or starts it again after a

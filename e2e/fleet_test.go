@@ -415,7 +415,7 @@ func (f *fleet) uninstall() {
 	Equal(f.t, "the monitor's Lease", f.sh("kubectl -n kube-system get lease ipam-monitor --ignore-not-found"), "")
 	Contains(f.t, f.sh("kubectl get events -n default --field-selector reason=IPAMLocalNotRemoved"), "node/n4", "was not reached")
 	f.awaitNone("kubectl -n kube-system get pods -o wide", "n1", "n2", "n3")
-	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
+	f.lacks("kubectl get nodes -o yaml", "ipam-full", "ipam-local.dev", "type: PodAddressPressure")
 	for name, n := range f.nodes {
 		Equal(f.t, name+" has stock", f.hasStock(name), true)
 		Equal(f.t, "its files", n.sh("(ls -A /opt/cni/bin; ls -A /etc/cni) | xargs"), "bridge host-local loopback ptp net.d")
@@ -442,7 +442,7 @@ func (f *fleet) withoutHelm() {
 	f.await(taints + " | grep ipam-full")
 
 	Contains(f.t, f.sh(chart+blocks[1]), "3 in leave")
-	Equal(f.t, "what is left on the Nodes", f.sh("kubectl get nodes -o yaml | grep -i -e ipam-full -e ipam-local.dev -e 'type: PodAddressPressure' || true"), "")
+	f.lacks("kubectl get nodes -o yaml", "ipam-full", "ipam-local.dev", "type: PodAddressPressure")
 	f.awaitNone("kubectl -n kube-system get pods,leases,serviceaccounts", "ipam-agent", "ipam-monitor")
 	for name := range f.nodes {
 		Equal(f.t, name+" has host-local", f.hasStock(name), true)

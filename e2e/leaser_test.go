@@ -12,24 +12,17 @@ import (
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
-// lessee is a machine with a leaser and no kubelet. Its sandboxes have their addresses on no interface, as with DPDK.
-type lessee struct {
-	*machine
-	name, leaser string
-}
-
-// bare is an API server, a monitor and two such machines.
+// bare has two nodes whose sandboxes have their addresses on no interface, as with DPDK, and no Pod objects.
 type bare struct {
-	*cluster
-	monitor string
-	a, b    *lessee
+	*light
+	a, b *host
 }
 
 func TestLeaser(t *testing.T) {
 	current := &stepT{t, t}
-	b := &bare{cluster: newCluster(current)}
+	b := &bare{light: newLight(current, chosenRelease())}
+	b.a, b.b = b.addHost("n1"), b.addHost("n2")
 	current.runSteps([]step{
-		{"start", b.start},
 		{"bad input", b.badInput},
 		{"both halves or none", b.halves},
 		{"requested addresses", b.requests},
@@ -42,73 +35,33 @@ func TestLeaser(t *testing.T) {
 	})
 }
 
-func (b *bare) start() {
-	b.sh(`helm template "$TESTBED_ROOT"/deploy/chart --set mode=collect,sharedRanges.enabled=true -s templates/crd.yaml -s templates/shared-crds.yaml |
-		kubectl apply -f -; kubectl wait --for condition=established crds --all`)
-	b.a, b.b = b.addLessee("n1"), b.addLessee("n2")
-	b.monitor = b.daemon("monitor", "ipam-monitor --shared-ranges --leader-elect=false")
-	// With no kubelet, the Nodes would soon count as silent.
-	b.kill("$(cat $NODE/kube/kube-controller-manager.pid)")
-}
-
-func (b *bare) addLessee(name string) *lessee {
-	l := &lessee{machine: newMachine(b.t), name: name}
-	b.connect(l.machine, "10.77.0.1"+name[1:])
-	b.sh(`kubectl create -f - <<<'{"apiVersion":"v1","kind":"Node","metadata":{"name":"` + name + `"}}'`)
-	l.sh("cp " + b.dir + `/kubeconfig $KUBECONFIG; cp "$TESTBED_ROOT"/.tools/test/ipam-{local,gc} /usr/local/bin/`)
-	l.startLeaser()
-	return l
-}
-
-func (l *lessee) startLeaser() { l.leaser = l.daemon("leaser", "ipam-leaser --node "+l.name) }
-
 // call returns the addresses, or the error. The network has its range's name.
-func (l *lessee) call(verb Verb, network, pod, args string) string {
-	out, _ := l.try(fmt.Sprintf(`[ -e /run/netns/%[3]s ] || ip netns add %[3]s
+func (h *host) call(verb Verb, network, pod, args string) string {
+	out, _ := h.try(fmt.Sprintf(`[ -e /run/netns/%[3]s ] || ip netns add %[3]s
 		CNI_COMMAND=%[1]s CNI_CONTAINERID=%[4]s CNI_IFNAME=net1 CNI_NETNS=/run/netns/%[3]s CNI_PATH=/ CNI_ARGS='%[5]s' \
-		ipam-local <<<'{"cniVersion":"1.0.0","name":%[2]q,"ipam":{"type":"ipam-local","sharedRange":%[2]q}}'`, verb, network, pod, ID(pod), PodArgs(pod)+args))
+		/opt/cni/bin/ipam-local <<<'{"cniVersion":"1.0.0","name":%[2]q,"ipam":{"type":"ipam-local","sharedRange":%[2]q}}'`, verb, network, pod, ID(pod), PodArgs(pod)+args))
 	if reply, _ := ParseReply([]byte(out), nil); reply.Addrs != "" {
 		return reply.Addrs
 	}
 	return strings.Join(strings.Fields(out), " ")
 }
 
-func (l *lessee) add(network, pod string) string { return l.call(Add, network, pod, "") }
+func (h *host) add(network, pod string) string { return h.call(Add, network, pod, "") }
 
-func (l *lessee) del(network, pod string) {
-	l.t.Helper()
-	Equal(l.t, "the DEL of "+pod, l.call(Del, network, pod, ""), "")
+func (h *host) del(network, pod string) {
+	h.t.Helper()
+	Equal(h.t, "the DEL of "+pod, h.call(Del, network, pod, ""), "")
 }
 
 // awaitAdd tries again as kubelet would, until the answer has the text.
-func (l *lessee) awaitAdd(network, pod, want string) {
-	l.t.Helper()
-	eventually(l.t, "the ADD of "+pod, func() error {
-		if got := l.add(network, pod); !strings.Contains(got, want) {
+func (h *host) awaitAdd(network, pod, want string) {
+	h.t.Helper()
+	eventually(h.t, "the ADD of "+pod, func() error {
+		if got := h.add(network, pod); !strings.Contains(got, want) {
 			return fmt.Errorf("got %s, want %s", got, want)
 		}
 		return nil
 	})
-}
-
-func applyRange(name, spec string) string {
-	return `kubectl apply -f - <<<'{"apiVersion":"ipam-local.dev/v1alpha1","kind":"IPAMRange","metadata":{"name":"` + name + `"},"spec":{` + spec + `}}'`
-}
-
-func (b *bare) makeRange(name, spec string) {
-	b.t.Helper()
-	b.sh(applyRange(name, spec))
-	b.await("test $(kubectl get ipamrange " + name + " -o jsonpath='{.metadata.generation} = {.status.observedGeneration}')")
-}
-
-func (b *bare) awaitRow(name, pattern string) {
-	b.t.Helper()
-	b.await("kubectl get ipamrange -o wide " + name + " | tee /dev/stderr | grep -E '^" + name + " +" + pattern + "'")
-}
-
-// first returns the spec of a range that has the first addresses of 10.N.0.0/24.
-func first(count, n int) string {
-	return fmt.Sprintf(`"ranges":[[{"subnet":"10.%[2]d.0.0/24","rangeEnd":"10.%[2]d.0.%[1]d","gateway":"none"}]]`, count, n)
 }
 
 func (b *bare) badInput() {
@@ -139,7 +92,7 @@ func (b *bare) halves() {
 		answers = make([]string, 10)
 	)
 	for i := range answers {
-		all.Go(func() { answers[i] = []*lessee{b.a, b.b}[i%2].add("dual", fmt.Sprint("d", i)) })
+		all.Go(func() { answers[i] = []*host{b.a, b.b}[i%2].add("dual", fmt.Sprint("d", i)) })
 	}
 	all.Wait()
 	text := strings.Join(answers, "\n")
@@ -198,14 +151,13 @@ func (b *bare) lostDirectories() {
 		Contains(b.t, b.a.add("kept", "k2")+b.b.add("kept", "k2"), `1 used, 0 cooling; to see who holds them, run: kubectl ipam list --range kept" }{ "code": 999`)
 	}
 	b.a.kill(b.a.leaser)
-	b.a.sh("rm -r /var/lib/cni/networks")
+	b.a.sh("rm -r /var/lib/cni/networks; mkdir /var/lib/cni/networks")
 	b.a.startLeaser()
 	staysTaken()
 	Contains(b.t, b.a.sh("ipam-gc list --no-runtime 10.6.0.1"), "default/k1")
 
 	b.a.sh("rm -r /run/ipam-local")
-	b.a.await("! test -e /proc/" + b.a.leaser + "/ns/net")
-	b.a.startLeaser()
+	b.a.restartAfterLosingRun()
 	staysTaken()
 	b.a.del("kept", "k1")
 	b.b.awaitAdd("kept", "k2", "10.6.0.1")
@@ -251,9 +203,9 @@ func (b *bare) outages() {
 	b.b.add("spare", "o2")
 	followed := b.a.add("db", "db-0")
 	b.awaitRow("spare", "99 +2 +4 ")
-	useSpares := func(l *lessee, names ...string) {
+	useSpares := func(h *host, names ...string) {
 		for _, name := range names {
-			Contains(b.t, l.add("spare", name), "10.9.0.")
+			Contains(b.t, h.add("spare", name), "10.9.0.")
 		}
 	}
 

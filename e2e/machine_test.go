@@ -28,7 +28,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(clusterVar) != "" {
 		runClusterByHand()
 	}
-	MainInShards(m, "TestOnDebiansKernel", "TestFleet", "TestSharedRanges")
+	MainInShards(m, "TestPlannedChanges", "TestAdminsAtRandom", "TestOnDebiansKernel", "TestFleet", "TestSharedRanges")
 }
 
 // machine is a set of namespaces with a disk that outlives them.
@@ -54,6 +54,7 @@ func newMachine(t testing.TB) *machine {
 		m.halt()
 		if t.Failed() {
 			logs, _ := filepath.Glob(dir + "/*.log")
+			logs = slices.DeleteFunc(logs, func(log string) bool { return strings.HasSuffix(log, "/etcd.log") })
 			t.Log(Run(t, exec.Command("tail", append([]string{"-v", "-n", "8", os.DevNull}, logs...)...)))
 		}
 		Must(t, os.RemoveAll(dir))
@@ -198,6 +199,17 @@ func (m *machine) await(script string) (out string) {
 func (m *machine) awaitNone(command string, words ...string) {
 	m.t.Helper()
 	m.await("printed=$(" + command + "); ! grep -wF -e " + strings.Join(words, " -e ") + ` <<<"$printed"`)
+}
+
+// lacks runs a command, which must succeed and print none of the texts.
+func (m *machine) lacks(command string, texts ...string) {
+	m.t.Helper()
+	printed := m.sh(command)
+	for _, text := range texts {
+		if strings.Contains(printed, text) {
+			m.t.Fatalf("%s has printed %q:\n%s", command, text, printed)
+		}
+	}
 }
 
 // daemon starts a command line and returns its PID on the machine.

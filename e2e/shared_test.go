@@ -304,9 +304,9 @@ func (s *sharing) uninstall() {
 	}
 	s.helm("uninstall ipam")
 	s.awaitNone("kubectl get crds", "ipam-local.dev")
-	for name, n := range s.nodes {
-		Equal(s.t, "the plugins of "+name, n.sh("ls -A /opt/cni/bin | grep -c ipam-local || true"), "0")
+	for _, n := range s.nodes {
+		n.lacks("ls -A /opt/cni/bin", "ipam-local")
 	}
-	Equal(s.t, "our placeholders", s.sh("kubectl get ippools -A -o jsonpath='{.items[*].spec}' | grep -c ipam-local || true"), "0")
+	s.lacks("kubectl get ippools -A -o jsonpath='{.items[*].spec}'", "ipam-local")
 	s.watcher.check(s.t, 40)
 }

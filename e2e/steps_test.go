@@ -21,6 +21,13 @@ type step struct {
 	run  func()
 }
 
+// runCases goes on after one has failed, since each makes what it needs.
+func (s *stepT) runCases(cases []step) {
+	for _, c := range cases {
+		s.runSteps([]step{c})
+	}
+}
+
 // runSteps stops at the first that fails, since each goes on from the one before it.
 func (s *stepT) runSteps(steps []step) {
 	for _, step := range steps {

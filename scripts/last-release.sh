@@ -1,6 +1,6 @@
 #!/bin/bash
 # Takes the last release out of git's history into .tools/last-release, and builds its node binaries, which
-# the upgrade tests and the benchmark run. With --image it also builds the images that its chart expects.
+# the upgrade tests and the benchmark run. With --image it also builds the cluster's programs, and the images that its chart expects.
 set -euo pipefail
 commit=798ab59 to=.tools/last-release
 if [ "$(cat $to/.commit 2>/dev/null)" != $commit ]; then
@@ -11,5 +11,5 @@ if [ "$(cat $to/.commit 2>/dev/null)" != $commit ]; then
 	echo $commit >$to/.commit
 fi
 if [ "${1:-}" = --image ] && [ ! -e $to/dist/ipam-controller.oci.tar ]; then
-	MAKEFLAGS= make -s -C $to image ARCHES="$(go env GOARCH)" VERSION="$(cat $to/VERSION)"
+	MAKEFLAGS= make -s -C $to controller image ARCHES="$(go env GOARCH)" VERSION="$(cat $to/VERSION)"
 fi

@@ -42,6 +42,14 @@ func NewRecordCopy(owner Owner, netns NetNS, pod Pod) RecordCopy {
 	return RecordCopy(recordKind.seal(record.encode()))
 }
 
+// Decode returns the record, which is zero if the copy is empty or damaged.
+func (c RecordCopy) Decode() Record {
+	if copied := decodeRecord([]byte(c)); copied != nil {
+		return *copied
+	}
+	return Record{}
+}
+
 // Rebuild writes again whichever is lost of a reservation's file and its record. The collector can then judge it as any other.
 func (tx *Tx) Rebuild(addr netip.Addr, from RecordCopy) error {
 	copied := decodeRecord([]byte(from))

@@ -4,14 +4,12 @@ package e2e
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"os/exec"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -20,8 +18,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
-
-	"github.com/ipamlocal/ipam-local/internal/lease"
 )
 
 // agents answers for every node, and tells them apart by the address that was dialled.
@@ -30,19 +26,11 @@ type agents struct {
 	// full is about the first node alone.
 	churning, full atomic.Bool
 	polls          atomic.Int64
-	// leases has, by each agent's address, what returns its report.
-	leases sync.Map
 }
 
 func agentAddress(i int) string { return fmt.Sprintf("10.200.%d.%d", i/250, i%250+1) }
 
 func (a *agents) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if r.URL.Path == lease.Path {
-		host, _, _ := net.SplitHostPort(r.Host)
-		report, _ := a.leases.Load(host)
-		_ = json.NewEncoder(w).Encode(report.(func() lease.Report)())
-		return
-	}
 	supply, used := "available", int64(50)
 	if a.churning.Load() {
 		used += time.Now().Unix() % 50
@@ -66,7 +54,7 @@ func (c *cluster) prepareMonitor() *agents {
 	fleet := &agents{port: listener.Addr().(*net.TCPAddr).Port}
 	go func() { _ = http.Serve(listener, fleet) }()
 	objects, err := exec.Command(kubeBin+"helm", "template", "../../deploy/chart", "-n", "kube-system",
-		"--set", "monitor.onFull=evict", "-s", "templates/crd.yaml", "-s", "templates/monitor.yaml").Output()
+		"--set", "monitor.onFull=evict", "-s", "templates/crds.yaml", "-s", "templates/monitor.yaml").Output()
 	must(c.t, err)
 	c.kubectl("apply", "-f", c.file(objects))
 	return fleet

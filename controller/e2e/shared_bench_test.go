@@ -18,15 +18,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/objects"
 )
 
 // sharing is a cluster with the chart's objects for shared ranges.
 type sharing struct {
 	*cluster
 	b      *testing.B
-	api    lending.API
+	api    objects.API
 	agents *agents
 	// plugin is a copy, as an install would make it.
 	plugin string
@@ -42,16 +43,16 @@ func newSharing(b *testing.B) *sharing {
 	binary, err := os.ReadFile("../../bin/ipam-local")
 	s.plugin = b.TempDir() + "/ipam-local"
 	must(b, errors.Join(err, os.WriteFile(s.plugin, binary, 0o755)))
-	objects, err := exec.Command(kubeBin+"helm", "template", "../../deploy/chart", "-n", "kube-system",
-		"--set", "mode=collect,sharedRanges.enabled=true", "-s", "templates/shared-crds.yaml", "-s", "templates/leaser.yaml").Output()
+	manifests, err := exec.Command(kubeBin+"helm", "template", "../../deploy/chart", "-n", "kube-system",
+		"--set", "mode=collect,sharedRanges.enabled=true", "-s", "templates/crds.yaml", "-s", "templates/leaser.yaml").Output()
 	must(b, err)
-	s.kubectl("apply", "-f", s.file(objects), "-f", s.file([]byte(ippools)))
+	s.kubectl("apply", "-f", s.file(manifests), "-f", s.file([]byte(ippools)))
 	s.kubectl("wait", "--for=condition=established", "crds", "--all")
 	// For its first five seconds, the API server holds back each write of a new resource.
 	time.Sleep(5 * time.Second)
 	client, err := resource.NewClient(s.env.Config)
 	must(b, err)
-	s.api = lending.NewAPI(client)
+	s.api = objects.New(client)
 	return s
 }
 
@@ -60,19 +61,20 @@ func (s *sharing) startMonitor() *process {
 }
 
 func (s *sharing) makeRange(name, spec string) {
-	r := &lending.IPAMRange{Spec: json.RawMessage("{" + spec + "}")}
+	r := new(v1alpha1.IPAMRange)
+	must(s.b, json.Unmarshal([]byte("{"+spec+"}"), &r.Spec))
 	r.Name = name
 	_, err := s.api.Ranges.Create(s.b.Context(), r)
 	must(s.b, err)
 }
 
-func (s *sharing) status(name string) lending.RangeStatus {
+func (s *sharing) status(name string) v1alpha1.RangeStatus {
 	r, err := s.api.Ranges.Get(s.b.Context(), name)
 	must(s.b, err)
 	return r.Status
 }
 
-func (s *sharing) awaitStatus(name string, isRight func(lending.RangeStatus) bool) {
+func (s *sharing) awaitStatus(name string, isRight func(v1alpha1.RangeStatus) bool) {
 	s.b.Helper()
 	s.await("true:", func() string { status := s.status(name); return fmt.Sprintf("%v: %+v", isRight(status), status) })
 }
@@ -203,7 +205,7 @@ func BenchmarkSharedADD(b *testing.B) {
 	s.makeRange("beside", `"ranges":[[{"subnet":"10.2.0.0/16"}]],"whereabouts":{}`)
 	s.makeRange("sticky", `"ranges":[[{"subnet":"10.3.0.0/16"}]],"sticky":"1h"`)
 	near, far, third := s.newHost("near"), s.newHost("far"), s.newHost("third")
-	s.awaitStatus("beside", func(r lending.RangeStatus) bool { return r.Ready })
+	s.awaitStatus("beside", func(r v1alpha1.RangeStatus) bool { return r.Ready })
 
 	ms := inTurn(151, 100*time.Millisecond, near.adding(1, ownRange), near.adding(1, "plain"), near.adding(1, "beside"))
 	s.compare("an ADD from a spare, against one from the node's own range", ms[1], ms[0], 1.1)
@@ -212,7 +214,7 @@ func BenchmarkSharedADD(b *testing.B) {
 
 	// A cordoned node gets no spares.
 	s.kubectl("cordon", "near", "far", "third")
-	s.awaitStatus("plain", func(r lending.RangeStatus) bool { return r.Spare == 0 })
+	s.awaitStatus("plain", func(r v1alpha1.RangeStatus) bool { return r.Spare == 0 })
 	old, from, to := newSandbox("sticky", "db-0"), far, third
 	from.run("ADD", old)
 	move := func() time.Duration {
@@ -229,7 +231,7 @@ func BenchmarkSharedADD(b *testing.B) {
 	s.compare("50 at once with no spares", ms[1], ms[0], 4)
 
 	s.simulate(100, 100, "plain", "10.1.128.0")
-	s.awaitStatus("plain", func(r lending.RangeStatus) bool { return r.Used > 10_000 && r.Stranded == 0 })
+	s.awaitStatus("plain", func(r v1alpha1.RangeStatus) bool { return r.Used > 10_000 && r.Stranded == 0 })
 	time.Sleep(10 * time.Second)
 	ms = inTurn(61, 100*time.Millisecond, far.adding(1, ownRange), far.adding(1, "plain"))
 	s.compare("an ADD that must ask, with 10,000 leased", ms[1], ms[0], 12)

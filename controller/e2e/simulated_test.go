@@ -14,8 +14,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/leaser"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/nodeplan"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/probe"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 )
@@ -27,9 +29,9 @@ type simulated struct {
 	changed chan struct{}
 
 	mu      sync.Mutex
-	held    map[lending.Key]lending.Holding
-	inUse   map[lending.Key]bool
-	waiters map[lending.WaiterID]chan lease.Answer
+	held    map[v1alpha1.Key]nodeplan.Held
+	inUse   map[v1alpha1.Key]bool
+	waiters map[nodeplan.WaiterID]chan lease.Answer
 	started int
 	spares  int
 }
@@ -49,39 +51,37 @@ func (n *simulated) change(do func()) error {
 
 func (n *simulated) Changed() <-chan struct{} { return n.changed }
 
-func (n *simulated) Observe(_ context.Context, node *lending.Node) (time.Duration, error) {
+func (n *simulated) Observe(_ context.Context, node *nodeplan.Node) (leaser.Observed, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	node.Identity, node.Held, node.Spares = n.identity(), maps.Clone(n.held), map[lease.Network]int{n.network: n.spares}
-	node.Traces, node.Waiters = map[lending.Key]lending.Trace{}, map[lending.WaiterID]lease.Need{}
+	node.Traces, node.Waiters = map[v1alpha1.Key]nodeplan.Trace{}, map[nodeplan.WaiterID]lease.Need{}
 	for _, key := range slices.AppendSeq(slices.Collect(maps.Keys(n.held)), maps.Keys(node.Leases)) {
-		node.Traces[key] = map[bool]lending.Trace{true: lending.Present, false: lending.Absent}[n.inUse[key]]
+		node.Traces[key] = map[bool]nodeplan.Trace{true: nodeplan.Present, false: nodeplan.Absent}[n.inUse[key]]
 	}
 	for w := range n.waiters {
 		node.Waiters[w] = lease.Need{Network: n.network}
 	}
-	return 0, nil
+	return leaser.Observed{}, nil
 }
 
-func (n *simulated) Take(_ context.Context, t lending.Taking) error {
-	return n.change(func() {
-		n.held[t.Lease.Key()] = lending.Holding{Key: t.Lease.Key(), Network: n.network, Request: t.Lease.Spec.Request, Unconfirmed: true, Waiter: t.Waiter}
-	})
+func (n *simulated) Take(_ context.Context, t nodeplan.Taking) error {
+	return n.change(func() { n.held[t.Lease.Key()] = t.Held() })
 }
 
-func (n *simulated) Confirm(_ context.Context, h lending.Holding) error {
+func (n *simulated) Confirm(_ context.Context, h nodeplan.Held, _ probe.Answer) error {
 	return n.change(func() {
 		h = n.held[h.Key]
-		h.Unconfirmed = false
+		h.Standing = nodeplan.Usable
 		n.held[h.Key] = h
 	})
 }
 
-func (n *simulated) Drop(_ context.Context, h lending.Holding) error {
+func (n *simulated) Drop(_ context.Context, h nodeplan.Held) error {
 	return n.change(func() { delete(n.held, h.Key) })
 }
 
-func (n *simulated) GiveUp(_ context.Context, all []lending.Holding) (gaveUp bool, _ error) {
+func (n *simulated) GiveUp(_ context.Context, all []nodeplan.Held) (gaveUp bool, _ error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, h := range all {
@@ -93,7 +93,7 @@ func (n *simulated) GiveUp(_ context.Context, all []lending.Holding) (gaveUp boo
 	return gaveUp, nil
 }
 
-func (n *simulated) Reply(w lending.WaiterID, answer lease.Answer) {
+func (n *simulated) Reply(w nodeplan.WaiterID, answer lease.Answer) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if answers := n.waiters[w]; answers != nil && answer.Outcome != lease.Waiting && len(answers) == 0 {
@@ -101,35 +101,31 @@ func (n *simulated) Reply(w lending.WaiterID, answer lease.Answer) {
 	}
 }
 
-func (n *simulated) report() lease.Report {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	report := lease.Report{Identity: n.identity()}
-	for _, h := range n.held {
-		report.Held = append(report.Held, lease.Claim{Network: h.Network, Address: h.Addr, Request: h.Request})
-	}
-	slices.SortFunc(report.Held, func(a, b lease.Claim) int { return a.Address.Compare(b.Address) })
-	return report
-}
+// Nothing but the leaser reads a simulated node's disk, and it has no link.
+
+func (*simulated) Show(map[ident.RangeName]*leaser.ShownRange) error       { return nil }
+func (*simulated) Mark(context.Context, nodeplan.Held, probe.Answer) error { return nil }
+func (*simulated) SetTrouble(string)                                       {}
+func (*simulated) Ask(context.Context, probe.Question) probe.Answer        { return probe.Answer{} }
 
 // startPod tries again after a refusal, as kubelet does, until it has an address or ctx ends.
-func (n *simulated) startPod(ctx context.Context) (got lending.Key) {
-	for w := lending.WaiterID(""); ctx.Err() == nil; {
+func (n *simulated) startPod(ctx context.Context) (got v1alpha1.Key) {
+	for w := nodeplan.WaiterID(""); ctx.Err() == nil; {
 		answers := make(chan lease.Answer, 1)
 		_ = n.change(func() {
 			delete(n.waiters, w)
 			for key, h := range n.held {
-				if !n.inUse[key] && !h.Unconfirmed && n.waiters[h.Waiter] == nil {
+				if !n.inUse[key] && h.Standing == nodeplan.Usable && n.waiters[h.Waiter] == nil {
 					h.WasUsed, got = true, key
-					n.held[key], n.inUse[key], n.spares = h, true, lending.SparesFor(n.started, true)
+					n.held[key], n.inUse[key], n.spares = h, true, nodeplan.SparesFor(n.started, true)
 					return
 				}
 			}
 			n.started++
-			w = lending.WaiterID(fmt.Sprintf("%08d", n.started))
+			w = nodeplan.WaiterID(fmt.Sprintf("%08d", n.started))
 			n.waiters[w] = answers
 		})
-		if got.Addr.IsValid() {
+		if got.Addr().IsValid() {
 			break
 		}
 		select {
@@ -154,17 +150,20 @@ func (s *sharing) simulate(count, pods int, name ident.RangeName, first string) 
 	for i := range count {
 		n := &simulated{
 			name: fmt.Sprint("n", i), network: lease.Network{Range: name, Name: "storage", DataDir: ident.DefaultDataDir}, changed: make(chan struct{}, 1),
-			held: map[lending.Key]lending.Holding{}, inUse: map[lending.Key]bool{}, waiters: map[lending.WaiterID]chan lease.Answer{},
+			held: map[v1alpha1.Key]nodeplan.Held{}, inUse: map[v1alpha1.Key]bool{}, waiters: map[nodeplan.WaiterID]chan lease.Answer{},
 		}
 		nodes = append(nodes, n)
-		var leases []*lending.IPAMLease
+		var leases []*v1alpha1.IPAMLease
 		for range pods {
 			id := lease.RequestID(fmt.Sprintf("%026x", addr.As4()))
-			l := lending.NewLease(lending.LeaseSpec{Network: n.network, Address: addr, Node: n.name, Identity: n.identity(), Request: id}, lending.Used)
-			n.held[l.Key()], n.inUse[l.Key()] = lending.Holding{Key: l.Key(), Network: n.network, Request: id, WasUsed: true}, true
+			key := v1alpha1.KeyOf(name, addr)
+			holder := v1alpha1.Holder{Node: n.name, Identity: n.identity(), Network: n.network.Name, DataDir: n.network.DataDir, Request: id}
+			pod := lease.Pod{Namespace: "default", Name: fmt.Sprintf("web-5d8f7c9b6d-%x", addr.As4())}
+			l := v1alpha1.NewLease(v1alpha1.LeaseSpec{Key: key, Holder: holder}, v1alpha1.LeaseStatus{State: v1alpha1.Used, UsedBy: pod.FullName()})
+			n.held[key] = nodeplan.Held{Key: key, Network: n.network, Request: id, Standing: nodeplan.Usable, Pod: pod, WasUsed: true}
+			n.inUse[key] = true
 			leases, addr = append(leases, l), addr.Next()
 		}
-		s.agents.leases.Store(agentAddress(i), n.report)
 		creates.Go(func() error {
 			for _, l := range leases {
 				if _, err := s.api.Leases.Create(ctx, l); err != nil {
@@ -178,7 +177,7 @@ func (s *sharing) simulate(count, pods int, name ident.RangeName, first string) 
 	var running sync.WaitGroup
 	s.b.Cleanup(running.Wait)
 	for _, n := range nodes {
-		running.Go(func() { _ = leaser.New(n.name, s.api, n).Run(ctx) })
+		running.Go(func() { _ = leaser.New(n.name, s.api, n, n).Run(ctx) })
 		time.Sleep(time.Duration(count*pods) * time.Microsecond) // each lists the leases as it starts
 	}
 	s.await("true", func() string {
@@ -190,7 +189,7 @@ func (s *sharing) simulate(count, pods int, name ident.RangeName, first string) 
 
 type runningPod struct {
 	node *simulated
-	key  lending.Key
+	key  v1alpha1.Key
 }
 
 // startPods starts one on each of the nodes, and sends each once it runs.
@@ -204,12 +203,12 @@ func startPods(ctx context.Context, nodes []*simulated) <-chan runningPod {
 
 // receive waits for so many pods, no two of which may have one address.
 func (s *sharing) receive(running <-chan runningPod, count int) (all []runningPod) {
-	seen := map[lending.Key]bool{}
+	seen := map[v1alpha1.Key]bool{}
 	for len(all) < count {
 		select {
 		case p := <-running:
 			if all = append(all, p); seen[p.key] {
-				s.b.Fatal(p.key.Addr, " is on two pods")
+				s.b.Fatal(p.key.Addr(), " is on two pods")
 			}
 			seen[p.key] = true
 		case <-time.After(time.Minute):
@@ -226,7 +225,7 @@ func BenchmarkSharedExactFit(b *testing.B) {
 	s.startMonitor()
 	// The first pods bring every node spares, and then the rest all come to ten of the nodes.
 	first := s.receive(startPods(b.Context(), nodes), 100)
-	s.awaitStatus("tight", func(r lending.RangeStatus) bool { return r.Spare >= 200 })
+	s.awaitStatus("tight", func(r v1alpha1.RangeStatus) bool { return r.Spare >= 200 })
 	start, rest := time.Now(), make(chan runningPod, 1000)
 	for _, p := range first {
 		rest <- p
@@ -247,7 +246,7 @@ func BenchmarkSharedTinyRange(b *testing.B) {
 	s.makeRange("tight", `"ranges":[[{"subnet":"10.1.0.0/27"}]],"cooldown":0`)
 	nodes := s.simulate(100, 0, "tight", "10.1.0.1")
 	s.startMonitor()
-	s.awaitStatus("tight", func(r lending.RangeStatus) bool { return r.Ready })
+	s.awaitStatus("tight", func(r v1alpha1.RangeStatus) bool { return r.Ready })
 	running, slowest := startPods(b.Context(), nodes), time.Duration(0)
 	for left := len(nodes); left > 0; left -= 29 {
 		start := time.Now()
@@ -268,11 +267,11 @@ func watchLeases(b *testing.B, count int) float64 {
 	s.makeRange("large", `"ranges":[[{"subnet":"10.0.0.0/12"}]]`)
 	s.simulate(count, podsOnEach, "large", "10.8.0.0")
 	monitor, own := s.startMonitor(), s.newHost("real")
-	s.awaitStatus("large", func(r lending.RangeStatus) bool { return r.Used == count*podsOnEach })
+	s.awaitStatus("large", func(r v1alpha1.RangeStatus) bool { return r.Used == count*podsOnEach })
 	own.adding(podsOnEach, "large")()
 	// The spares shrink a minute after the last pod has started.
 	time.Sleep(70 * time.Second)
-	s.awaitStatus("large", func(r lending.RangeStatus) bool { return r.Used == (count+1)*podsOnEach })
+	s.awaitStatus("large", func(r v1alpha1.RangeStatus) bool { return r.Used == (count+1)*podsOnEach })
 	writes := func() float64 { return s.writes("ipamleases") + s.writes("ipamrequests") + s.writes("ipamranges") }
 	before, cpu := writes(), monitor.cpuSeconds(b)
 	time.Sleep(period)

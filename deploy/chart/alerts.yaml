@@ -87,22 +87,30 @@ groups:
           summary: "{{ $labels.node }} and another node hand out the same addresses."
           description: "Run: kubectl ipam check"
       - alert: IPAMSharedRangeNearlyFull
-        # A spare goes to whichever node needs it, and so does a set-aside address in the end.
+        # A spare goes to whichever node needs it, and so does a set-aside address in the end, unless it is a virtual machine's.
         expr: >-
-          sum by (range) (max by (range, state) (ipam_monitor_shared_addresses{state=~"free|spare|set-aside"}))
-          / max by (range) (ipam_monitor_shared_capacity_addresses > 1) < 0.1
+          (sum by (range, zone) (max by (range, zone, state) (ipam_monitor_shared_addresses{state=~"free|spare|set-aside"}))
+          - max by (range, zone) (ipam_monitor_shared_stopped_vm_addresses))
+          / max by (range, zone) (ipam_monitor_shared_capacity_addresses > 1) < 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Less than 10% of the shared range {{ $labels.range }} is left."
-          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}\nAn admin can widen it while it is in use."
+          summary: "Less than 10% of the shared range {{ $labels.range }} is left{{ with $labels.zone }} for the nodes with {{ . }}{{ end }}."
+          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}\nAn admin can move its rangeStart or rangeEnd while it is in use."
+      - alert: IPAMAddressesOccupied
+        expr: max by (range) (ipam_monitor_shared_addresses{state="occupied"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Something outside the cluster has addresses of the shared range {{ $labels.range }}."
+          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}\nNo pod gets those. An admin can put them in spec.exclude."
       - alert: IPAMLeasesStranded
         expr: max by (range) (ipam_monitor_shared_addresses{state="stranded"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Addresses of the shared range {{ $labels.range }} are leased to nodes that are gone or silent."
-          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}\nOnce such a node is surely powered off, an admin frees them with: kubectl ipam fence NODE"
+          summary: "Addresses of the shared range {{ $labels.range }} are leased to nodes that are gone or out of touch."
+          description: "Run: kubectl get ipamrange -o wide {{ $labels.range }}\nOnce such a node is surely powered off, an admin frees them with: kubectl ipam fence NODE\nIf a Node is only ever deleted after its machine, spec.fenceDeletedNodes frees them with no admin."
       - alert: IPAMLeaseConflict
         expr: max by (range) (ipam_monitor_shared_conflicts) > 0
         for: 1m

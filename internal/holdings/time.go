@@ -2,11 +2,11 @@ package holdings
 
 import (
 	"fmt"
-	"math"
-	"strconv"
 	"strings"
 	"time"
 	_ "time/tzdata" // nodes such as Talos have no zone files
+
+	"github.com/ipamlocal/ipam-local/internal/period"
 )
 
 // ParseTime reads a moment as people write it. A time with no zone is in now's, and
@@ -37,7 +37,7 @@ func ParseTime(text string, now time.Time) (time.Time, error) {
 	if err == nil && (t.Location() == now.Location() || t.Location() == time.UTC) {
 		return t, nil
 	}
-	if ago, ok := parseAgo(strings.TrimSuffix(trimmed, " ago")); ok {
+	if ago, ok := period.Parse(strings.TrimSuffix(trimmed, " ago")); ok {
 		return now.Add(-ago), nil
 	}
 	return time.Time{}, fmt.Errorf(`%q is not a time; write 2026-12-24T14:05:00Z, "2026-12-24 14:05", 14:05, `+
@@ -46,16 +46,6 @@ func ParseTime(text string, now time.Time) (time.Time, error) {
 
 // TimeLayout is how tables show a time.
 const TimeLayout = "2006-01-02 15:04:05 MST"
-
-func parseAgo(text string) (time.Duration, bool) {
-	const day = 24 * time.Hour
-	if number, inDays := strings.CutSuffix(text, "d"); inDays {
-		days, err := strconv.ParseFloat(number, 64)
-		return time.Duration(days * float64(day)), err == nil && days >= 0 && days < math.MaxInt64/float64(day)
-	}
-	d, err := time.ParseDuration(text)
-	return d, err == nil && d >= 0
-}
 
 // ParseZone reads a name such as Europe/Paris, or an offset such as +01:00.
 func ParseZone(text string) (*time.Location, error) {

@@ -3,6 +3,8 @@ package holdings
 import (
 	"testing"
 	"time"
+
+	"github.com/ipamlocal/ipam-local/internal/period"
 )
 
 func TestParseTime(t *testing.T) {
@@ -33,7 +35,7 @@ func FuzzTime(f *testing.F) {
 	}
 	now := time.Date(2026, 12, 25, 12, 0, 0, 0, time.UTC)
 	f.Fuzz(func(t *testing.T, text string) {
-		if ago, ok := parseAgo(text); ok && ago < 0 {
+		if ago, ok := period.Parse(text); ok && ago < 0 {
 			t.Fatalf("%q is %s ago", text, ago)
 		}
 		_, _ = ParseTime(text, now)

@@ -8,6 +8,8 @@ import "strings"
 const DefaultDataDir = "/var/lib/cni/networks"
 
 // Network is the name of a CNI network.
+//
+// +kubebuilder:validation:MaxLength=4096
 type Network string
 
 // Valid reports whether n names a directory of its own inside a data directory.
@@ -16,14 +18,19 @@ func (n Network) Valid() bool {
 }
 
 // RangeName is the name of an IPAMRange.
+//
+// +kubebuilder:validation:MaxLength=63
+// +kubebuilder:validation:Pattern=`^[a-z0-9]([a-z0-9-]*[a-z0-9])?$`
 type RangeName string
 
 const longestLabel = 63
 
 // Valid reports whether r is a DNS label, as the API server demands.
-func (r RangeName) Valid() bool {
+func (r RangeName) Valid() bool { return IsDNSLabel(string(r)) }
+
+// IsDNSLabel reports whether name could be that of an IPAMRange or a namespace.
+func IsDNSLabel(name string) bool {
 	const letters = "abcdefghijklmnopqrstuvwxyz0123456789-"
-	name := string(r)
 	return name != "" && len(name) <= longestLabel && strings.Trim(name, letters) == "" && strings.Trim(name, "-") == name
 }
 
@@ -31,17 +38,6 @@ func (r RangeName) Valid() bool {
 func RangeNameFor(object string) RangeName {
 	name := strings.ToLower(strings.NewReplacer(".", "-", "_", "-").Replace(object))
 	return RangeName(strings.Trim(name[:min(len(name), longestLabel)], "-"))
-}
-
-// Follower is NAMESPACE/NAME/INTERFACE of a pod whose address follows it from node to node.
-type Follower string
-
-// FollowerOf returns "" for a pod whose name will not come back, and for a container outside Kubernetes.
-func FollowerOf(pod Pod, ifName IfName) Follower {
-	if pod.Namespace == "" || ChanceOfReturn(FullName(pod)) == 0 {
-		return ""
-	}
-	return Follower(FullName(pod) + "/" + string(ifName))
 }
 
 // ContainerID is a runtime's name for a sandbox. Read from a file, it is any text.

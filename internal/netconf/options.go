@@ -14,6 +14,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/period"
 )
 
 // OurKeys returns the keys under ipam that host-local ignores.
@@ -90,14 +91,14 @@ func duration(key string, raw value, fallback time.Duration) (time.Duration, err
 		return fallback, nil
 	}
 	text := textOrNumber(raw)
-	if d, err := time.ParseDuration(text); err == nil && d >= 0 {
+	if d, ok := period.Parse(text); ok {
 		return d, nil
 	}
 	if s, err := strconv.ParseFloat(text, 64); err == nil && s >= 0 && s < math.MaxInt64/float64(time.Second) {
 		return time.Duration(s * float64(time.Second)), nil
 	}
 	return fallback, invalid("ipam."+key, raw,
-		`want a duration such as "30s", "5m" or "24h", or a number of seconds, and not below zero`)
+		`want a duration such as "30s", "24h" or "7d", or a number of seconds, and not below zero`)
 }
 
 // historySize reads a size in the forms that Kubernetes and people use. With an error

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -19,6 +20,8 @@ import (
 type SharedRange struct {
 	Sets             iprange.Sets
 	Cooldown, Sticky time.Duration
+	// SelectsNamespaces is whether it has a namespaceSelector, which only the leaser reads.
+	SelectsNamespaces bool
 }
 
 // SetOf returns the index of the range set that gives addr, in turn or on request, or -1.
@@ -62,7 +65,28 @@ func parseSharedRange(spec []byte) (SharedRange, error) {
 		return SharedRange{}, refuse("ipam", "no IP ranges specified", "set spec.ranges, as in [[{subnet: 10.0.0.0/24}]]")
 	}
 	err = firstError(slices.Concat(c.readOurKeys(keys, Defaults{}), strayRequestOnly(keys, c.Sets)))
-	return SharedRange{c.Sets, c.Cooldown, c.Sticky}, err
+	for i, set := range c.Sets {
+		if err == nil && set.Capacity() == 0 && len(set.RequestOnly) == 0 {
+			err = refuse("ipam.exclude", fmt.Sprintf("ipam.exclude and the gateway leave no address in range set %d", i), "exclude fewer")
+		}
+	}
+	var selecting struct{ NamespaceSelector *struct{} }
+	_ = json.Unmarshal(spec, &selecting) // the API server has checked the selector
+	return SharedRange{c.Sets, c.Cooldown, c.Sticky, selecting.NamespaceSelector != nil}, err
+}
+
+// NextHops returns the routers that the config's routes name.
+func (c *Config) NextHops() (hops []netip.Addr) {
+	for _, route := range c.Routes {
+		if route == nil {
+			continue
+		}
+		if hop, isNamed := netip.AddrFromSlice(route.GW); isNamed {
+			hops = append(hops, hop.Unmap())
+		}
+	}
+	slices.SortFunc(hops, netip.Addr.Compare)
+	return slices.Compact(hops)
 }
 
 // Use gives a config that names a shared range the addresses and the cooldown of that range.

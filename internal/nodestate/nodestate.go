@@ -1,8 +1,11 @@
 // Package nodestate is what an agent tells the monitor, which copies it into the node's IPAMNode. It names no pod.
 // The fields are documented output, and where ipam-gc status or check has the same fact, they have its name.
+//
+// +kubebuilder:validation:Optional
 package nodestate
 
 import (
+	"encoding/json"
 	"maps"
 	"slices"
 	"strconv"
@@ -39,6 +42,8 @@ const (
 )
 
 // Supply is what a new pod would meet.
+//
+// +kubebuilder:validation:Enum=available;unknown;cooling;none
 type Supply string
 
 // The supplies, from the best to the worst.
@@ -59,25 +64,44 @@ func Worse(a, b Supply) Supply {
 
 // State is one node's.
 type State struct {
+	// Node is the name of the node that says this. Another machine may have a dead node's IP address.
+	Node string `json:"node,omitempty"`
 	// Version is the agent's.
 	Version string `json:"version"`
-	Mode    Mode   `json:"mode"`
-	Plugin  Plugin `json:"plugin"`
-	// Supply is that of the runtime's own pod network.
+	// Mode is how much the agent changes on its node.
+	Mode Mode `json:"mode"`
+	// Plugin is what the runtime runs as host-local.
+	Plugin Plugin `json:"plugin"`
+	// Supply is what a new pod would meet on the runtime's own pod network.
 	Supply Supply `json:"supply"`
 	// LastGrant is when the newest reservation of that network was made, by the node's clock.
-	// It is set if Supply is None.
-	LastGrant time.Time        `json:"lastGrant,omitzero"`
-	Networks  []Network        `json:"networks"`
-	Problems  []output.Problem `json:"problems"`
-	Warnings  []output.Problem `json:"warnings"`
-	// Skipped says what check could not look at.
+	// It is set if Supply is None, and only the monitor sees it.
+	// +kubebuilder:validation:Schemaless
+	// +kubebuilder:validation:Type=string
+	LastGrant time.Time `json:"lastGrant,omitzero"`
+	// Networks are the node's, with the pod network first.
+	Networks []Network `json:"networks"`
+	// Problems are what ipam-gc check has found.
+	Problems []output.Problem `json:"problems"`
+	// Warnings are what it has found that stops no pod yet.
+	Warnings []output.Problem `json:"warnings"`
+	// Skipped says what it could not look at.
 	Skipped []string `json:"skipped,omitempty"`
+}
+
+// DeepCopy is for the generated code of the IPAMNode.
+func (s *State) DeepCopy() *State {
+	copied := new(State)
+	text, _ := json.Marshal(s) // it has nothing that could fail
+	_ = json.Unmarshal(text, copied)
+	return copied
 }
 
 // Plugin is what the runtime runs as host-local.
 type Plugin struct {
-	Name    string `json:"name"`
+	// Name is host-local or ipam-local.
+	Name string `json:"name"`
+	// Version is that of the binary.
 	Version string `json:"version"`
 	// Drifts counts how often something has put stock back since the agent started.
 	Drifts int `json:"drifts"`
@@ -89,28 +113,40 @@ type Plugin struct {
 
 // Network is one of the node's.
 type Network struct {
-	Name    string `json:"network"`
+	// Name is that of the CNI network.
+	Name string `json:"network"`
+	// DataDir is where the node keeps its reservations.
 	DataDir string `json:"dataDir"`
 	// ForPods is whether it is the runtime's own pod network.
 	ForPods bool `json:"forPods"`
 	// SharedRange names the IPAMRange that it uses. Its counts are then only this node's part.
 	SharedRange string `json:"sharedRange,omitempty"`
 	// Outward is whether its pods can reach other nodes, which must then not use the same range.
-	Outward  bool             `json:"outward,omitempty"`
-	Supply   Supply           `json:"supply"`
+	Outward bool `json:"outward,omitempty"`
+	// Supply is what a new pod would meet.
+	Supply Supply `json:"supply"`
+	// Settings are ipam-local's keys, as they are in force.
 	Settings []output.Setting `json:"settings,omitempty"`
-	Sets     []Set            `json:"rangeSets"`
-	Verdicts map[string]int   `json:"verdicts"`
-	Orphans  int              `json:"orphans"`
+	// Sets are its range sets.
+	Sets []Set `json:"rangeSets"`
+	// Verdicts counts the reservations by their verdicts.
+	Verdicts map[string]int `json:"verdicts"`
+	// Orphans counts the sandboxes that the runtime has forgotten.
+	Orphans int `json:"orphans"`
 }
 
-// Set is one range set. Capacity and Free are decimal numbers, which for IPv6 are too large for JSON's.
+// Set is one range set.
 type Set struct {
-	Ranges   []string `json:"ranges"`
-	Capacity string   `json:"capacity"`
-	Used     int      `json:"used"`
-	Cooling  int      `json:"cooling"`
-	Free     string   `json:"free"`
+	// Ranges are its ranges, as FIRST-LAST.
+	Ranges []string `json:"ranges"`
+	// Capacity is how many addresses it has. It is a decimal number, which for IPv6 is too large for JSON's.
+	Capacity string `json:"capacity"`
+	// Used counts those that are reserved.
+	Used int `json:"used"`
+	// Cooling counts those that are withheld for the cooldown.
+	Cooling int `json:"cooling"`
+	// Free is the rest, also as a decimal number.
+	Free string `json:"free"`
 }
 
 // Usage is the share that is used or cooling.
@@ -145,6 +181,7 @@ func first[T Network | Set | output.Setting | output.Problem | string](list []T,
 // Clipped returns a copy that is within the limits.
 func (s State) Clipped() State {
 	s.Mode = Mode(clip(string(s.Mode), maxName))
+	s.Node = Clip(s.Node)
 	clipNames(&s.Version, &s.Plugin.Name, &s.Plugin.Version)
 	s.Plugin.Failure, s.Plugin.Kept, s.Supply = Clip(s.Plugin.Failure), Clip(s.Plugin.Kept), Worse(s.Supply, Available)
 	s.Networks = first(s.Networks, maxNetworks)

@@ -24,10 +24,13 @@ type Code string
 
 // Problem is one thing that is wrong, or as a warning probably is.
 type Problem struct {
+	// Code names its kind.
 	Code Code `json:"code"`
-	// File and Key are empty for a problem of the node's.
-	File    string `json:"file"`
-	Key     string `json:"key"`
+	// File is the config that has it, and is empty for a problem of the node's.
+	File string `json:"file"`
+	// Key is where in that file.
+	Key string `json:"key"`
+	// Message says what is wrong.
 	Message string `json:"message"`
 	// Remedy is short lines. If there is a command, the first is "run: " and that command.
 	Remedy string `json:"remedy"`

@@ -20,6 +20,7 @@ type Network struct {
 	DataDir         string                      `json:"dataDir"`
 	RangesFrom      string                      `json:"rangesFrom"`
 	SharedRange     ident.RangeName             `json:"sharedRange,omitempty"`
+	Outward         bool                        `json:"outward,omitempty"`
 	CooldownSeconds *float64                    `json:"cooldownSeconds"`
 	CooldownPolicy  string                      `json:"cooldownPolicy"`
 	RangeSets       []RangeSet                  `json:"rangeSets"`
@@ -59,8 +60,11 @@ type RangeSet struct {
 
 // Setting is a key of ipam-local's, and where its value came from.
 type Setting struct {
-	Key    string `json:"key"`
-	Value  string `json:"value"`
+	// Key is its name under ipam.
+	Key string `json:"key"`
+	// Value is the one that is in force.
+	Value string `json:"value"`
+	// Origin is where that was set.
 	Origin string `json:"from"`
 }
 

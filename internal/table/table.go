@@ -5,6 +5,7 @@ import (
 	"bufio"
 	"cmp"
 	"errors"
+	"fmt"
 	"io"
 	"iter"
 	"os"
@@ -141,4 +142,35 @@ func StyleOf(w io.Writer) Style {
 	f, ok := w.(*os.File)
 	terminal := ok && term.IsTerminal(int(f.Fd()))
 	return Style{Terminal: terminal, Colour: terminal && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"}
+}
+
+// SomeOf names the first few, and counts the rest.
+func SomeOf(names []string) string {
+	const most = 5
+	text := strings.Join(names[:min(len(names), most)], ", ")
+	if len(names) > most {
+		text += fmt.Sprintf(" and %d more", len(names)-most)
+	}
+	return text
+}
+
+// Render returns a plain table, or nothing if there are no rows.
+func Render(header []string, rows [][]string) string {
+	var out strings.Builder
+	_ = Style{}.Write(&out, header, func(yield func([]Cell) bool) { // a Builder cannot fail
+		for _, row := range rows {
+			if !yield(Cells(row...)) {
+				return
+			}
+		}
+	})
+	return out.String()
+}
+
+// Join puts an empty line between two tables, unless one is empty.
+func Join(first, second string) string {
+	if first == "" || second == "" {
+		return first + second
+	}
+	return first + "\n" + second
 }

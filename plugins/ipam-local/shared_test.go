@@ -20,6 +20,8 @@ import (
 
 const shared = `"sharedRange":"storage"`
 
+var db0 = lease.Owner{Kind: lease.PodName, Namespace: "default", Name: "db-0", Interface: "eth0"}
+
 type leaser struct {
 	t       *testing.T
 	network lease.Network
@@ -80,7 +82,7 @@ func TestOnlyALeasedAddressIsGiven(t *testing.T) {
 	l.lend("10.0.0.2", func(held *leasedir.Lease) { held.Unconfirmed = true })
 	l.lend("10.0.0.3", func(held *leasedir.Lease) { held.Boot = "an earlier one" })
 	l.lend("10.0.0.4", func(held *leasedir.Lease) { held.DataDir = "/elsewhere" })
-	l.lend("10.0.0.5", func(held *leasedir.Lease) { held.Follower = "default/db-0/eth0" })
+	l.lend("10.0.0.5", func(held *leasedir.Lease) { held.Owner = db0 })
 	l.lend("10.0.0.6", func(held *leasedir.Lease) { held.Waiter = waiting.Waiter })
 	l.lend("10.0.1.7", nil)
 	l.lend("10.0.0.200", nil)
@@ -110,7 +112,7 @@ func TestSharedRangeNeedsNoLeaserForDELAndCHECK(t *testing.T) {
 func TestOnlyTheRuntimeNamesAFollowedPod(t *testing.T) {
 	n := NewNetwork(t, shared)
 	l := newLeaser(t, n, `,"sticky":"1h"`)
-	l.lend("10.0.0.2", func(held *leasedir.Lease) { held.Follower = "default/db-0/eth0" })
+	l.lend("10.0.0.2", func(held *leasedir.Lease) { held.Owner = db0 })
 	l.lend("10.0.0.3", nil)
 	forged := n.WithTop(`"args":{"cni":{"K8S_POD_NAME":"db-0","K8S_POD_NAMESPACE":"default"}}`)
 	refused(t, forged.Call(Add, "db-1", nil), 999, "the cluster has none")

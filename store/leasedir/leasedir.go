@@ -16,7 +16,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/store"
 )
@@ -28,11 +27,14 @@ type Dir string
 const Default Dir = "/run/ipam-local"
 
 const (
-	identityName = "identity"
-	leaserName   = "leaser"
-	rangesName   = "ranges"
-	leasesName   = "leases"
-	requestsName = "requests"
+	identityName   = "identity"
+	leaserName     = "leaser"
+	troubleName    = "trouble"
+	namesName      = "names"
+	rangesName     = "ranges"
+	namespacesName = "namespaces"
+	leasesName     = "leases"
+	requestsName   = "requests"
 )
 
 func (d Dir) path(parts ...string) string {
@@ -96,14 +98,15 @@ func namesIn(path string) (names []string, _ error) {
 	return names, err
 }
 
-// ThisBoot returns the identity of the machine as this process sees it. The firmware's ID comes first, since
-// machines that were cloned from one image often share /etc/machine-id.
+// ThisBoot returns the identity of the machine as this process sees it. Many boards have one firmware UUID, and
+// machines that were cloned from one image share /etc/machine-id, so a machine is known only by both together.
 func ThisBoot() lease.Identity {
+	id := lease.Identity{Boot: string(store.SystemClock()().Boot)}
 	firmware, _ := os.ReadFile("/sys/class/dmi/id/product_uuid") // many machines have none
-	return lease.Identity{
-		Boot:    string(store.SystemClock()().Boot),
-		Machine: cmp.Or(strings.TrimSpace(string(firmware)), store.ThisMachine().ID),
+	if installation := store.ThisMachine().ID; installation != "" {
+		id.Machine = strings.TrimSpace(string(firmware)) + "/" + installation
 	}
+	return id
 }
 
 // SetIdentity is how the agent tells a leaser in a container which boot this is.
@@ -149,26 +152,30 @@ func (d Dir) HasLeaser() bool {
 	return errors.Is(unix.Flock(int(f.Fd()), unix.LOCK_SH|unix.LOCK_NB), unix.EWOULDBLOCK)
 }
 
-// Spec returns the JSON of an IPAMRange's spec, as the leaser last saw it.
-func (d Dir) Spec(name ident.RangeName) ([]byte, error) {
-	return os.ReadFile(d.path(rangesName, string(name)))
-}
-
-// SetSpec makes a range known to the plugin.
-func (d Dir) SetSpec(name ident.RangeName, spec []byte) error {
-	return replace(d.path(rangesName, string(name)), spec)
-}
-
-// RemoveSpec stops new pods from getting the range's addresses.
-func (d Dir) RemoveSpec(name ident.RangeName) error {
-	return os.Remove(d.path(rangesName, string(name)))
-}
-
-// Ranges returns the names of those that have a spec.
-func (d Dir) Ranges() (ranges []ident.RangeName, _ error) {
-	names, err := namesIn(d.path(rangesName))
-	for _, name := range names {
-		ranges = append(ranges, ident.RangeName(name))
+// SetTrouble says why the leaser is out of touch with the cluster, or with "" that it is not.
+func (d Dir) SetTrouble(why string) error {
+	if d.Trouble() == why {
+		return nil
 	}
-	return ranges, err
+	return replace(d.path(troubleName), []byte(why))
+}
+
+// Trouble returns what [Dir.SetTrouble] has written.
+func (d Dir) Trouble() string {
+	why, _ := os.ReadFile(d.path(troubleName)) // a leaser that was never in trouble has written none
+	return string(why)
+}
+
+// NoteName notes the node's name, and returns the others that it has had during this boot.
+func (d Dir) NoteName(boot, name string) (earlier []string, _ error) {
+	if err := replace(d.path(namesName, boot, name), nil); err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(d.path(namesName, boot))
+	for _, entry := range entries {
+		if entry.Name() != name {
+			earlier = append(earlier, entry.Name())
+		}
+	}
+	return earlier, err
 }

@@ -23,8 +23,20 @@ type Lease struct {
 	Address netip.Addr      `json:"address"`
 	Boot    store.BootID    `json:"boot"`
 	Request lease.RequestID `json:"request"`
-	// Unconfirmed is set until the leaser has seen, after writing this file, that the IPAMLease still exists.
+	// Unconfirmed keeps every ADD off the address. The leaser clears it once it has seen, after writing this file,
+	// that the IPAMLease still exists, that no other has the address, and that nothing on the link answers for it.
 	Unconfirmed bool `json:"unconfirmed,omitempty"`
+	// Occupant is the MAC address of what has answered, and keeps every ADD off too. Rebuilt
+	// is set if the leaser has made this file from a reservation. Such a lease stays unconfirmed.
+	Occupant string `json:"occupant,omitempty"`
+	Rebuilt  bool   `json:"rebuilt,omitempty"`
+	// Unasked is set while the link has yet to be asked about an address that ADD may give.
+	Unasked bool `json:"unasked,omitempty"`
+	// EchoUntil is for how long a switch may still answer for a pod that had the address on another node.
+	EchoUntil time.Time `json:"echoUntil,omitzero"`
+	// VMI is the UID of the running virtual machine that has the address. IsTarget is whether that is migrating to this node.
+	VMI      string `json:"vmi,omitempty"`
+	IsTarget bool   `json:"isTarget,omitempty"`
 	// Waiter is the ADD that asked for it. While that waits, no other takes the address.
 	Waiter Waiter `json:"waiter,omitempty"`
 	// Use is the last ADD that gave the address.
@@ -36,6 +48,8 @@ type Use struct {
 	Record  store.RecordCopy `json:"record"`
 	Uptime  time.Duration    `json:"uptime"`
 	Witness store.Witness    `json:"witness"`
+	// Mask is the length of the one that the pod got.
+	Mask int `json:"mask,omitempty"`
 }
 
 // RecordsWereLost reports whether a sandbox may have the address though no file or record says so.
@@ -45,7 +59,7 @@ func (l Lease) RecordsWereLost(now store.Witness) bool {
 
 // Serves reports whether the lease is this network's, in this boot.
 func (l Lease) Serves(network lease.Network, boot store.BootID) bool {
-	return l.Network == network && l.Boot == boot && !l.Unconfirmed
+	return l.Network == network && l.Boot == boot && !l.Unconfirmed && l.Occupant == ""
 }
 
 // Folder has the leases of one network name from one range.
@@ -132,30 +146,3 @@ func (f Folder) Discard(addr netip.Addr) error { return os.RemoveAll(f.fileOf(ad
 
 // Remove gives a lease up.
 func (l *Locked) Remove(addr netip.Addr) error { return os.Remove(l.fileOf(addr)) }
-
-// Report reads every lease of this boot, the unconfirmed ones too. It fails unless it could read them all.
-func (d Dir) Report(ctx context.Context, id lease.Identity) (lease.Report, error) {
-	const patience = 2 * time.Second
-	report := lease.Report{Identity: id, Held: []lease.Claim{}}
-	folders, err := d.Folders()
-	if err != nil {
-		return report, err
-	}
-	for _, folder := range folders {
-		addrs, err := folder.Addresses(ctx, patience)
-		if err != nil {
-			return report, err
-		}
-		for _, addr := range addrs {
-			l, err := folder.Get(addr)
-			if err != nil && !errors.Is(err, fs.ErrNotExist) { // else it has just been given up
-				return report, err
-			}
-			if err == nil && string(l.Boot) == id.Boot {
-				claim := lease.Claim{Network: l.Network, Address: addr, Request: l.Request, Follows: l.Follower != ""}
-				report.Held = append(report.Held, claim)
-			}
-		}
-	}
-	return report, nil
-}

@@ -27,7 +27,7 @@ type Waiter string
 // Request is what the ADD asks for.
 type Request struct {
 	lease.Need
-	// SpecOnly asks for the range's spec, and for no address.
+	// SpecOnly asks for the range's spec and whether the pod may use it, and for no address.
 	SpecOnly bool `json:"specOnly,omitempty"`
 }
 
@@ -68,7 +68,7 @@ func (d Dir) Ask(r Request, uptime time.Duration) (*Asking, error) {
 // Await returns the final answer. If none comes in time it returns the last that said Waiting, or else the zero Answer.
 func (a *Asking) Await(patience time.Duration) (last lease.Answer) {
 	_ = a.answers.SetReadDeadline(time.Now().Add(patience)) // a FIFO takes one
-	for answers := json.NewDecoder(a.answers); last.Outcome == "" || last.Outcome == lease.Waiting; {
+	for answers := json.NewDecoder(a.answers); !last.IsFinal(); {
 		var next lease.Answer
 		if answers.Decode(&next) != nil {
 			break

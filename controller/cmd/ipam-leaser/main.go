@@ -9,15 +9,18 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
 
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/leaser"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/probe"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/objects"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
@@ -29,10 +32,11 @@ const usage = `ipam-leaser gets this node its leases from the cluster's IPAMRang
 
   ipam-leaser --node NAME [--kubeconfig FILE]
 
-It needs root's files, and CAP_NET_ADMIN in the host's network namespace.
+It needs root's files, and CAP_NET_ADMIN and CAP_NET_RAW in the host's network namespace.
 
   --node NAME         this node's name in the cluster
   --kubeconfig FILE   the cluster (default: $KUBECONFIG, ~/.kube/config, then the pod's service account)
+  --data-dir DIR      where networks keep their reservations (repeatable; default: /var/lib/cni/networks)
   --in-container      take the node's boot ID from the agent, since a container may see another
   --version           print the version
 `
@@ -40,6 +44,7 @@ It needs root's files, and CAP_NET_ADMIN in the host's network namespace.
 type config struct {
 	node, kubeconfig     string
 	inContainer, version bool
+	dataDirs             []string
 }
 
 func main() {
@@ -67,7 +72,12 @@ func parse(args []string) (c config, _ error) {
 	flags.StringVar(&c.kubeconfig, "kubeconfig", "", "")
 	flags.BoolVar(&c.inContainer, "in-container", false, "")
 	flags.BoolVar(&c.version, "version", false, "")
-	switch err := flags.Parse(args); {
+	flags.Func("data-dir", "", func(dir string) error { c.dataDirs = append(c.dataDirs, filepath.Clean(dir)); return nil })
+	err := flags.Parse(args)
+	if len(c.dataDirs) == 0 {
+		c.dataDirs = []string{ident.DefaultDataDir}
+	}
+	switch {
 	case err != nil || c.version:
 		return c, err
 	case flags.NArg() > 0:
@@ -89,14 +99,14 @@ func (c config) run() error {
 	if err != nil {
 		return err
 	}
-	disk, err := leaser.OpenDisk(leasedir.Default, c.identifier(), kernel.New())
+	disk, err := leaser.OpenDisk(leasedir.Default, c.dataDirs, c.identifier(), kernel.New())
 	if err != nil {
 		return err
 	}
 	defer disk.Close()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	return leaser.New(c.node, lending.NewAPI(client), disk).Run(ctx)
+	return leaser.New(c.node, objects.New(client), disk, new(probe.Prober)).Run(ctx)
 }
 
 func (c config) identifier() func() (lease.Identity, error) {

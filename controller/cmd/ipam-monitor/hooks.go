@@ -9,6 +9,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	"golang.org/x/sync/errgroup"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -18,7 +20,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/monitor"
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/rollout"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
@@ -81,7 +82,7 @@ func whatStays(ctx context.Context, n rollout.Node) string {
 	var poller monitor.Poller
 	defer poller.Close()
 	switch answer := poller.Poll(ctx, monitor.AgentOf(n.Pod)); {
-	case answer.Agent != ipamnode.Answering:
+	case answer.Agent != v1alpha1.Answering:
 		return notReached + answer.Why
 	case answer.State.Plugin.Kept != "":
 		return "keeps ipam-local: " + answer.State.Plugin.Kept
@@ -109,15 +110,19 @@ func (f hook) askToLeave(ctx context.Context, set *appsv1.DaemonSet) error {
 func (f hook) name(ctx context.Context, out io.Writer, n rollout.Node, text string) {
 	text = nodestate.Clip(text)
 	fmt.Fprintln(out, "node", n.Name, text)
-	_, err := f.API.EventsV1().Events(metav1.NamespaceDefault).Create(ctx, &eventsv1.Event{
-		ObjectMeta: metav1.ObjectMeta{GenerateName: "ipam-uninstall-"}, EventTime: metav1.NowMicro(),
-		Regarding:           corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: n.Name, UID: n.UID},
-		ReportingController: installed.Monitor, ReportingInstance: "uninstall", Action: "Uninstall",
-		Type: corev1.EventTypeWarning, Reason: "IPAMLocalNotRemoved", Note: "the node " + text,
-	}, metav1.CreateOptions{})
-	if err != nil {
+	if err := f.post(ctx, corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: n.Name, UID: n.UID}, "the node "+text); err != nil {
 		fmt.Fprintln(out, "could not post that as an Event:", err)
 	}
+}
+
+// post leaves an Event that says what a hook has not removed.
+func (f hook) post(ctx context.Context, about corev1.ObjectReference, note string) error {
+	_, err := f.API.EventsV1().Events(metav1.NamespaceDefault).Create(ctx, &eventsv1.Event{
+		ObjectMeta: metav1.ObjectMeta{GenerateName: "ipam-uninstall-"}, EventTime: metav1.NowMicro(), Regarding: about,
+		ReportingController: installed.Monitor, ReportingInstance: "uninstall", Action: "Uninstall",
+		Type: corev1.EventTypeWarning, Reason: "IPAMLocalNotRemoved", Note: nodestate.Clip(note),
+	}, metav1.CreateOptions{})
+	return err
 }
 
 // stopMonitor takes away the monitor's rights, so that it cannot write again what is removed next, and then its Lease.

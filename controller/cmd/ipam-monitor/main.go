@@ -22,7 +22,6 @@ import (
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/boot"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/cluster/allocator"
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
 )
 
 // version is set by the Makefile.
@@ -34,10 +33,14 @@ const usage = `ipam-monitor polls each node's agent, and writes an IPAMNode, a c
 
 The chart's hooks run it once, with a command before the flags:
 
-  wait        until every live node has the mode and plugin asked for, as kubectl ipam wait
-  untaint     remove our taints
-  clean       remove our taints, conditions and IPAMNodes
-  uninstall   have every agent put host-local back, and then clean
+  wait            until every live node has the mode and plugin asked for, as kubectl ipam wait
+  guard           fail if a pod may have an address of a shared range
+  remove-ranges   delete the IPAMRanges, or fail as guard does
+  untaint         remove our taints
+  clean           remove our taints, conditions and IPAMNodes
+  uninstall       have every agent put host-local back, and then clean
+
+With --shared-ranges, the last two also remove the ranges and their resources.
 
 `
 
@@ -57,7 +60,7 @@ func main() {
 }
 
 func (c *config) parse(args []string) error {
-	if len(args) > 0 && slices.Contains([]string{"wait", "untaint", "clean", "uninstall"}, args[0]) {
+	if len(args) > 0 && slices.Contains([]string{"wait", "guard", "remove-ranges", "untaint", "clean", "uninstall"}, args[0]) {
 		c.command, args = args[0], args[1:]
 	}
 	flags := flag.NewFlagSet("", flag.ContinueOnError)
@@ -100,7 +103,7 @@ func (c *config) run(ctx context.Context) error {
 		return err
 	}
 	if c.sharedRanges {
-		if c.Lender, err = addLender(m, cluster, lock.Current); err != nil {
+		if err := c.addAllocator(m, cluster, lock.Current); err != nil {
 			return err
 		}
 	}
@@ -115,14 +118,14 @@ func (c *config) run(ctx context.Context) error {
 	return m.Start(ctx)
 }
 
-func addLender(m manager.Manager, cluster *rest.Config, leads func() bool) (*allocator.Lender, error) {
+func (c *config) addAllocator(m manager.Manager, cluster *rest.Config, leads func() bool) error {
 	client, err := resource.NewClient(cluster)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	l := allocator.New(lending.NewAPI(client), leads)
-	metrics.Registry.MustRegister(l)
-	return l, m.Add(manager.RunnableFunc(l.Run))
+	a := allocator.New(allocator.Options{Client: client, Namespace: c.Namespace, Leads: leads, Events: m.GetEventRecorder(installed.Monitor)})
+	metrics.Registry.MustRegister(a)
+	return m.Add(manager.RunnableFunc(a.Run))
 }
 
 func (c *config) runOnce(ctx context.Context, cluster *rest.Config) (err error) {
@@ -131,12 +134,16 @@ func (c *config) runOnce(ctx context.Context, cluster *rest.Config) (err error) 
 		return err
 	}
 	fleet := hook{rollout.Fleet{API: api, Namespace: c.Namespace}}
-	if c.sharedRanges && (c.command == "uninstall" || c.command == "clean") {
-		if err := fleet.removeRanges(ctx, os.Stdout); err != nil {
-			return err
+	removesRanges := c.command == "remove-ranges" || (c.sharedRanges && (c.command == "uninstall" || c.command == "clean"))
+	if removesRanges {
+		if err := fleet.ranges().RemoveRanges(ctx); err != nil {
+			return fleet.explain(ctx, err)
 		}
 	}
 	switch c.command {
+	case "remove-ranges":
+	case "guard":
+		err = fleet.explain(ctx, fleet.ranges().RefuseIfInUse(ctx))
 	case "wait":
 		ctx, cancel := context.WithTimeout(ctx, c.timeout)
 		defer cancel()
@@ -156,6 +163,9 @@ func (c *config) runOnce(ctx context.Context, cluster *rest.Config) (err error) 
 		fallthrough
 	case "clean":
 		err = errors.Join(fleet.stopMonitor(ctx), monitor.Clean(ctx, api, c.TaintKey, true))
+		if removesRanges {
+			err = errors.Join(err, fleet.ranges().RemoveKept(ctx))
+		}
 	default:
 		err = monitor.Clean(ctx, api, c.TaintKey, false)
 	}

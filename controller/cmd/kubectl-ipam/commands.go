@@ -19,6 +19,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/overlap"
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/remote"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/admin"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/progress"
@@ -45,9 +46,12 @@ type options struct {
 type document struct {
 	Nodes    []remote.Answer   `json:"nodes"`
 	Overlaps []overlap.Overlap `json:"overlaps"`
-	// SharedRanges are in the output of status, and Leases in that of list --range.
-	SharedRanges []remote.SharedRange `json:"sharedRanges,omitempty"`
-	Leases       []remote.Lease       `json:"leases,omitempty"`
+	// SharedRanges are in the output of status, and Leases and Namespaces in that of list --range.
+	SharedRanges []admin.SharedRange `json:"sharedRanges,omitempty"`
+	Leases       []admin.Lease       `json:"leases,omitempty"`
+	Namespaces   map[string]int      `json:"namespaces,omitempty"`
+	// Notes are what the cluster adds to list --range and history.
+	Notes []string `json:"notes,omitempty"`
 	// Cluster is only in the output of check.
 	Cluster remote.Cluster `json:"cluster,omitzero"`
 	// Source is set if the nodes were not asked, and says how old their IPAMNodes may be.
@@ -199,7 +203,9 @@ func (o *options) run(cmd *cobra.Command, args []string) error {
 	}
 	if cmd.Name() == "check" {
 		remote.Ignore(doc.Nodes, o.ignored)
-		doc.Cluster = o.fleet.CheckCluster(cmd.Context(), o.ignored)
+		doc.Cluster = o.fleet.CheckCluster(cmd.Context())
+		admin.New(o.fleet).Check(cmd.Context(), &doc.Cluster)
+		doc.Cluster.Ignore(o.ignored)
 	}
 	text, problems := o.render(cmd.Name(), doc)
 	if o.output == "json" {
@@ -239,7 +245,7 @@ func (o *options) forThisCluster(text string) string {
 	return adviceStart.ReplaceAllStringFunc(text, func(start string) string { return start + flags })
 }
 
-var adviceStart = regexp.MustCompile(`: kubectl (ipam [a-z]+|get|edit|delete|taint|describe|-n [a-z0-9-]+ (logs|describe))\b`)
+var adviceStart = regexp.MustCompile(`: kubectl (ipam [a-z]+|get|edit|delete|taint|describe|patch|annotate|-n [a-z0-9-]+ (logs|describe))\b`)
 
 func (o *options) connect() (err error) {
 	o.fleet.Namespace = o.overrides.Context.Namespace
@@ -264,8 +270,11 @@ func (o *options) ask(cmd *cobra.Command, args []string) (doc document, err erro
 				"history --from work", command, o.fleet.Namespace)
 		}
 		networks, _ := cmd.Flags().GetStringSlice("network") // every command has it
-		doc.Nodes, doc.Source, err = o.fleet.Recall(ctx, networks, o.sharedRange)
-		doc.Overlaps = remote.Overlaps(doc.Nodes)
+		recalled, err := o.fleet.Recall(ctx, networks, o.sharedRange)
+		doc = document{Nodes: recalled.Statuses, Overlaps: remote.Overlaps(recalled.Statuses), Source: recalled.Source}
+		if command == "check" {
+			doc.Nodes = recalled.Checks
+		}
 		return doc, err
 	}
 	line := progress.Anywhere(o.stderr, "asking the nodes")
@@ -295,11 +304,11 @@ func (o *options) ask(cmd *cobra.Command, args []string) (doc document, err erro
 func (o *options) render(command string, doc document) (text string, problems int) {
 	switch command {
 	case "status":
-		text = joinTables(remote.StatusTable(doc.Nodes), remote.RangesTable(doc.SharedRanges))
+		text = table.Join(remote.StatusTable(doc.Nodes), admin.RangesTable(doc.SharedRanges))
 	case "list":
-		text = joinTables(remote.ListTable(doc.Nodes), remote.LeasesTable(doc.Leases))
+		text = table.Join(remote.ListTable(doc.Nodes), admin.Listing{Leases: doc.Leases, Namespaces: doc.Namespaces, Notes: doc.Notes}.Text())
 	case "history":
-		text = remote.HistoryTable(doc.Nodes)
+		text = table.Join(remote.HistoryTable(doc.Nodes), admin.Lines(doc.Notes))
 	case "mend":
 		text = remote.MendTable(doc.Nodes)
 	case "collect", "release":

@@ -132,7 +132,9 @@ func TestOverlapsBetweenNodes(t *testing.T) {
 		if slices.Contains(command, "check") {
 			return `{"problems":[]}`
 		}
-		return status(node, `,{"network":"storage","rangeSets":[{"ranges":["192.168.0.1-192.168.0.254"],"capacity":"253"}]}`)
+		return status(node, `,{"network":"storage","outward":true,"rangeSets":[{"ranges":["192.168.0.1-192.168.0.254"],"capacity":"253","used":1}]},
+			{"network":"unused","outward":true,"rangeSets":[{"ranges":["192.168.1.1-192.168.1.254"],"capacity":"253"}]},
+			{"network":"inside","rangeSets":[{"ranges":["192.168.2.1-192.168.2.254"],"capacity":"253","used":1}]}`)
 	})
 	const overlap = "problem: the ranges of storage overlap in 192.168.0.1-192.168.0.254 on nodes n0, n1, n10, n11, n12 and 35 more"
 	text := c.run("status", "--parallel=4")

@@ -3,7 +3,12 @@
 - name: leaser
   {{- include "ipam.image" (list . "controller") | nindent 2 }}
   command: [/usr/bin/ipam-leaser]
-  args: [--node=$(NODE), --in-container]
+  args:
+    - --node=$(NODE)
+    - --in-container
+    {{- range .Values.sharedRanges.dataDirs }}
+    - {{ printf "--data-dir=%s" . | quote }}
+    {{- end }}
   env:
     - {name: NODE, valueFrom: {fieldRef: {apiVersion: v1, fieldPath: spec.nodeName}}}
     {{- with .Values.controller.apiServer }}
@@ -20,9 +25,9 @@
     {{- end }}
   resources: {{ toJson .Values.sharedRanges.resources }}
   securityContext:
-    # The plugin's files are root's, and NET_ADMIN lets it ask the kernel which pod has an address.
+    # The plugin's files are root's. NET_ADMIN lets it ask the kernel which pod has an address, and NET_RAW the link.
     runAsUser: 0
-    capabilities: {drop: [ALL], add: [NET_ADMIN]}
+    capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}
     readOnlyRootFilesystem: true
     allowPrivilegeEscalation: false
     seccompProfile: {type: RuntimeDefault}

@@ -85,7 +85,7 @@ securityContext:
 {{- end }}
 
 {{/*
-A service account and its rights. Takes a dict of "root", "name" and "annotations", and the
+A service account and its rights. Takes a dict of "root", "name", and "annotations" or "isKept", and the
 lists of rules "cluster", "own" for the release's namespace, and "events" for the namespace default.
 */}}
 {{- define "ipam.rights" -}}
@@ -94,7 +94,7 @@ lists of rules "cluster", "own" for the release's namespace, and "events" for th
 {{- with .annotations }}{{ $more = printf ", annotations: %s" (toJson .) }}{{ end -}}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: {{ .name }}, namespace: {{ $namespace }}{{ $more }}}
+metadata: {name: {{ .name }}, namespace: {{ $namespace }}{{ $more }}{{ if .isKept }}, annotations: {{ include "ipam.kept" .root | fromYaml | toJson }}{{ end }}}
 {{- $roles := list
   (list "ClusterRole" .name "" .cluster)
   (list "Role" .name (printf ", namespace: %s" $namespace) .own)
@@ -132,4 +132,11 @@ subjects: [{kind: ServiceAccount, name: {{ $.name }}, namespace: {{ $namespace }
 {{- end -}}
 {{- $required := dict "nodeSelectorTerms" $terms -}}
 {{- set $affinity "nodeAffinity" (set ($affinity.nodeAffinity | default dict) "requiredDuringSchedulingIgnoredDuringExecution" $required) | toJson -}}
+{{- end }}
+
+{{/* The annotations of what a rollback, or a prune by Argo CD or Flux, must not take from a range in use. The uninstall's hook deletes it. */}}
+{{- define "ipam.kept" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+kustomize.toolkit.fluxcd.io/prune: disabled
 {{- end }}

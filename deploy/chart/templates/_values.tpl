@@ -16,7 +16,7 @@ Gives each value that is missing or null its default, and refuses what the schem
 {{- if .sharedRanges.enabled -}}
 {{- if not (and .agent.enabled .monitor.enabled) -}}
 {{- fail "sharedRanges.enabled needs agent.enabled and monitor.enabled" -}}
-{{- else if or (not (has .mode (list "collect" "replace"))) (eq .canary.mode "observe") -}}
+{{- else if or (not (has .mode (list "collect" "replace" "leave"))) (eq .canary.mode "observe") -}}
 {{- fail "sharedRanges.enabled needs the mode collect or replace on every node, since only a collector returns the addresses of lost DELs" -}}
 {{- end -}}
 {{- end -}}

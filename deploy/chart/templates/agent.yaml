@@ -70,8 +70,9 @@ spec:
       hostPID: true
       dnsPolicy: Default
       automountServiceAccountToken: false
+      # If this were left out, the API server would put the last one back.
+      serviceAccountName: {{ ternary "ipam-leaser" "default" $.Values.sharedRanges.enabled }}
       {{- if $.Values.sharedRanges.enabled }}
-      serviceAccountName: ipam-leaser
       volumes: {{- include "ipam.leaserVolumes" $ | nindent 8 }}
       {{- end }}
       enableServiceLinks: false

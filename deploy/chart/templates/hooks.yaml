@@ -6,11 +6,14 @@
   `{apiGroups: [""], resources: [nodes/status], verbs: [patch]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list, deletecollection]}`
   `{apiGroups: [rbac.authorization.k8s.io], resources: [clusterrolebindings], resourceNames: [ipam-monitor], verbs: [delete]}`) -}}
-{{- if .Values.sharedRanges.enabled -}}
-{{- $clean = concat $clean (list
-  `{apiGroups: [ipam-local.dev], resources: [ipamranges], verbs: [list, patch, delete]}`
-  `{apiGroups: [ipam-local.dev], resources: [ipamleases, ipamrequests], verbs: [list]}`) -}}
+{{- $look := list `{apiGroups: [ipam-local.dev], resources: [ipamleases, ipamrequests], verbs: [list]}` -}}
+{{- $removeRanges := append $look `{apiGroups: [ipam-local.dev], resources: [ipamranges], verbs: [list, patch, delete]}` -}}
+{{- $kept := list -}}
+{{- range list "ipamranges" "ipamleases" "ipamrequests" "ipamstickyaddresses" "ipamfences" "ipamrollcalls" -}}
+{{- $kept = append $kept (printf "%s.ipam-local.dev" .) -}}
 {{- end -}}
+{{- $removeKept := printf `{apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], resourceNames: %s, verbs: [delete]}` (toJson $kept) -}}
+{{- $events := list `{apiGroups: [events.k8s.io], resources: [events], verbs: [create]}` -}}
 {{- $ownPods := list `{apiGroups: [""], resources: [pods], verbs: [list, delete]}` -}}
 {{- $ownClean := concat $ownPods (list
   `{apiGroups: [rbac.authorization.k8s.io], resources: [rolebindings], resourceNames: [ipam-monitor], verbs: [delete]}`
@@ -26,10 +29,20 @@
 
 {{- if and .Values.agent.enabled (or .Values.uninstall.restoreStock $monitored) -}}
 {{- $hooks = append $hooks (dict "command" (ternary "uninstall" "clean" .Values.uninstall.restoreStock) "when" "pre-delete"
-  "cluster" $clean
+  "cluster" (concat $clean $removeRanges (list $removeKept))
   "own" (concat $ownClean (list `{apiGroups: [apps], resources: [daemonsets], verbs: [list]}`
+    `{apiGroups: [""], resources: [serviceaccounts], resourceNames: [ipam-leaser], verbs: [delete]}`
     `{apiGroups: [apps], resources: [daemonsets], resourceNames: [ipam-agent, ipam-agent-canary], verbs: [patch]}`))
-  "events" (list `{apiGroups: [events.k8s.io], resources: [events], verbs: [create]}`)) -}}
+  "events" $events) -}}
+{{- end -}}
+
+{{- /* Helm shows only the name of a hook that fails, so these two say why in theirs. A rollback runs the hooks of the revision that it goes to. */ -}}
+{{- if .Values.sharedRanges.enabled -}}
+{{- $hooks = append $hooks (dict "name" "ipam-refuses-while-pods-use-a-shared-range" "command" "remove-ranges" "when" "pre-delete" "isRefusal" true
+  "cluster" $removeRanges "own" $ownPods "events" $events) -}}
+{{- else if .Values.agent.enabled -}}
+{{- $hooks = append $hooks (dict "name" "ipam-refuses-while-pods-use-a-shared-range" "command" "guard" "when" "pre-rollback" "isRefusal" true
+  "cluster" $look "own" $ownPods "events" $events) -}}
 {{- end -}}
 
 {{- /* In report the monitor has no right to remove its taints, and once it is off it removes nothing. */ -}}
@@ -45,10 +58,12 @@
 
 {{- /* `helm template` prints a hook like any other object, and kubectl would run the uninstall. lookup finds nothing there. */ -}}
 {{- range ternary list $hooks (empty (lookup "v1" "Namespace" "" "kube-system")) }}
-{{- $name := printf "ipam-%s" (last (splitList "," .when)) }}
+{{- $name := .name | default (printf "ipam-%s" (last (splitList "," .when))) }}
 {{- $hook := dict "helm.sh/hook" .when "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- $weight := ternary -3 -1 (hasKey . "isRefusal") }}
+{{- $_ := set $hook "helm.sh/hook-weight" (toString (add1 $weight)) }}
 ---
-{{ include "ipam.rights" (merge (dict "root" $ "name" $name "annotations" (set (deepCopy $hook) "helm.sh/hook-weight" "-1")) .) }}
+{{ include "ipam.rights" (merge (dict "root" $ "name" $name "annotations" (set (deepCopy $hook) "helm.sh/hook-weight" (toString $weight))) .) }}
 ---
 {{- if eq .when "test" }}
 {{- /* `helm test --logs` reads the log of a Pod, and only of one that is still there. */}}
@@ -60,18 +75,18 @@ metadata:
   {{- $_ := set $hook "helm.sh/hook-delete-policy" "before-hook-creation" }}
   {{- include "ipam.metadata" (list $.Values.monitor (dict "app.kubernetes.io/name" "ipam-hook") $hook) | nindent 2 }}
 spec:
-  {{- include "ipam.hook" (list $ $name .command) | nindent 2 }}
+  {{- include "ipam.hook" (list $ $name .command .when) | nindent 2 }}
 {{- else }}
 apiVersion: batch/v1
 kind: Job
 metadata: {name: {{ $name }}, namespace: {{ quote $.Release.Namespace }}, annotations: {{ toJson $hook }}}
 spec:
-  backoffLimit: 2
+  backoffLimit: {{ ternary 0 2 (hasKey . "isRefusal") }}
   template:
     metadata:
       {{- include "ipam.metadata" (list $.Values.monitor (dict "app.kubernetes.io/name" "ipam-hook") dict) | nindent 6 }}
     spec:
-      {{- include "ipam.hook" (list $ $name .command) | nindent 6 }}
+      {{- include "ipam.hook" (list $ $name .command .when) | nindent 6 }}
 {{- end }}
 {{- end }}
 
@@ -88,7 +103,8 @@ containers:
       - {{ index . 2 }}
       - --namespace={{ $.Release.Namespace }}
       - --taint-key={{ $.Values.monitor.taintKey }}
-      {{- if $.Values.sharedRanges.enabled }}
+      {{- /* Their resources are kept when shared ranges are turned off, so every uninstall looks for them. */}}
+      {{- if eq (index . 3) "pre-delete" }}
       - --shared-ranges
       {{- end }}
       {{- if eq (index . 2) "uninstall" }}

@@ -4,8 +4,11 @@
 {{- if and (lookup "v1" "Namespace" "" "kube-system") (semverCompare "<1.32.0-0" .Capabilities.KubeVersion.Version) -}}
 {{- fail (printf "sharedRanges.enabled needs Kubernetes 1.32, and this is %s" .Capabilities.KubeVersion.Version) -}}
 {{- end -}}
-{{- include "ipam.rights" (dict "root" $ "name" "ipam-leaser" "cluster" (list
-  `{apiGroups: [ipam-local.dev], resources: [ipamranges], verbs: [list, watch]}`
+{{- /* The account is kept, since a DaemonSet that is rolled back to a template with none goes on naming it. */ -}}
+{{- include "ipam.rights" (dict "root" $ "name" "ipam-leaser" "isKept" true "cluster" (list
+  `{apiGroups: [""], resources: [nodes], verbs: [list, watch]}`
+  `{apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamranges, ipamrollcalls], verbs: [list, watch]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamleases], verbs: [get, list, watch]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamrequests], verbs: [list, watch, create, update]}`)) }}
 ---
@@ -32,6 +35,6 @@ metadata: {name: ipam-leaser}
 spec: {policyName: ipam-leaser, validationActions: [Deny]}
 {{- else if lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" "ipamranges.ipam-local.dev" -}}
 {{- with (lookup "ipam-local.dev/v1alpha1" "IPAMRange" "" "").items -}}
-{{- fail (printf "turning sharedRanges.enabled off would delete the IPAMRange %s and its leases; first run: kubectl delete ipamranges --all" (first .).metadata.name) -}}
+{{- fail (printf "turning sharedRanges.enabled off would leave nobody to serve the IPAMRange %s; first run: kubectl delete ipamranges --all" (first .).metadata.name) -}}
 {{- end -}}
 {{- end }}

@@ -17,14 +17,21 @@
 {{- $cluster = concat $cluster (list
   `{apiGroups: [ipam-local.dev], resources: [ipamranges], verbs: [list, watch, patch]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamranges/status, ipamrequests/status], verbs: [patch]}`
-  `{apiGroups: [ipam-local.dev], resources: [ipamleases], verbs: [get, list, watch, create, patch, delete]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamleases], verbs: [get, list, watch, create, update, delete]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamfences, ipamrollcalls], verbs: [list, watch, create, delete]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamrequests], verbs: [get, list, watch, delete]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamstickyaddresses], verbs: [list, watch, create, update, delete]}`
   `{apiGroups: [whereabouts.cni.cncf.io], resources: [ippools], verbs: [list, watch, create, patch]}`
-  `{apiGroups: [""], resources: [nodes, pods], verbs: [get]}`) -}}
+  `{apiGroups: [k8s.cni.cncf.io], resources: [network-attachment-definitions], verbs: [list, watch]}`
+  `{apiGroups: [kubevirt.io], resources: [virtualmachines], verbs: [list, watch]}`
+  `{apiGroups: [kubevirt.io], resources: [virtualmachineinstances], verbs: [get, list]}`
+  `{apiGroups: [kubevirt.io], resources: [virtualmachineinstancemigrations], verbs: [get]}`
+  `{apiGroups: [""], resources: [namespaces], verbs: [list]}`
+  `{apiGroups: [""], resources: [nodes, pods], verbs: [get, list]}`) -}}
 {{- end -}}
 {{- include "ipam.rights" (dict "root" $ "name" "ipam-monitor" "cluster" $cluster
   "own" (list `{apiGroups: [""], resources: [pods], verbs: [list, watch]}`
+    `{apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}`
     `{apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}`
     `{apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-monitor], verbs: [get, update]}`)
   "events" (list `{apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}`)) }}
@@ -34,7 +41,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: ipam-viewer}
 rules:
-  - {apiGroups: [ipam-local.dev], resources: [ipamnodes, ipamranges, ipamleases, ipamstickyaddresses], verbs: [get, list, watch]}
+  - {apiGroups: [ipam-local.dev], resources: [ipamnodes, ipamranges, ipamleases, ipamstickyaddresses, ipamfences], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-monitor], verbs: [get]}
 ---

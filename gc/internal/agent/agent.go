@@ -43,8 +43,7 @@ type Agent struct {
 
 	probes chan struct{}
 
-	unfinished    atomic.Int32
-	readingLeases sync.Mutex
+	unfinished atomic.Int32
 
 	mu        sync.Mutex
 	last      Outcome

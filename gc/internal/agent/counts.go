@@ -90,24 +90,6 @@ func clockOfBoot(boot store.BootID) store.Clock {
 	}
 }
 
-// supply says what a new pod would meet in a range set. isCurrent is whether Dead is of the files as they are now.
-func (w Watched) supply(s node.SetUsage, isCurrent bool) nodestate.Supply {
-	switch {
-	case s.Free.Sign() > 0,
-		w.Ranges.SharedRange != "", // a pod would fare no better on another node
-		s.Capacity.Sign() == 0 && len(s.RequestOnly) > 0,
-		s.Cooling > 0 && !w.Ranges.CooldownRefuses():
-		return nodestate.Available
-	case w.Ranges.Reclaim && slices.ContainsFunc(w.Dead, s.Usable) && isCurrent:
-		return nodestate.Available
-	case s.Cooling > 0:
-		return nodestate.Cooling
-	case w.Ranges.Reclaim && !isCurrent:
-		return nodestate.Unknown
-	}
-	return nodestate.None
-}
-
 // counts is the networks as their files were at one time.
 type counts struct {
 	at      time.Time
@@ -153,10 +135,10 @@ func (a *Agent) fullness(w Watched, u node.Usage) []output.Problem {
 		return nil
 	}
 	message := fmt.Sprintf("range set %s of network %s is full", u.Sets[full], w.Network)
+	if w.Ranges.Supply(u.Sets[full], nil, true) == nodestate.Available {
+		return nil
+	}
 	if cooling := u.Sets[full].Cooling; cooling > 0 {
-		if !w.Ranges.CooldownRefuses() {
-			return nil
-		}
 		message += fmt.Sprintf(", with %d of its addresses cooling", cooling)
 	}
 	return []output.Problem{{Code: check.Full, Message: message, Remedy: w.FullRemedy}}
@@ -184,7 +166,7 @@ func (a *Agent) addNetwork(state *nodestate.State, w Watched, u node.Usage) {
 		}
 	}
 	for _, s := range u.Sets {
-		n.Supply = nodestate.Worse(n.Supply, w.supply(s, reserved == w.Reserved || !w.ForPods))
+		n.Supply = nodestate.Worse(n.Supply, w.Ranges.Supply(s, w.Dead, reserved == w.Reserved || !w.ForPods))
 		n.Sets = append(n.Sets, nodestate.Set{
 			Ranges: strings.Split(s.String(), ","), Capacity: s.Capacity.String(), Used: s.Used, Cooling: s.Cooling,
 			Free: s.Free.String(),
@@ -201,9 +183,10 @@ func (a *Agent) addNetwork(state *nodestate.State, w Watched, u node.Usage) {
 }
 
 func (a *Agent) describe() nodestate.State {
+	node, _ := Pod()
 	plugin := a.last.Plugin.HostLocal
 	return nodestate.State{
-		Version: release.Version, Mode: a.Mode, Supply: nodestate.Available,
+		Node: node, Version: release.Version, Mode: a.Mode, Supply: nodestate.Available,
 		Problems: slices.Clone(a.found.Problems), Warnings: a.found.Warnings, Skipped: a.found.Skipped,
 		Plugin: nodestate.Plugin{
 			Name: string(plugin.Kind), Version: plugin.Version, Drifts: int(a.drifts),

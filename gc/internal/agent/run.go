@@ -4,13 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"strings"
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/check"
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
-	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/rehearsal"
 	"github.com/ipamlocal/ipam-local/gc/internal/visit"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
@@ -91,26 +88,11 @@ func findings(ctx context.Context, v *visit.Visit, plugin output.Installed) Find
 	for _, u := range v.Node.Measure(v.Report) {
 		healer := gc.Healer{Targets: []gc.Target{u.Target}, Kernel: kernel.New(), Clock: v.Clock, Cache: v.Node.Cache}
 		w := watch(ctx, u, healer)
-		w.Outward = isOutward(v, u)
+		w.Outward = v.IsOutward(u)
 		w.FullRemedy = "see what holds it with: " + v.Reader.Command("status")
 		f.Watched = append(f.Watched, w)
 	}
 	return f
-}
-
-// isOutward reports whether a network's addresses are seen on other nodes, which must then not have its range.
-func isOutward(v *visit.Visit, u node.Usage) bool {
-	if u.SharedRange != "" { // every node is meant to have it
-		return false
-	}
-	// EKS gives every node the same range for its pods' way out, and translates those addresses.
-	isEgress := func(c node.Config) bool {
-		return c.Network == u.Store.Network() && strings.HasPrefix(c.Main, "egress-")
-	}
-	if slices.ContainsFunc(v.Node.Configs, isEgress) {
-		return false
-	}
-	return u.Configured || !v.Host.StaysInside(u.Link)
 }
 
 // withoutPodNames rewords the problems that name pods, since anyone who can reach the node may read them.

@@ -13,7 +13,6 @@ import (
 	dto "github.com/prometheus/client_model/go"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/metrics"
-	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 	"github.com/ipamlocal/ipam-local/internal/output"
 	"github.com/ipamlocal/ipam-local/internal/release"
@@ -79,7 +78,6 @@ func (a *Agent) handler() http.Handler {
 	mux.Handle("GET /metrics", promhttp.HandlerFor(prometheus.GathererFunc(a.gather),
 		promhttp.HandlerOpts{DisableCompression: true}))
 	mux.HandleFunc("GET "+nodestate.Path, a.serveState)
-	mux.HandleFunc("GET "+lease.Path, a.serveLeases)
 	// A run that fails is for the alerts to report. A restart would not mend it.
 	mux.Handle("GET /healthz", probe("the loop has stopped",
 		func() bool { return time.Since(a.lastTurn) < 2*(a.Interval+a.RunTimeout+stopTime) }))

@@ -2,12 +2,9 @@ package agent
 
 import (
 	"context"
-	"encoding/json"
-	"net/http"
 
 	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/swap"
-	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
 
@@ -23,23 +20,4 @@ func prepareSharedRanges(ctx context.Context, n *node.Node) (bool, error) {
 		return false, err
 	}
 	return n.Plugins.Provide(ctx, source)
-}
-
-// serveLeases reads the files for each request. After a restore of etcd, the monitor must hear what is true now.
-func (a *Agent) serveLeases(w http.ResponseWriter, r *http.Request) {
-	const dir = hostRoot + leasedir.Default
-	// One reader at a time, so that no crowd of clients keeps ADD from the leases' lock.
-	a.readingLeases.Lock()
-	identity, err := dir.Identity()
-	var report lease.Report
-	if err == nil {
-		report, err = dir.Report(r.Context(), identity)
-	}
-	a.readingLeases.Unlock()
-	if err != nil {
-		http.Error(w, err.Error(), http.StatusServiceUnavailable)
-		return
-	}
-	w.Header().Set("Content-Type", "application/json")
-	_ = json.NewEncoder(w).Encode(report) // the monitor may have gone
 }

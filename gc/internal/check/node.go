@@ -181,6 +181,14 @@ func (r *Result) conflicts() {
 	}
 }
 
+// oldestReservation returns for how long the node has had something to collect.
+func (r *Result) oldestReservation() (oldest time.Duration) {
+	for _, f := range r.facts.Report.Findings() {
+		oldest = max(oldest, f.Age)
+	}
+	return min(oldest, r.facts.Now.Uptime)
+}
+
 func (r *Result) collector(usage []node.Usage) {
 	inUse := slices.DeleteFunc(slices.Clone(usage), func(u node.Usage) bool { return len(u.Verdicts) == 0 })
 	wasCollected := func(u node.Usage) bool {
@@ -193,7 +201,7 @@ func (r *Result) collector(usage []node.Usage) {
 		r.skip("whether a collector runs: it takes root to read that")
 	case slices.ContainsFunc(inUse, wasCollected):
 		r.pass("a collector has run in the last 15 minutes")
-	case r.reader.Node != "" && !r.facts.Observing && !slices.ContainsFunc(inUse, wasEverCollected):
+	case r.reader.Node != "" && !r.facts.Observing && !slices.ContainsFunc(inUse, wasEverCollected) && r.oldestReservation() < collectorPeriod:
 		r.skip("whether the agent collects: it has had no run since the node's first pod")
 	case r.reader.Node != "":
 		r.report(!r.facts.Observing, onNode(NoCollector, "no collector has run in the last 15 minutes",

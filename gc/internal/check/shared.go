@@ -33,6 +33,15 @@ func (f *manifestFile) readRange(title string, name ident.RangeName, document *y
 		f.badYAML(err)
 		return
 	}
+	var written struct{ Spec yaml.Node }
+	_ = document.Decode(&written) // it has just been decoded
+	faults := faultsInSpec(written.Spec)
+	for _, fault := range faults {
+		f.fail(s.problem(Invalid, fault.Key, fault.What, fault.Want))
+	}
+	if len(faults) > 0 {
+		return
+	}
 	spec, _ := json.Marshal(object.Spec) // what JSON cannot hold counts as an empty spec
 	r, err := netconf.ParseSharedRange(spec)
 	if err != nil {
@@ -65,6 +74,9 @@ func (r *Result) leaser(network ident.Network, name ident.RangeName) {
 	case !dir.HasLeaser():
 		r.fail(onNode(NoLeaser, fmt.Sprintf("network %s uses the shared range %s, and ipam-leaser is not running, "+
 			"so only spares can be given", network, name), "set the chart's sharedRanges.enabled\nif it is set, see the log of the container leaser"))
+	case dir.Trouble() != "":
+		r.fail(onNode(NoLeaser, fmt.Sprintf("network %s uses the shared range %s, and ipam-leaser is out of touch with the API server, "+
+			"so only spares can be given, and no address goes back: %s", network, name, dir.Trouble()), "see the log of the container leaser"))
 	case err != nil:
 		r.fail(onNode(NoRange, fmt.Sprintf("network %s uses the shared range %s, which this node does not know", network, name),
 			"run: kubectl get ipamranges -o wide"))

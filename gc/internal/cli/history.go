@@ -110,7 +110,11 @@ func (s *session) askEachNetwork(listing *holdings.Listing, query holdings.Query
 		}
 		source := output.Source{Network: network.Store.Network(), DataDir: network.Store.DataDir()}
 		answer, err := history.Ask(s.ctx, network.Store, s.Clock, query, history.Sink{
-			Holding: func(h holdings.Holding) { listing.Add(source, h) },
+			Holding: func(h holdings.Holding) {
+				if network.Shows(h.Addr) {
+					listing.Add(source, h)
+				}
+			},
 			Refusal: func(e eventlog.Event) { listing.AddRefusal(source, e) },
 		})
 		s.Err = errors.Join(s.Err, err)

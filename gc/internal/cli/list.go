@@ -12,6 +12,7 @@ import (
 
 	"github.com/ipamlocal/ipam-local/gc"
 	"github.com/ipamlocal/ipam-local/gc/internal/history"
+	"github.com/ipamlocal/ipam-local/gc/internal/node"
 	"github.com/ipamlocal/ipam-local/gc/internal/report"
 	"github.com/ipamlocal/ipam-local/internal/holdings"
 	"github.com/ipamlocal/ipam-local/internal/ident"
@@ -45,8 +46,11 @@ whose container ID, pod name or NAMESPACE/NAME starts with it. It changes nothin
 
 func (s *session) showList(query string) error {
 	filter := holdings.ParseFilter(query)
+	isShown := func(f *gc.Finding) bool {
+		return !slices.ContainsFunc(s.Node.Networks, func(n node.Network) bool { return !n.Shows(f.Addr) })
+	}
 	found := report.Findings{Report: s.Report, Withheld: s.findWithheld(filter), Wanted: func(f *gc.Finding) bool {
-		return string(f.Verdict) == query || filter.Matches(f.Addr, f.Owner.ID, f.Pod)
+		return isShown(f) && (string(f.Verdict) == query || filter.Matches(f.Addr, f.Owner.ID, f.Pod))
 	}}
 	switch verdicts, _ := found.Tally(); {
 	case s.output == asJSON:

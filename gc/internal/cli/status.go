@@ -22,7 +22,7 @@ refused, and says what to do next. It changes nothing.`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return o.examine(cmd, (*gc.Collector).Survey, func(s *session) error {
-				status := report.Status{Usage: s.Node.Measure(s.Report), LeaksKnown: s.Report.Complete(),
+				status := report.Status{IsOutward: s.IsOutward, Usage: s.Node.Measure(s.Report), LeaksKnown: s.Report.Complete(),
 					Reader: s.Reader, Now: s.Clock()}
 				status.HasDefaults = !s.Node.Defaults.IsEmpty()
 				switch {

@@ -31,11 +31,11 @@ type Run struct {
 
 // Network is how full a network is, and what has happened to it.
 type Network struct {
-	DataDir, Name string
-	Sets          []Set
-	Verdicts      map[gc.Verdict]int
-	Orphans       int
-	Counters      map[eventlog.Counter]uint64
+	DataDir, Name, SharedRange string
+	Sets                       []Set
+	Verdicts                   map[gc.Verdict]int
+	Orphans                    int
+	Counters                   map[eventlog.Counter]uint64
 }
 
 // Set counts the addresses of a range set.
@@ -49,7 +49,7 @@ func Networks(usage []node.Usage) []Network {
 	networks := make([]Network, len(usage))
 	for i, u := range usage {
 		n := Network{DataDir: Label(u.Store.DataDir()), Name: Label(string(u.Store.Network())), Verdicts: u.Verdicts,
-			Orphans: u.Orphans, Counters: u.Counters}
+			SharedRange: string(u.SharedRange), Orphans: u.Orphans, Counters: u.Counters}
 		for _, s := range u.Sets {
 			set := Set{Used: float64(s.Used), Cooling: float64(s.Cooling), SetAside: float64(s.SetAside)}
 			set.Capacity, _ = s.Capacity.Float64()
@@ -126,6 +126,7 @@ func (r Registry) describeNetworks(networks []Network) {
 			labels("range_set", "state")...)
 		setAside = r.Gauge("set_aside_addresses", "Free addresses that are set aside for a pod's name.",
 			labels("range_set")...)
+		shared    = r.Gauge("shared_range_info", "The shared range that a network uses, of which it counts only this node's part. Always 1.", labels("range")...)
 		verdicts  = r.Gauge("reservations", "Reservations that the run left, by verdict.", labels("verdict")...)
 		conflicts = r.Gauge("conflicts", "Addresses that have two users, or one who is not their owner.", labels()...)
 		orphans   = r.Gauge("orphans", "Reservations held by sandboxes that the runtime has forgotten.", labels()...)
@@ -138,6 +139,9 @@ func (r Registry) describeNetworks(networks []Network) {
 		refusals = r.Counter("refused_adds_total", "ADDs that the plugin refused, by cause.", labels("cause")...)
 	)
 	for _, n := range networks {
+		if n.SharedRange != "" {
+			shared.WithLabelValues(n.DataDir, n.Name, Label(n.SharedRange)).Set(1)
+		}
 		for i, s := range n.Sets {
 			set := strconv.Itoa(i)
 			capacity.WithLabelValues(n.DataDir, n.Name, set).Set(s.Capacity)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -31,7 +32,7 @@ type Search struct {
 	ConfDir, CacheDir string
 	// Networks, if there are any, are the only ones wanted.
 	Networks []store.Network
-	// SharedRange, if it is set, leaves only the networks whose last ADD used that IPAMRange.
+	// SharedRange, if it is set, leaves only the networks whose ADDs have used that IPAMRange.
 	SharedRange ident.RangeName
 	// Runtime is what the runtime said of itself, if it was asked.
 	Runtime cri.Info
@@ -68,6 +69,36 @@ type Network struct {
 	Ranges
 	// InConfig is whether a config file on the node names it.
 	InConfig bool
+	// others are the addresses of other shared ranges in its directory, if only one range is asked about.
+	others iprange.Spans
+}
+
+// Shows reports false for an address that belongs to another range than the one which is asked about.
+func (n Network) Shows(addr netip.Addr) bool {
+	_, isOthers := n.others.Find(addr)
+	return !isOthers
+}
+
+// narrowTo leaves the networks whose ADDs have used a shared range, each with that range's addresses.
+// Two tenants' networks may have one name, and so one directory.
+func narrowTo(name ident.RangeName, all []Network) (narrowed []Network) {
+	for _, n := range all {
+		isUsed := n.SharedRange == name
+		var others []iprange.Span
+		for _, saved := range netconf.DecodeSaved(n.Store.Settings()) {
+			if saved.SharedRange == name {
+				n.Settings, isUsed = saved, true
+				continue
+			}
+			for _, set := range saved.Sets {
+				others = slices.Concat(others, set.UsableSpans(), set.RequestOnly)
+			}
+		}
+		if n.others = iprange.Merge(others); isUsed {
+			narrowed = append(narrowed, n)
+		}
+	}
+	return narrowed
 }
 
 // Targets returns the networks as a collector takes them.
@@ -131,7 +162,7 @@ func Discover(search Search) (*Node, error) {
 		}
 	}
 	if search.SharedRange != "" {
-		node.Networks = slices.DeleteFunc(node.Networks, func(n Network) bool { return n.SharedRange != search.SharedRange })
+		node.Networks = narrowTo(search.SharedRange, node.Networks)
 	}
 	for _, name := range search.Networks {
 		if !slices.Contains(known, name) {
@@ -238,7 +269,7 @@ func (d discovery) describe(s *store.Store) Network {
 	if len(ranges.Sets) > 0 {
 		target.HandsOut = iprange.Sets(ranges.Sets)
 	}
-	return Network{target, ranges, len(configs) > 0}
+	return Network{Target: target, Ranges: ranges, InConfig: len(configs) > 0}
 }
 
 // linksOf returns every link that a network's pods may be on: by its configs, and by its last ADDs.

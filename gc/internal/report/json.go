@@ -55,7 +55,7 @@ func WriteStatusJSON(w io.Writer, outcome output.Outcome, status Status, plugin 
 		n := output.Network{
 			Network: u.Store.Network(), DataDir: u.Store.DataDir(), RangesFrom: u.Source, CooldownPolicy: string(u.Policy),
 			RangeSets: []output.RangeSet{}, Outside: count(u.Outside), Verdicts: renamed[output.Verdict](u.Verdicts), Orphans: u.Orphans,
-			StickySeconds: u.Sticky.Seconds(), SharedRange: u.SharedRange,
+			StickySeconds: u.Sticky.Seconds(), SharedRange: u.SharedRange, Outward: status.IsOutward(u),
 			Reclaims: u.Counters[eventlog.Reclaims], LostDELs: u.Counters[eventlog.LostDELs],
 			FailedLooks: u.Counters[eventlog.FailedLooks], Shared: u.Sharing.Shared(), OtherMachines: u.Sharing.Machines,
 			RefusedADDs: map[eventlog.Counter]uint64{}, Advice: Advice(u, status.Reader, status.Now),

@@ -25,8 +25,10 @@ type Status struct {
 	LeaksKnown bool
 	// HasDefaults is whether the node has a defaults file that sets something.
 	HasDefaults bool
-	Reader      advice.Reader
-	Now         store.Instant
+	// IsOutward reports whether a network's addresses are seen on other nodes.
+	IsOutward func(node.Usage) bool
+	Reader    advice.Reader
+	Now       store.Instant
 }
 
 // Status writes how full each network is and what to do next.

@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/gc"
@@ -144,4 +146,19 @@ func (v *Visit) Measure() metrics.Run {
 		Networks: metrics.Networks(v.Node.Measure(v.Report)), Actions: actions, Succeeded: v.Err == nil,
 		BrokenDefaults: len(v.Node.DefaultsErrors) > 0, Ended: time.Now(), Took: time.Since(v.started),
 	}
+}
+
+// IsOutward reports whether a network's addresses are seen on other nodes, which must then not have its range.
+func (v *Visit) IsOutward(u node.Usage) bool {
+	if u.SharedRange != "" { // every node is meant to have it
+		return false
+	}
+	// EKS gives every node the same range for its pods' way out, and translates those addresses.
+	isEgress := func(c node.Config) bool {
+		return c.Network == u.Store.Network() && strings.HasPrefix(c.Main, "egress-")
+	}
+	if slices.ContainsFunc(v.Node.Configs, isEgress) {
+		return false
+	}
+	return u.Configured || !v.Host.StaysInside(u.Link)
 }

@@ -24,6 +24,9 @@ const (
 	AgentContainer = "agent"
 	AgentPort      = "metrics"
 	Monitor        = "ipam-monitor"
+	// Leaser is the service account of the agents' pods while they have a LeaserContainer.
+	Leaser          = "ipam-leaser"
+	LeaserContainer = "leaser"
 )
 
 const (

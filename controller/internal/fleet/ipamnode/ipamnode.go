@@ -1,4 +1,4 @@
-// Package ipamnode is the custom resource in which the monitor keeps what each node's agent has told it.
+// Package ipamnode fills in and reads the IPAMNodes, in which the monitor keeps what each node's agent has told it.
 package ipamnode
 
 import (
@@ -12,66 +12,22 @@ import (
 	"strings"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/rest"
 
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
-// Kind names the resource. deploy/chart/templates/crd.yaml has its schema.
-var Kind = schema.GroupVersionKind{Group: "ipam-local.dev", Version: "v1alpha1", Kind: "IPAMNode"}
-
 // Path is that of the collection.
-const Path = "/apis/ipam-local.dev/v1alpha1/ipamnodes"
-
-// Agent is how the monitor fares with a node's.
-type Agent string
-
-// Its values.
-const (
-	Answering Agent = "Answering"
-	Absent    Agent = "Absent"
-	Silent    Agent = "Silent"
-	Garbled   Agent = "Garbled"
-)
-
-// IPAMNode has its Node's name.
-type IPAMNode struct {
-	metav1.TypeMeta   `json:",inline"`
-	metav1.ObjectMeta `json:"metadata"`
-	Status            Status `json:"status"`
-}
-
-// Status is documented output. It has a State only while the agent answers.
-type Status struct {
-	Agent Agent `json:"agent"`
-	// Pod is the agent's. Message is what most needs an admin's eye, or "".
-	Pod     string `json:"pod,omitempty"`
-	Message string `json:"message,omitempty"`
-	// Changed is when the monitor last wrote this.
-	Changed metav1.Time `json:"changed,omitzero"`
-	Summary *Summary    `json:"summary,omitempty"`
-	*nodestate.State
-}
-
-// Summary has the columns of kubectl get. The counts are those of the fullest range set.
-type Summary struct {
-	Usage     string `json:"usage,omitempty"`
-	Used      int    `json:"used"`
-	Cooling   int    `json:"cooling"`
-	Free      string `json:"free,omitempty"`
-	Range     string `json:"range,omitempty"`
-	Leaked    int    `json:"leaked"`
-	Orphans   int    `json:"orphans"`
-	Conflicts int    `json:"conflicts"`
-	Problems  int    `json:"problems"`
-}
+const Path = "/apis/" + v1alpha1.APIVersion + "/ipamnodes"
 
 // StatusOf returns that of a node whose agent answers.
-func StatusOf(pod string, state nodestate.State) Status {
+func StatusOf(pod string, state nodestate.State) v1alpha1.NodeStatus {
 	state.LastGrant = time.Time{} // it changes with every pod
-	sum := Summary{Leaked: state.Count("leaked"), Orphans: state.Orphans(), Conflicts: state.Count("conflict")}
+	sum := v1alpha1.NodeSummary{Leaked: state.Count("leaked"), Orphans: state.Orphans(), Conflicts: state.Count("conflict")}
 	if _, set, found := state.Fullest(); found {
 		sum.Usage = fmt.Sprintf("%d%%", int(100*set.Usage()))
 		sum.Used = set.Used
@@ -80,7 +36,7 @@ func StatusOf(pod string, state nodestate.State) Status {
 		sum.Free = strconv.FormatFloat(free, 'g', 7, 64)
 		sum.Range = nodestate.Clip(strings.Join(set.Ranges, ","))
 	}
-	status := Status{Agent: Answering, Pod: pod, Message: cmp.Or(state.Plugin.Failure, state.Plugin.Kept),
+	status := v1alpha1.NodeStatus{Agent: v1alpha1.Answering, Pod: pod, Message: cmp.Or(state.Plugin.Failure, state.Plugin.Kept),
 		State: &state}
 	sum.Problems = len(state.Problems)
 	if sum.Problems > 0 {
@@ -91,7 +47,7 @@ func StatusOf(pod string, state nodestate.State) Status {
 }
 
 // Digests returns one of all of s, and one that leaves out what changes as pods come and go.
-func (s Status) Digests() (all, state string) {
+func Digests(s v1alpha1.NodeStatus) (all, state string) {
 	s.Changed = metav1.Time{}
 	text, _ := json.Marshal(s) // it has nothing that could fail
 	essence := fmt.Sprint(s.Agent, s.Pod)
@@ -113,27 +69,9 @@ func (s Status) Digests() (all, state string) {
 }
 
 // List returns them by name. api may be the client of any group.
-func List(ctx context.Context, api rest.Interface) (map[string]Status, error) {
-	all := map[string]Status{}
-	for next := ""; ; {
-		var page struct {
-			Metadata metav1.ListMeta
-			Items    []IPAMNode
-		}
-		body, err := api.Get().AbsPath(Path).Param("limit", "500").Param("continue", next).
-			SetHeader("Accept", "application/json").DoRaw(ctx)
-		if err == nil {
-			err = json.Unmarshal(body, &page)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("list the IPAMNodes: %w", err)
-		}
-		for _, item := range page.Items {
-			all[item.Name] = item.Status
-		}
-		next = page.Metadata.Continue
-		if next == "" {
-			return all, nil
-		}
-	}
+func List(ctx context.Context, api rest.Interface) (map[string]v1alpha1.NodeStatus, error) {
+	kind := resource.Kind{APIVersion: v1alpha1.APIVersion, Name: "IPAMNode", Plural: "ipamnodes"}
+	all := map[string]v1alpha1.NodeStatus{}
+	err := resource.Collection[*v1alpha1.IPAMNode]{Kind: kind, Client: api}.Each(ctx, func(n *v1alpha1.IPAMNode) { all[n.Name] = n.Status })
+	return all, err
 }

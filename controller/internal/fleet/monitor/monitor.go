@@ -29,7 +29,6 @@ import (
 
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/boot"
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
 	"github.com/ipamlocal/ipam-local/internal/advice"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
@@ -57,8 +56,6 @@ type Options struct {
 	EvictionsPerMinute int
 	// Leaving takes every taint and condition off the Nodes, for an uninstall that runs no hook.
 	Leaving bool
-	// Lender is nil without shared ranges.
-	Lender Listener
 }
 
 // Monitor follows every Node that can run an agent.
@@ -121,10 +118,7 @@ func slim(object runtime.Object) {
 		conditions := slices.DeleteFunc(o.Status.Conditions,
 			func(c corev1.NodeCondition) bool { return c.Type != installed.Condition && c.Type != corev1.NodeReady })
 		o.ManagedFields = nil
-		o.Status = corev1.NodeStatus{
-			Conditions: append([]corev1.NodeCondition(nil), conditions...),
-			NodeInfo:   corev1.NodeSystemInfo{BootID: o.Status.NodeInfo.BootID},
-		}
+		o.Status = corev1.NodeStatus{Conditions: append([]corev1.NodeCondition(nil), conditions...)}
 	case *corev1.Pod:
 		var ports []corev1.ContainerPort
 		for _, c := range o.Spec.Containers {
@@ -255,13 +249,6 @@ func (m *Monitor) refresh(ctx context.Context) (all []*node, _ error) {
 			agents[pod.Spec.NodeName] = agent
 		}
 	}
-	if m.Lender != nil {
-		facts := make(map[string]lending.NodeFacts, len(nodes.Items))
-		for i := range nodes.Items {
-			facts[nodes.Items[i].Name] = factsOf(&nodes.Items[i], agents[nodes.Items[i].Name] != Agent{})
-		}
-		m.Lender.SeeNodes(facts)
-	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	present := make(map[string]*node, len(nodes.Items))
@@ -295,9 +282,6 @@ func (m *Monitor) poll(ctx context.Context, n *node) {
 	n.mu.Unlock()
 	asked := time.Now()
 	answer := n.poller.Poll(ctx, agent)
-	if m.Lender != nil {
-		m.Lender.Hear(n.name, n.poller.PollLeases(ctx), asked)
-	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.note(answer, asked, time.Now())

@@ -14,25 +14,26 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
 // pollTimeout is how long an agent may take, from the dial to the last byte.
 const pollTimeout = 5 * time.Second
 
-// Agent is where one listens. The address comes from the API server, so a node can speak only for itself.
-type Agent struct{ Pod, Address string }
+// Agent is where a node's listens. The address comes from the API server. A dead node's pod keeps it, though another machine may have it by now.
+type Agent struct{ Node, Pod, Address string }
 
 // AgentOf returns the zero Agent for a pod that cannot be asked.
 func AgentOf(pod *corev1.Pod) Agent {
 	for _, container := range pod.Spec.Containers {
 		for _, port := range container.Ports {
 			if port.Name == installed.AgentPort && pod.Status.PodIP != "" {
-				return Agent{pod.Name, net.JoinHostPort(pod.Status.PodIP, strconv.Itoa(int(port.ContainerPort)))}
+				return Agent{pod.Spec.NodeName, pod.Name, net.JoinHostPort(pod.Status.PodIP, strconv.Itoa(int(port.ContainerPort)))}
 			}
 		}
 	}
@@ -41,7 +42,7 @@ func AgentOf(pod *corev1.Pod) Agent {
 
 // Answer is the outcome of one poll.
 type Answer struct {
-	Agent ipamnode.Agent
+	Agent v1alpha1.AgentState
 	Pod   string
 	// State is set if the agent is Answering, and Why if it is not.
 	State nodestate.State
@@ -55,7 +56,6 @@ type Poller struct {
 	agent  Agent
 	digest [sha256.Size]byte
 	state  nodestate.State
-	leases leasesPoll
 }
 
 // Close ends the connection. The next poll makes another.
@@ -73,9 +73,9 @@ func (p *Poller) Poll(ctx context.Context, agent Agent) Answer {
 	}
 	p.agent = agent
 	if agent == (Agent{}) {
-		return Answer{Agent: ipamnode.Absent, Why: "the node has no running agent"}
+		return Answer{Agent: v1alpha1.Absent, Why: "the node has no running agent"}
 	}
-	failed := func(kind ipamnode.Agent, why string) Answer {
+	failed := func(kind v1alpha1.AgentState, why string) Answer {
 		p.Close()
 		return Answer{Agent: kind, Pod: agent.Pod, Why: why}
 	}
@@ -87,23 +87,26 @@ func (p *Poller) Poll(ctx context.Context, agent Agent) Answer {
 	}
 	switch _, isNetwork := errors.AsType[*net.OpError](err); {
 	case isNetwork, errors.Is(err, io.ErrUnexpectedEOF):
-		return failed(ipamnode.Silent, "its agent does not answer at "+agent.Address)
-	case status == http.StatusServiceUnavailable: // the connection stays, since the agent can tell of its leases already
-		return Answer{Agent: ipamnode.Silent, Pod: agent.Pod, Why: "its agent has yet to finish a run; see its log"}
+		return failed(v1alpha1.Silent, "its agent does not answer at "+agent.Address)
+	case status == http.StatusServiceUnavailable:
+		return failed(v1alpha1.Silent, "its agent has yet to finish a run; see its log")
 	case len(body) > nodestate.MaxSize:
-		return failed(ipamnode.Garbled, "its agent's answer is too large")
+		return failed(v1alpha1.Garbled, "its agent's answer is too large")
 	case err != nil || status != http.StatusOK:
-		return failed(ipamnode.Garbled, "what listens at "+agent.Address+" does not answer as an agent does")
+		return failed(v1alpha1.Garbled, "what listens at "+agent.Address+" does not answer as an agent does")
 	}
 	if digest := sha256.Sum256(body); digest != p.digest {
 		var state nodestate.State
 		if json.Unmarshal(body, &state) != nil || state.Mode == "" ||
 			state.Supply != nodestate.Worse(state.Supply, "") {
-			return failed(ipamnode.Garbled, "its agent's answer cannot be read")
+			return failed(v1alpha1.Garbled, "its agent's answer cannot be read")
 		}
 		p.digest, p.state = digest, state.Clipped()
 	}
-	return Answer{Agent: ipamnode.Answering, Pod: agent.Pod, State: p.state}
+	if other := p.state.Node; other != "" && other != agent.Node { // an agent of release 1.1 names none
+		return failed(v1alpha1.Silent, "its agent does not answer at "+agent.Address+", which is now the address of node "+other)
+	}
+	return Answer{Agent: v1alpha1.Answering, Pod: agent.Pod, State: p.state}
 }
 
 func (p *Poller) get(ctx context.Context, path string, limit int) (status int, body []byte, err error) {

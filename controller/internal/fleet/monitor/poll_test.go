@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 )
 
 func TestBadAgentsAreNamedForWhatTheyAre(t *testing.T) {
@@ -16,18 +16,18 @@ func TestBadAgentsAreNamedForWhatTheyAre(t *testing.T) {
 	}
 	for name, c := range map[string]struct {
 		agent http.HandlerFunc
-		want  ipamnode.Agent
+		want  v1alpha1.AgentState
 	}{
-		"another server": {http.NotFound, ipamnode.Garbled},
-		"rubbish":        {say("\x00<html>"), ipamnode.Garbled},
-		"other JSON":     {say(`{"mode":"collect","supply":"plenty"}`), ipamnode.Garbled},
-		"silent":         {func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }, ipamnode.Silent},
-		"hangs up":       {func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }, ipamnode.Silent},
+		"another server": {http.NotFound, v1alpha1.Garbled},
+		"rubbish":        {say("\x00<html>"), v1alpha1.Garbled},
+		"other JSON":     {say(`{"mode":"collect","supply":"plenty"}`), v1alpha1.Garbled},
+		"silent":         {func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }, v1alpha1.Silent},
+		"hangs up":       {func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }, v1alpha1.Silent},
 		"endless": {func(w http.ResponseWriter, _ *http.Request) {
 			for err := error(nil); err == nil; _, err = w.Write(make([]byte, 1<<16)) {
 			}
-		}, ipamnode.Garbled},
-		"long text": {say(`{"mode":"collect","supply":"none","version":"\u001b[2J` + strings.Repeat("x", 9999) + `"}`), ipamnode.Answering},
+		}, v1alpha1.Garbled},
+		"long text": {say(`{"mode":"collect","supply":"none","version":"\u001b[2J` + strings.Repeat("x", 9999) + `"}`), v1alpha1.Answering},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/overlap"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
@@ -62,10 +64,10 @@ func newTracker(now time.Time, wasPressed bool) tracker {
 // note takes the answer to a poll that began at a time.
 func (t *tracker) note(a Answer, asked, now time.Time) {
 	t.failure = a
-	if a.Agent == ipamnode.Answering {
+	if a.Agent == v1alpha1.Answering {
 		t.last, t.failure, t.answeredAt = a, Answer{}, asked
 	}
-	if supply := a.State.Supply; a.Agent == ipamnode.Answering && supply != nodestate.Unknown {
+	if supply := a.State.Supply; a.Agent == v1alpha1.Answering && supply != nodestate.Unknown {
 		t.heardAt = asked
 		if supply != t.supply {
 			t.supply, t.supplySince = supply, asked
@@ -89,10 +91,10 @@ func (t *tracker) note(a Answer, asked, now time.Time) {
 }
 
 // status returns what the IPAMNode should say. It reports false while that is too early to tell.
-func (t *tracker) status(now time.Time) (ipamnode.Status, bool) {
-	isLasting := now.Sub(t.answeredAt) >= silenceCounts || t.failure.Agent == ipamnode.Garbled
+func (t *tracker) status(now time.Time) (v1alpha1.NodeStatus, bool) {
+	isLasting := now.Sub(t.answeredAt) >= silenceCounts || t.failure.Agent == v1alpha1.Garbled
 	if t.failure.Agent != "" && isLasting {
-		return ipamnode.Status{Agent: t.failure.Agent, Pod: t.failure.Pod, Message: t.failure.Why}, true
+		return v1alpha1.NodeStatus{Agent: t.failure.Agent, Pod: t.failure.Pod, Message: t.failure.Why}, true
 	}
 	state := t.last.State
 	if t.overlap != "" {

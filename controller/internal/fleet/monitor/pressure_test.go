@@ -5,10 +5,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
@@ -42,7 +43,7 @@ func (n *modelNode) answer() Answer {
 	} else if n.cooling > 0 {
 		state.Supply = nodestate.Cooling
 	}
-	return Answer{Agent: ipamnode.Answering, State: state}
+	return Answer{Agent: v1alpha1.Answering, State: state}
 }
 
 // The monitor sees every pod as Pending, as it does when kubelet is late with a status. Its answers are late or
@@ -72,7 +73,7 @@ func TestTaintDoesNotFlapAndNoStartedPodIsEvicted(t *testing.T) {
 			}
 			asked, answer, isLate := now, n.answer(), n.IntN(8) == 0
 			if n.IntN(10) == 0 {
-				answer = Answer{Agent: ipamnode.Silent}
+				answer = Answer{Agent: v1alpha1.Silent}
 			} else if answer.State.Supply != nodestate.Available {
 				sawNoRoom = asked
 			}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -46,7 +48,7 @@ func (m *Monitor) lastWritten(ctx context.Context, n *node) (w written, _ error)
 		return own, nil
 	}
 	object := new(metav1.PartialObjectMetadata)
-	object.SetGroupVersionKind(ipamnode.Kind)
+	object.SetGroupVersionKind(v1alpha1.Kind("IPAMNode"))
 	// Without the CRD, or the right to list it, the cache never fills.
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
@@ -59,7 +61,7 @@ func (m *Monitor) lastWritten(ctx context.Context, n *node) (w written, _ error)
 
 // record is an IPAMNode that is due.
 type record struct {
-	status  ipamnode.Status
+	status  v1alpha1.NodeStatus
 	was, is written
 }
 
@@ -72,7 +74,7 @@ func (m *Monitor) dueRecord(ctx context.Context, n *node) (r record, due bool) {
 	}
 	r = record{status, was, was}
 	r.is.At, r.status.Changed = now, metav1.NewTime(now)
-	r.is.All, r.is.State = status.Digests()
+	r.is.All, r.is.State = ipamnode.Digests(status)
 	if status.State != nil {
 		r.is.Conflicts, r.is.Orphans = status.Summary.Conflicts > 0, status.Summary.Orphans > 0
 		r.is.Drifts, r.is.Pod = status.Plugin.Drifts, status.Pod
@@ -86,11 +88,11 @@ func (m *Monitor) writeRecord(ctx context.Context, api *kubernetes.Clientset, n 
 		return nil
 	}
 	note, _ := json.Marshal(r.is) // it has nothing that could fail
-	object := ipamnode.IPAMNode{Status: r.status, ObjectMeta: metav1.ObjectMeta{
+	object := v1alpha1.IPAMNode{Status: r.status, ObjectMeta: metav1.ObjectMeta{
 		Name: n.name, Annotations: map[string]string{writtenAnnotation: string(note)},
 		OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: n.name, UID: n.uid}},
 	}}
-	object.SetGroupVersionKind(ipamnode.Kind)
+	object.SetGroupVersionKind(v1alpha1.Kind("IPAMNode"))
 	body, err := json.Marshal(object)
 	if err == nil {
 		err = api.CoreV1().RESTClient().Patch(types.ApplyPatchType).AbsPath(ipamnode.Path, n.name).

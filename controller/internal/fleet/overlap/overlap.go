@@ -7,6 +7,9 @@ import (
 	"strings"
 
 	"go4.org/netipx"
+
+	"github.com/ipamlocal/ipam-local/internal/output"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // Overlap is one group of such ranges. The fields are documented output.
@@ -22,17 +25,7 @@ const Remedy = "if their pods can reach each other, give each node a range of it
 
 func (o Overlap) String() string {
 	return fmt.Sprintf("the ranges of %s overlap in %s on nodes %s",
-		strings.Join(o.Networks, " and "), o.Addresses, SomeOf(o.Nodes))
-}
-
-// SomeOf names the first few, and counts the rest.
-func SomeOf(names []string) string {
-	const most = 5
-	text := strings.Join(names[:min(len(names), most)], ", ")
-	if len(names) > most {
-		text += fmt.Sprintf(" and %d more", len(names)-most)
-	}
-	return text
+		strings.Join(o.Networks, " and "), o.Addresses, table.SomeOf(o.Nodes))
 }
 
 // Ranges are those of all nodes.
@@ -43,11 +36,19 @@ type nodeRange struct {
 	node, network string
 }
 
-// Add takes ranges as FIRST-LAST, and passes over any other text.
-func (all *Ranges) Add(node, network string, ranges []string) {
-	for _, text := range ranges {
-		if r, err := netipx.ParseIPRange(text); err == nil {
-			*all = append(*all, nodeRange{r, node, network})
+// Add takes those of a node's networks that could give another node's pod its address.
+// It leaves out a network that stays inside its node, and a range set with no pod on it.
+func (all *Ranges) Add(node string, status output.Status) {
+	for _, network := range status.Networks {
+		for _, set := range network.RangeSets {
+			if !network.Outward || set.Used == 0 {
+				continue
+			}
+			for _, text := range set.Ranges {
+				if r, err := netipx.ParseIPRange(text); err == nil {
+					*all = append(*all, nodeRange{r, node, string(network.Network)})
+				}
+			}
 		}
 	}
 }

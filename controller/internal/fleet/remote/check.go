@@ -7,23 +7,19 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/overlap"
 	"github.com/ipamlocal/ipam-local/internal/output"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // Ignore drops from each answer the problems and warnings that have one of the codes.
 func Ignore(answers []Answer, codes []string) {
 	for i, a := range answers {
-		// An answer from an IPAMNode has the fields of status too, and they stay.
-		var fields map[string]json.RawMessage
 		var result output.Check
-		if len(codes) == 0 || json.Unmarshal(a.Result, &fields) != nil || json.Unmarshal(a.Result, &result) != nil ||
-			fields == nil {
+		if len(codes) == 0 || json.Unmarshal(a.Result, &result) != nil {
 			continue
 		}
-		fields["problems"], _ = json.Marshal(Without(result.Problems, codes)) // they have only text
-		fields["warnings"], _ = json.Marshal(Without(result.Warnings, codes))
-		answers[i].Result, _ = json.Marshal(fields)
+		result.Problems, result.Warnings = Without(result.Problems, codes), Without(result.Warnings, codes)
+		answers[i].Result, _ = json.Marshal(result) // it has only text
 	}
 }
 
@@ -111,7 +107,7 @@ func CheckTable(answers []Answer, cluster Cluster, strict bool) (text string, fa
 func (f *folded) String() string {
 	where := f.nodes[0]
 	if len(f.nodes) > 1 {
-		where = fmt.Sprintf("%d nodes (%s); on %s", len(f.nodes), overlap.SomeOf(f.nodes), where)
+		where = fmt.Sprintf("%d nodes (%s); on %s", len(f.nodes), table.SomeOf(f.nodes), where)
 	}
 	return f.Text(f.label, where)
 }

@@ -24,10 +24,6 @@ const (
 	StaleTaint      output.Code = "stale-taint"
 	NoMonitor       output.Code = "no-monitor"
 	NeedsToleration output.Code = "needs-toleration"
-	RangeNotReady   output.Code = "range-not-ready"
-	RangeFull       output.Code = "range-full"
-	RangeConflict   output.Code = "range-conflict"
-	RangeWarning    output.Code = "range-warning"
 )
 
 // Cluster is the outcome. The fields are documented output.
@@ -47,26 +43,42 @@ func problem(node string, code output.Code, message, remedy string) Problem {
 	return Problem{node, output.Problem{Code: code, Message: message, Remedy: remedy}}
 }
 
-func (c Cluster) faults(node string) bool {
+func (c *Cluster) faults(node string) bool {
 	return slices.ContainsFunc(c.Problems, func(p Problem) bool { return p.Node == node })
 }
 
-// CheckCluster looks at the Nodes, the monitor, the DaemonSets and the shared ranges. It leaves out what has one of the ignored codes.
-func (f Fleet) CheckCluster(ctx context.Context, ignored []string) Cluster {
+// Fail adds a problem of the whole cluster.
+func (c *Cluster) Fail(code output.Code, message, remedy string) {
+	c.Problems = append(c.Problems, problem("", code, message, remedy))
+}
+
+// Warn adds a warning of the whole cluster.
+func (c *Cluster) Warn(code output.Code, message, remedy string) {
+	c.Warnings = append(c.Warnings, problem("", code, message, remedy))
+}
+
+// Skip says what could not be checked.
+func (c *Cluster) Skip(what string, err error) { c.Skipped = append(c.Skipped, what+": "+err.Error()) }
+
+// Ignore drops the problems and warnings that have one of the codes.
+func (c *Cluster) Ignore(codes []string) {
+	isIgnored := func(p Problem) bool { return slices.Contains(codes, string(p.Code)) }
+	c.Problems, c.Warnings = slices.DeleteFunc(c.Problems, isIgnored), slices.DeleteFunc(c.Warnings, isIgnored)
+}
+
+// CheckCluster looks at the Nodes, the monitor and the DaemonSets.
+func (f Fleet) CheckCluster(ctx context.Context) Cluster {
 	c := Cluster{Problems: []Problem{}, Warnings: []Problem{}, Skipped: []string{}}
 	pulse := installed.PulseOf(ctx, f.API, f.Namespace)
 	f.checkNodes(ctx, &c, pulse)
 	f.checkMonitor(ctx, &c, pulse)
-	f.checkRanges(ctx, &c)
-	isIgnored := func(p Problem) bool { return slices.Contains(ignored, string(p.Code)) }
-	c.Problems, c.Warnings = slices.DeleteFunc(c.Problems, isIgnored), slices.DeleteFunc(c.Warnings, isIgnored)
 	return c
 }
 
 func (f Fleet) checkNodes(ctx context.Context, c *Cluster, pulse installed.Pulse) {
 	nodes, err := installed.Nodes(ctx, f.API, installed.Narrowed(f.Selector))
 	if err != nil {
-		c.Skipped = append(c.Skipped, "whether the Nodes are Ready, and their taints: "+err.Error())
+		c.Skip("whether the Nodes are Ready, and their taints", err)
 	}
 	for _, n := range nodes {
 		if len(f.Nodes) > 0 && !slices.Contains(f.Nodes, n.Name) {
@@ -89,7 +101,7 @@ func (f Fleet) checkMonitor(ctx context.Context, c *Cluster, pulse installed.Pul
 		return
 	}
 	if err != nil {
-		c.Skipped = append(c.Skipped, "whether the monitor runs, and what its taint keeps off a node: "+err.Error())
+		c.Skip("whether the monitor runs, and what its taint keeps off a node", err)
 		return
 	}
 	if !pulse.IsRunning {
@@ -119,7 +131,7 @@ func taintKeyOf(monitor *appsv1.Deployment) (key string, taints bool) {
 func (f Fleet) checkDaemonSets(ctx context.Context, c *Cluster, taintKey string) {
 	sets, err := f.API.AppsV1().DaemonSets(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
 	if err != nil {
-		c.Skipped = append(c.Skipped, "which DaemonSets the taint keeps off a full node: "+err.Error())
+		c.Skip("which DaemonSets the taint keeps off a full node", err)
 		return
 	}
 	taint := &corev1.Taint{Key: taintKey, Effect: corev1.TaintEffectNoSchedule}

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -145,15 +146,29 @@ func results[D output.Document](answers []Answer) iter.Seq2[Answer, D] {
 func Overlaps(answers []Answer) []overlap.Overlap {
 	var ranges overlap.Ranges
 	for a, status := range results[output.Status](answers) {
-		for _, network := range status.Networks {
-			for _, set := range network.RangeSets {
-				if network.SharedRange == "" {
-					ranges.Add(a.Node, string(network.Network), set.Ranges)
-				}
-			}
-		}
+		ranges.Add(a.Node, status)
 	}
 	return ranges.Find()
+}
+
+// Place is one address on one node.
+type Place struct {
+	Node string
+	Addr netip.Addr
+}
+
+// Listed returns what the answers to list show.
+func Listed(answers []Answer) map[Place]bool {
+	shown := map[Place]bool{}
+	for a, result := range results[output.Findings](answers) {
+		for _, finding := range result.Findings {
+			shown[Place{a.Node, finding.Address}] = true
+		}
+		for _, w := range result.Withheld {
+			shown[Place{a.Node, w.Address}] = true
+		}
+	}
+	return shown
 }
 
 // nodeNames asks for metadata alone, since a whole Node lists all its images.

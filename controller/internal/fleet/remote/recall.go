@@ -8,6 +8,8 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	authorizationv1 "k8s.io/api/authorization/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -31,32 +33,24 @@ func (f Fleet) MayExec(ctx context.Context) bool {
 	return err != nil || review.Status.Allowed
 }
 
-// recalled has the fields of both status and check, as far as an IPAMNode has them.
-type recalled struct {
-	Errors   []string          `json:"errors"`
-	Networks []recalledNetwork `json:"networks"`
-	Plugin   output.Installed  `json:"plugin"`
-	Problems []output.Problem  `json:"problems"`
-	Warnings []output.Problem  `json:"warnings"`
-	Skipped  []string          `json:"skipped"`
+// Recalled is what the IPAMNodes say in place of the nodes.
+type Recalled struct {
+	// Statuses and Checks have an answer to that command for each node.
+	Statuses, Checks []Answer
+	// Source says how old those may be.
+	Source string
 }
 
-type recalledNetwork struct {
-	nodestate.Network
-	CooldownPolicy string `json:"cooldownPolicy"`
-}
-
-// Recall returns an answer to status and check for each node, and a note on how old those may be.
-// If the monitor does not run, each answer has that as an error.
-func (f Fleet) Recall(ctx context.Context, networks []string, sharedRange string) (answers []Answer, source string, _ error) {
+// Recall reads them. If the monitor does not run, each answer has that as an error.
+func (f Fleet) Recall(ctx context.Context, networks []string, sharedRange string) (r Recalled, _ error) {
 	records, err := ipamnode.List(ctx, f.API.CoreV1().RESTClient())
 	if err != nil {
-		return nil, "", fmt.Errorf("you may not exec into the agents' pods, "+
+		return r, fmt.Errorf("you may not exec into the agents' pods, "+
 			"so this takes the monitor and the ClusterRole ipam-viewer: %w", err)
 	}
 	names, err := f.nodeNames(ctx)
 	if err != nil && f.Selector != "" {
-		return nil, "", err
+		return r, err
 	}
 	if err != nil {
 		names = slices.Sorted(maps.Keys(records))
@@ -66,24 +60,25 @@ func (f Fleet) Recall(ctx context.Context, networks []string, sharedRange string
 	}
 	pulse := installed.PulseOf(ctx, f.API, f.Namespace)
 	for _, name := range names {
-		a := recall(name, records[name], networks, sharedRange)
+		status, check := recall(name, records[name], networks, sharedRange)
 		if !pulse.IsRunning {
-			a.Errors = append(a.Errors, "its IPAMNode is stale")
+			status.Errors = append(status.Errors, "its IPAMNode is stale")
+			check.Errors = status.Errors
 		}
-		answers = append(answers, a)
+		r.Statuses, r.Checks = append(r.Statuses, status), append(r.Checks, check)
 	}
-	source = "from the IPAMNodes, as you may not exec; " + pulse.Text
+	r.Source = "from the IPAMNodes, as you may not exec; " + pulse.Text
 	if pulse.IsRunning {
-		source += ", so counts are at most a minute old"
+		r.Source += ", so counts are at most a minute old"
 	}
-	return answers, source, nil
+	return r, nil
 }
 
-func recall(node string, status ipamnode.Status, networks []string, sharedRange string) Answer {
+func recall(node string, status v1alpha1.NodeStatus, networks []string, sharedRange string) (toStatus, toCheck Answer) {
 	a := Answer{Node: node, Errors: []string{}, AsOf: status.Changed.Time}
 	if status.State == nil {
 		a.Errors = append(a.Errors, cmp.Or(status.Message, "it has no IPAMNode"))
-		return a
+		return a, a
 	}
 	if status.Plugin.Failure != "" {
 		a.Errors = append(a.Errors, "it keeps "+status.Plugin.Name+": "+status.Plugin.Failure)
@@ -91,21 +86,12 @@ func recall(node string, status ipamnode.Status, networks []string, sharedRange 
 	if status.Mode == nodestate.Leave {
 		a.Errors = append(a.Errors, "its agent is leaving; finish the uninstall, or install the chart again")
 	}
-	result := recalled{
-		Errors: []string{}, Networks: []recalledNetwork{}, Problems: status.Problems, Warnings: status.Warnings, Skipped: status.Skipped,
-	}
-	result.Plugin.HostLocal = output.Binary{Kind: output.Program(status.Plugin.Name), Version: status.Plugin.Version}
-	for _, n := range status.Networks {
-		network := recalledNetwork{Network: n}
-		for _, s := range n.Settings {
-			if s.Key == "cooldownPolicy" { // only ipam-local has one
-				network.CooldownPolicy, result.Plugin.IPAMLocal.Kind = s.Value, output.IPAMLocal
-			}
-		}
-		if (len(networks) == 0 || slices.Contains(networks, n.Name)) && (sharedRange == "" || sharedRange == n.SharedRange) {
-			result.Networks = append(result.Networks, network)
-		}
-	}
-	a.Result, _ = json.Marshal(result) // it has nothing that could fail
-	return a
+	result := status.Status()
+	result.Networks = slices.DeleteFunc(result.Networks, func(n output.Network) bool {
+		return (len(networks) > 0 && !slices.Contains(networks, string(n.Network))) || (sharedRange != "" && sharedRange != string(n.SharedRange))
+	})
+	toStatus, toCheck = a, a
+	toStatus.Result, _ = json.Marshal(result) // they have nothing that could fail
+	toCheck.Result, _ = json.Marshal(status.Check())
+	return toStatus, toCheck
 }

@@ -4,7 +4,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
@@ -14,7 +15,8 @@ func TestViewerIsToldOfAnAgentThatIsNotAsAsked(t *testing.T) {
 		"0 of 1 nodes are in order\n": {Mode: nodestate.Replace, Plugin: nodestate.Plugin{Failure: "it fails"}},
 		"1 of 1 nodes are in order":   {Mode: nodestate.Replace},
 	} {
-		got, _ := CheckTable([]Answer{recall("n1", ipamnode.Status{State: &state}, nil, "")}, Cluster{}, false)
+		_, check := recall("n1", v1alpha1.NodeStatus{State: &state}, nil, "")
+		got, _ := CheckTable([]Answer{check}, Cluster{}, false)
 		if !strings.Contains(got, want) {
 			t.Errorf("%+v: got %q, want %q", state, got, want)
 		}

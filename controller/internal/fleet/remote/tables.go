@@ -16,15 +16,7 @@ import (
 
 // render returns nothing if there are no rows.
 func render(header string, rows [][]string) string {
-	var out strings.Builder
-	_ = table.Style{}.Write(&out, strings.Split(header, ","), func(yield func([]table.Cell) bool) { // a Builder cannot fail
-		for _, row := range rows {
-			if !yield(table.Cells(row...)) {
-				return
-			}
-		}
-	})
-	return out.String()
+	return table.Render(strings.Split(header, ","), rows)
 }
 
 // StatusTable has a row for each node and network, the fullest first.

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -15,7 +17,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 	"github.com/ipamlocal/ipam-local/internal/output"
 )
@@ -56,7 +57,7 @@ func isCurrent(pod *corev1.Pod, set *appsv1.DaemonSet) bool {
 
 // reports is what the agents have told the monitor. byNode is nil if that cannot be known.
 type reports struct {
-	byNode  map[string]ipamnode.Status
+	byNode  map[string]v1alpha1.NodeStatus
 	monitor installed.Pulse
 }
 

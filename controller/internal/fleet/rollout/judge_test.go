@@ -4,12 +4,13 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/ipamnode"
 	"github.com/ipamlocal/ipam-local/internal/nodestate"
 )
 
@@ -18,7 +19,7 @@ type scene struct {
 	node    corev1.Node
 	args    []string
 	state   nodestate.State
-	status  ipamnode.Status
+	status  v1alpha1.NodeStatus
 	monitor installed.Pulse
 }
 
@@ -28,7 +29,7 @@ func (s *scene) report() string {
 	pod := &corev1.Pod{Spec: set.Spec.Template.Spec}
 	pod.Name, pod.OwnerReferences = "agent", []metav1.OwnerReference{{UID: "set", Controller: new(true)}}
 	pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue}}
-	text, ok := Report([]Node{judge(&s.node, set, []*corev1.Pod{pod}, reports{map[string]ipamnode.Status{"n1": s.status}, s.monitor})})
+	text, ok := Report([]Node{judge(&s.node, set, []*corev1.Pod{pod}, reports{map[string]v1alpha1.NodeStatus{"n1": s.status}, s.monitor})})
 	if ok {
 		return "passes: " + text
 	}
@@ -54,7 +55,7 @@ func TestWaitGoesByWhatTheNodeReports(t *testing.T) {
 	} {
 		s := &scene{args: []string{"--mode=replace"}, monitor: installed.Pulse{IsRunning: true}}
 		s.node.Name, s.state.Mode, s.state.Plugin.Name = "n1", nodestate.Replace, "ipam-local"
-		s.status = ipamnode.Status{Pod: "agent", State: &s.state}
+		s.status = v1alpha1.NodeStatus{Pod: "agent", State: &s.state}
 		change(s)
 		if got := s.report(); !strings.HasPrefix(got, want) {
 			t.Errorf("got %q, want %q", got, want)

@@ -54,7 +54,8 @@ func (l *Lock) Watch(ctx context.Context) error {
 // New returns the Lock on the Lease of this name.
 func New(config *rest.Config, namespace, name string) (*Lock, error) {
 	config = rest.CopyConfig(config)
-	config.Timeout = RenewDeadline / 2 // one hung request must not cost the lease
+	// One hung request must not cost the lease, and neither must an API server that is only slow.
+	config.Timeout = RenewDeadline - 2*time.Second
 	leases, err := coordinationv1.NewForConfig(config)
 	host, _ := os.Hostname()
 	return &Lock{Interface: &resourcelock.LeaseLock{

@@ -94,7 +94,7 @@ func FuzzPools(f *testing.F) {
 }
 
 func TestEachDocumentedFlagExists(t *testing.T) {
-	page, err := os.ReadFile("../../../docs/controller.md")
+	page, err := os.ReadFile("../../../../docs/controller.md")
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -4,21 +4,25 @@ package adopt
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 	"strings"
 	"time"
 
-	"golang.org/x/sync/errgroup"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"sigs.k8s.io/yaml"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/remote"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
@@ -48,14 +52,18 @@ func (a Adoption) unchanged(err error) error {
 
 // Run adopts the definition.
 func (a Adoption) Run(ctx context.Context) error {
-	p, found, err := a.prepare(ctx)
+	first, all, err := a.find(ctx)
+	if err != nil {
+		return a.unchanged(err)
+	}
+	if first.before.SharedRange() != "" { // someone has changed the config, and nothing says what it was
+		return a.finishByHand(ctx, first)
+	}
+	p, found, err := a.prepare(ctx, first, all)
 	if err != nil {
 		return a.unchanged(err)
 	}
 	if a.DryRun != nil {
-		if len(found.leasesToWrite(nil)) > 0 && p.keeper() == "" {
-			a.Say("note: run adopt without --dry-run before you apply this, since it keeps the running pods' addresses taken until they end")
-		}
 		return a.print(p.object, p.edits())
 	}
 	if err := a.makeRange(ctx, p); err != nil {
@@ -64,7 +72,7 @@ func (a Adoption) Run(ctx context.Context) error {
 	if err := a.awaitNodes(ctx, p); err != nil {
 		return fmt.Errorf("%w; the config is unchanged, so mend that and run this again", err)
 	}
-	if err := a.leaseRunningPods(ctx, p); err != nil {
+	if found, err = a.leaseRunningPods(ctx, p, found); err != nil {
 		return err
 	}
 	if keeper := p.keeper(); keeper != "" {
@@ -77,7 +85,7 @@ func (a Adoption) Run(ctx context.Context) error {
 	}
 	if len(edits) > 0 {
 		time.Sleep(settling)
-		err = a.leaseRunningPods(ctx, p)
+		_, err = a.leaseRunningPods(ctx, p, found)
 	}
 	if err == nil {
 		a.Say("new pods get their addresses from the IPAMRange " + p.object.Name + "; to follow it, run: kubectl get ipamranges")
@@ -85,12 +93,27 @@ func (a Adoption) Run(ctx context.Context) error {
 	return err
 }
 
-// prepare also says what it has found.
-func (a Adoption) prepare(ctx context.Context) (*plan, census, error) {
-	first, all, err := a.find(ctx)
+// finishByHand has the pods that started before such a change leased, which is all that is left to do.
+func (a Adoption) finishByHand(ctx context.Context, n network) error {
+	name := n.now.SharedRange()
+	object, err := a.api().Ranges.Get(ctx, string(name))
 	if err != nil {
-		return nil, census{}, err
+		return a.unchanged(fmt.Errorf("it uses the shared range %s: %w", name, err))
 	}
+	a.Say(fmt.Sprintf("%s uses the shared range %s already", n.FullName(), name))
+	if a.DryRun != nil {
+		return nil
+	}
+	p := &plan{object: object, sharing: map[string]network{n.FullName(): n}}
+	before, err := a.count(ctx, p)
+	if err == nil {
+		_, err = a.leaseRunningPods(ctx, p, before)
+	}
+	return err
+}
+
+// prepare also says what it has found.
+func (a Adoption) prepare(ctx context.Context, first network, all []*foreign.Definition) (*plan, census, error) {
 	f, err := a.gather(ctx, first, all)
 	if err != nil {
 		return nil, census{}, err
@@ -116,23 +139,27 @@ func (a Adoption) prepare(ctx context.Context) (*plan, census, error) {
 	for _, note := range p.notes {
 		a.Say("note: " + note)
 	}
-	for _, line := range found.findings(f) {
+	requested, lines := found.requested()
+	if len(requested) > 0 {
+		p.object.Spec.RequestOnly, p.isChanged = append(p.object.Spec.RequestOnly, requested...), true
+	}
+	for _, line := range append(lines, found.findings(f)...) {
 		a.Say(line)
 	}
 	return p, found, nil
 }
 
 // print writes objects that a repository can keep. r may be nil.
-func (a Adoption) print(r *lending.IPAMRange, edits []*definition) error {
+func (a Adoption) print(r *v1alpha1.IPAMRange, edits []*foreign.Definition) error {
 	var documents [][]byte
 	if r != nil {
-		text, _ := a.Fleet.Shared().Ranges.Encode(&lending.IPAMRange{Meta: resource.Meta{Name: r.Name}, Spec: r.Spec}) // it is plain data
+		text, _ := a.api().Ranges.Encode(&v1alpha1.IPAMRange{ObjectMeta: metav1.ObjectMeta{Name: r.Name}, Spec: r.Spec}) // it is plain data
 		documents = append(documents, text)
 	}
 	for _, d := range edits {
-		d.Meta = resource.Meta{Namespace: d.Namespace, Name: d.Name}
+		d.ObjectMeta = metav1.ObjectMeta{Namespace: d.Namespace, Name: d.Name, Labels: d.Labels, Annotations: d.Annotations}
 		delete(d.Annotations, corev1.LastAppliedConfigAnnotation)
-		text, _ := a.definitions().Encode(d)
+		text, _ := a.api().Definitions.Encode(d)
 		documents = append(documents, text)
 	}
 	for _, document := range documents {
@@ -147,75 +174,68 @@ func (a Adoption) print(r *lending.IPAMRange, edits []*definition) error {
 	return nil
 }
 
+// makeRange also notes in the range what the definitions have now, for a later run and for an undo.
 func (a Adoption) makeRange(ctx context.Context, p *plan) (err error) {
-	ranges := a.Fleet.Shared().Ranges
+	api, before := a.api().Ranges, beforeOf(p.object)
 	switch {
 	case p.object.UID == "":
-		if _, err = ranges.Create(ctx, p.object); err == nil {
+		if _, err = api.Create(ctx, p.object); err == nil {
 			a.Say("made the IPAMRange " + p.object.Name)
 		}
 	case p.isChanged:
-		_, err = ranges.Patch(ctx, p.object, resource.Require("/metadata/generation", p.object.Generation), resource.Set("/spec", p.object.Spec))
+		_, err = api.Patch(ctx, p.object, resource.Require("/metadata/generation", p.object.Generation), resource.Set("/spec", p.object.Spec))
 	}
 	if apierrors.IsNotFound(err) {
 		return a.unchanged(errors.New("the cluster has no IPAMRanges; upgrade the chart with --set sharedRanges.enabled=true"))
 	}
+	for _, m := range p.members {
+		before[m.FullName()] = string(m.before.IPAM())
+	}
+	if err == nil && !maps.Equal(before, beforeOf(p.object)) {
+		text, _ := json.Marshal(before) // it has only text
+		_, err = api.Annotate(ctx, p.object.Name, beforeKey, new(string(text)))
+	}
 	return err
 }
 
-// leaseRunningPods tries again if a lease has come or gone since it was listed.
-func (a Adoption) leaseRunningPods(ctx context.Context, p *plan) error {
-	const tries = 5
-	for try := 1; ; try++ {
-		found, err := a.count(ctx, p)
-		nodes, nodesErr := a.listNodes(ctx)
-		if err := errors.Join(err, nodesErr); err != nil {
-			return err
-		}
-		leases := found.leasesToWrite(nodes)
-		err = a.writeLeases(ctx, leases)
-		isRace := apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err) || resource.IsFailedTest(err)
-		if err == nil && len(leases) > 0 {
-			a.Say(fmt.Sprintf("leased the addresses of running pods to their nodes: %d", len(leases)))
-		}
-		if clashes := found.clashes(); err == nil && len(clashes) > 0 {
-			return errors.New(strings.Join(clashes, "; ") + "; then run this again")
-		}
-		if !isRace || try == tries {
-			return err
-		}
+// leaseRunningPods has the monitor read the Pods, and lease to its node each address that has no lease. It returns a new census.
+func (a Adoption) leaseRunningPods(ctx context.Context, p *plan, before census) (census, error) {
+	asked := time.Now().UTC().Format(time.RFC3339Nano)
+	if _, err := a.api().Ranges.Annotate(ctx, p.object.Name, v1alpha1.ReadPodsAnnotation, &asked); err != nil {
+		return before, err
 	}
-}
-
-func (a Adoption) writeLeases(ctx context.Context, leases []*lending.IPAMLease) error {
-	api := a.Fleet.Shared()
-	var writes errgroup.Group
-	writes.SetLimit(8)
-	for _, l := range leases {
-		writes.Go(func() (err error) {
-			if l.UID == "" {
-				_, err = api.Leases.Create(ctx, l)
-			} else {
-				_, err = api.Leases.Patch(ctx, l, resource.Set("/spec/adopted", l.Spec.Adopted))
-			}
-			return err
-		})
+	err := a.await(func() (string, error) {
+		r, err := a.api().Ranges.Get(ctx, p.object.Name)
+		if err != nil || r.Status.PodsRead == asked {
+			return "", err
+		}
+		return "the monitor has yet to lease the running pods' addresses", nil
+	})
+	if err != nil {
+		return before, err
 	}
-	return writes.Wait()
+	found, err := a.count(ctx, p)
+	if more := found.adopted() - before.adopted(); err == nil && more > 0 {
+		a.Say(fmt.Sprintf("leased the addresses of running pods to their nodes: %d", more))
+	}
+	if clashes := found.clashes(); err == nil && len(clashes) > 0 {
+		err = errors.New(strings.Join(clashes, "; ") + "; then run this again")
+	}
+	return found, err
 }
 
 // write fails for a definition that somebody has changed since it was read.
-func (a Adoption) write(ctx context.Context, edits []*definition) error {
+func (a Adoption) write(ctx context.Context, edits []*foreign.Definition) error {
 	for _, d := range edits {
-		_, err := a.definitions().In(d.Namespace).Patch(ctx, d, resource.Require("/metadata/resourceVersion", d.ResourceVersion),
+		_, err := a.api().Definitions.In(d.Namespace).Patch(ctx, d, resource.Require("/metadata/resourceVersion", d.ResourceVersion),
 			resource.Set("/spec/config", d.Spec.Config), resource.Set("/metadata/annotations", d.Annotations))
 		if resource.IsFailedTest(err) {
-			return fmt.Errorf("%s has changed meanwhile; run this again", d.fullName())
+			return fmt.Errorf("%s has changed meanwhile; run this again", d.FullName())
 		}
 		if err != nil {
-			return fmt.Errorf("edit %s: %w", d.fullName(), err)
+			return fmt.Errorf("edit %s: %w", d.FullName(), err)
 		}
-		a.Say("edited " + d.fullName())
+		a.Say("edited " + d.FullName())
 	}
 	return nil
 }
@@ -224,25 +244,28 @@ func (a Adoption) write(ctx context.Context, edits []*definition) error {
 func (a Adoption) Undo(ctx context.Context) error {
 	first, all, err := a.find(ctx)
 	if err == nil && !first.isAdopted() {
-		a.Say(first.fullName() + " uses no shared range, so there is nothing to undo")
+		a.Say(first.FullName() + " uses no shared range, so there is nothing to undo")
 		return nil
 	}
 	if err == nil {
 		err = a.checkUndo(ctx, first)
 	}
+	if err == nil && keeperOf(first.Definition) != "" && a.DryRun == nil {
+		err = fmt.Errorf("%s would put the config back, so make the change there: its ipam must be %s again", keeperOf(first.Definition), first.before.IPAM())
+	}
 	if err != nil {
 		return a.unchanged(err)
 	}
 	// The named one goes last, so that a run which is interrupted can be repeated.
-	all = append(slices.DeleteFunc(all, func(d *definition) bool { return d == first.definition }), first.definition)
-	var edits []*definition
+	all = append(slices.DeleteFunc(all, func(d *foreign.Definition) bool { return d == first.Definition }), first.Definition)
+	var edits []*foreign.Definition
 	for _, d := range all {
 		n, err := readNetwork(d)
 		if err != nil || n.now.SharedRange() != first.now.SharedRange() {
 			continue
 		}
-		if d.Annotations[beforeKey] == "" || (d.keeper() != "" && a.DryRun == nil) {
-			a.Say("note: " + d.fullName() + " goes on using the shared range, since adopt has not changed it")
+		if d.Annotations[beforeKey] == "" || (keeperOf(d) != "" && a.DryRun == nil) {
+			a.Say("note: " + d.FullName() + " goes on using the shared range, since adopt has not changed it")
 			continue
 		}
 		edits = append(edits, n.edited(n.before.IPAM(), ""))
@@ -265,13 +288,10 @@ func (a Adoption) checkUndo(ctx context.Context, n network) error {
 	if n.Annotations[beforeKey] == "" {
 		return fmt.Errorf("it has no annotation %s, so its earlier config is unknown", beforeKey)
 	}
-	if keeper := n.keeper(); keeper != "" && a.DryRun == nil {
-		return fmt.Errorf("%s would put the config back; make the change there, as --undo --dry-run prints it", keeper)
-	}
 	if !n.usedWhereabouts() {
 		return nil
 	}
-	api := a.Fleet.Shared()
+	api := a.api()
 	if _, err := api.Pools.List(ctx); err != nil {
 		return fmt.Errorf("whereabouts seems to be gone, so install it first: %w", err)
 	}
@@ -282,7 +302,7 @@ func (a Adoption) checkUndo(ctx context.Context, n network) error {
 	if err != nil {
 		return err
 	}
-	if lending.NewRange(object).Whereabouts == nil {
+	if object.Spec.Whereabouts == nil {
 		return fmt.Errorf("the IPAMRange %s has no spec.whereabouts, so whereabouts would give its pods' addresses again; add that first", object.Name)
 	}
 	if object.Status.ObservedGeneration != object.Generation || object.Status.Unguarded > 0 {

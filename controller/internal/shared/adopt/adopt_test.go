@@ -14,12 +14,15 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/yaml"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/cluster/pools"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
+	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/internal/whereabouts"
 )
 
-func define(name, config string) *definition {
-	d := new(definition)
+func define(name, config string) *foreign.Definition {
+	d := new(foreign.Definition)
 	d.Namespace, d.Name, d.Spec.Config = "default", name, config
 	return d
 }
@@ -44,11 +47,24 @@ func describe(f facts) string {
 	if err != nil {
 		return "error: " + err.Error()
 	}
-	text := p.object.Name + " " + string(p.object.Spec) + "\n" + strings.Join(p.notes, "\n")
+	text := p.object.Name + " " + specText(p) + "\n" + strings.Join(p.notes, "\n")
 	for _, d := range p.edits() {
 		text += "\n" + d.Name + ": " + d.Spec.Config
 	}
 	return text
+}
+
+func specText(p *plan) string {
+	text, _ := json.Marshal(p.object.Spec)
+	return string(text)
+}
+
+func (p *plan) censusOf(pods []*foreign.Pod) census {
+	c := p.newCensus()
+	for _, pod := range pods {
+		c.addPod(pod)
+	}
+	return c
 }
 
 func want(t *testing.T, got string, parts ...string) {
@@ -79,7 +95,7 @@ func TestTranslation(t *testing.T) {
 			`"gateway":"10.0.0.1"`, "bridge takes that address", `"sharedRange": "storage"}},{"type":"tuning"}]}`,
 		},
 		macvlan(`"type":"host-local","subnet":"10.0.0.0/24","rangeEnd":"10.0.0.9","dataDir":"/run/x","exclude":["10.0.0.4"]`): {
-			`{"exclude":["10.0.0.4"],"ranges":[[{"subnet":"10.0.0.0/24","rangeEnd":"10.0.0.9"}]]}`, edited + `, "dataDir": "/run/x"}`,
+			`{"ranges":[[{"subnet":"10.0.0.0/24","rangeEnd":"10.0.0.9"}]],"exclude":["10.0.0.4"]}`, edited + `, "dataDir": "/run/x"}`,
 		},
 
 		theirs(`"range":"10.0.0.0/24","addresses":[{}],"dns":{"domain":"a"},"node_slice_size":"/28"`): {
@@ -98,20 +114,20 @@ func TestTranslation(t *testing.T) {
 		`{"type":"macvlan",}`:                                                                    {"error", "not JSON"},
 		"":                                                                                       {"error", "no spec.config"},
 	} {
-		want(t, config+"\n"+describe(facts{definitions: []*definition{define("storage", config)}}), parts...)
+		want(t, config+"\n"+describe(facts{definitions: []*foreign.Definition{define("storage", config)}}), parts...)
 	}
 }
 
 func TestFlatFileFillsInWhatIsLeftOut(t *testing.T) {
 	flatFile, _ := whereabouts.Read([]byte(`{"gateway":"10.0.0.254","network_name":"flat","kubernetes":{"kubeconfig":"/a"}}`))
-	f := facts{definitions: []*definition{define("a.b", theirs(`"range":"10.0.0.0/24","network_name":"own"`))}, flatFile: flatFile, installedIn: "net"}
+	f := facts{definitions: []*foreign.Definition{define("a.b", theirs(`"range":"10.0.0.0/24","network_name":"own"`))}, flatFile: flatFile, installedIn: "net"}
 	want(t, describe(f), "a-b {", `"gateway":"10.0.0.254"`, `{"namespace":"net","networkName":"own"}`, "works: kubernetes")
 }
 
 func TestDefinitionsThatShareTheRange(t *testing.T) {
 	kept := define("kept", theirs(`"range":"10.0.0.0/24"`))
-	kept.Owners = []metav1.OwnerReference{{Kind: "SriovNetwork", Name: "s"}}
-	got := describe(facts{definitions: []*definition{
+	kept.OwnerReferences = []metav1.OwnerReference{{Kind: "SriovNetwork", Name: "s"}}
+	got := describe(facts{definitions: []*foreign.Definition{
 		define("storage", theirs(`"range":"10.0.0.0/24"`)), define("same", theirs(`"range":"10.0.0.1-10.0.0.254/24"`)), kept,
 		define("half", theirs(`"range":"10.0.0.0/25"`)), define("vlan", theirs(`"range":"10.0.0.0/24","network_name":"vlan"`)),
 		define("apart", theirs(`"range":"10.1.0.0/24"`)), define("broken", "{"),
@@ -125,13 +141,13 @@ func TestDefinitionsThatShareTheRange(t *testing.T) {
 
 func TestAdoptionCanBeRepeatedAndUndone(t *testing.T) {
 	config := "{\n  \"type\": \"macvlan\",\n  \"ipam\": {\n    \"type\": \"whereabouts\", \"range\": \"10.0.0.0/24\"\n  }\n}\n"
-	p, err := planOf(facts{definitions: []*definition{define("storage", config)}})
+	p, err := planOf(facts{definitions: []*foreign.Definition{define("storage", config)}})
 	if err != nil {
 		t.Fatal(err)
 	}
 	p.object.UID = "exists"
 	adopted := p.edits()[0]
-	again, err := planOf(facts{definitions: []*definition{adopted}, ranges: []*lending.IPAMRange{p.object}})
+	again, err := planOf(facts{definitions: []*foreign.Definition{adopted}, ranges: []*v1alpha1.IPAMRange{p.object}})
 	if err != nil || len(again.edits()) > 0 || again.object.UID == "" || again.isChanged {
 		t.Fatalf("a second run plans %+v (%v), want nothing", again, err)
 	}
@@ -139,44 +155,44 @@ func TestAdoptionCanBeRepeatedAndUndone(t *testing.T) {
 	if undone := n.edited(n.before.IPAM(), ""); undone.Spec.Config != config || len(undone.Annotations) > 0 {
 		t.Fatalf("got %+v back, want the config %s", undone, config)
 	}
-	other := facts{definitions: []*definition{define("storage", theirs(`"range":"10.1.0.0/24"`))}, ranges: []*lending.IPAMRange{p.object}}
+	other := facts{definitions: []*foreign.Definition{define("storage", theirs(`"range":"10.1.0.0/24"`))}, ranges: []*v1alpha1.IPAMRange{p.object}}
 	want(t, describe(other), "exists, with other addresses")
 }
 
-func podWith(name, node, address string) *lending.Pod {
-	pod := new(lending.Pod)
+func podWith(name, node, address string) *foreign.Pod {
+	pod := new(foreign.Pod)
 	pod.Namespace, pod.Name, pod.Spec.NodeName = "default", name, node
-	pod.Annotations.NetworkStatus = `[{"name":"cbr0","ips":["10.0.0.200"]},{"name":"default/storage","interface":"net1","ips":["` + address + `"]}]`
+	pod.Annotations = map[string]string{
+		foreign.NetworkStatusAnnotation: `[{"name":"cbr0","ips":["10.0.0.200"]},{"name":"default/storage","interface":"net1","ips":["` + address + `"]}]`,
+	}
 	return pod
 }
 
-func poolWith(cidr string, pods map[string]string) *lending.Pool {
-	pool := new(lending.IPPool)
+func poolWith(cidr string, pods map[string]string) *pools.Pool {
+	pool := new(foreign.IPPool)
 	pool.Namespace, pool.Name, pool.Spec.Range = "network", whereabouts.PoolName("", cidr), cidr
-	pool.Spec.Allocations = map[string]lending.Allocation{}
+	pool.Spec.Allocations = map[string]foreign.Allocation{}
 	for offset, pod := range pods {
-		pool.Spec.Allocations[offset] = lending.Allocation{ID: "sandbox", Pod: "default/" + pod}
+		pool.Spec.Allocations[offset] = foreign.Allocation{ID: "sandbox", Pod: "default/" + pod}
 	}
-	return lending.NewPool(pool)
+	return pools.Parse(pool)
 }
 
 func TestDuplicatesAndUnrecordedAddresses(t *testing.T) {
-	f := facts{definitions: []*definition{define("storage", theirs(`"range":"10.0.0.0/24"`))}}
-	f.pools = []*lending.Pool{poolWith("10.0.0.0/24", map[string]string{"1": "db-0", "2": "b", "9": "gone"})}
+	f := facts{definitions: []*foreign.Definition{define("storage", theirs(`"range":"10.0.0.0/24"`))}}
+	f.pools = []*pools.Pool{poolWith("10.0.0.0/24", map[string]string{"1": "db-0", "2": "b", "9": "gone"})}
 	p, _ := planOf(f)
 	ended := podWith("ended", "n1", "10.0.0.1")
 	ended.Status.Phase = "Succeeded"
-	c := p.takeCensus([]*lending.Pod{podWith("db-0", "n1", "10.0.0.1"), podWith("b", "n1", "10.0.0.2"), podWith("c", "n2", "10.0.0.2"), ended}, nil)
-	want(t, string(p.object.Spec)+strings.Join(c.findings(f), "\n"), `"namespace":"network"`, "unrecorded: 10.0.0.2 is on default/c",
+	c := p.censusOf([]*foreign.Pod{podWith("db-0", "n1", "10.0.0.1"), podWith("b", "n1", "10.0.0.2"), podWith("c", "n2", "10.0.0.2"), ended})
+	want(t, specText(p)+strings.Join(c.findings(f), "\n"), `"namespace":"network"`, "unrecorded: 10.0.0.2 is on default/c",
 		"duplicate: 10.0.0.2 is on default/b on n1 and default/c on n2", "2 of the addresses, with 1 duplicate and 1 unrecorded; whereabouts has 1 more")
-	leases := c.leasesToWrite(nil)
-	want(t, fmt.Sprint(len(leases), leases[0].Spec.Follower, len(leases[1].Spec.Adopted)), "2default/db-0/net12")
 }
 
 func TestTextStaysTextInYAML(t *testing.T) {
 	d := define("storage", `{"type":"macvlan","note":"a: b\n---\n- {{ c }}","ipam":{"type":"whereabouts","range":"10.0.0.0/24","network_name":"no"}}`+"\r\n")
 	d.Labels = map[string]string{"on": "1e3"}
-	p, _ := planOf(facts{definitions: []*definition{d}})
+	p, _ := planOf(facts{definitions: []*foreign.Definition{d}})
 	var out strings.Builder
 	a := Adoption{DryRun: &out}
 	a.Fleet.API = kubernetes.NewForConfigOrDie(new(rest.Config)) // it makes no request
@@ -184,7 +200,7 @@ func TestTextStaysTextInYAML(t *testing.T) {
 		t.Fatal(err)
 	}
 	documents := strings.Split(out.String(), "\n---\n")
-	var back definition
+	var back foreign.Definition
 	text, err := yaml.YAMLToJSON([]byte(documents[len(documents)-1]))
 	if err != nil || json.Unmarshal(text, &back) != nil || back.Spec.Config != p.edits()[0].Spec.Config || back.Labels["on"] != "1e3" {
 		t.Fatalf("got %+v (%v) back from:\n%s", back, err, &out)
@@ -195,7 +211,7 @@ func TestTextStaysTextInYAML(t *testing.T) {
 // BenchmarkDryRun measures all that follows the lists. A cost that is linear grows ten times.
 func BenchmarkDryRun(b *testing.B) {
 	measure := func(count int) time.Duration {
-		var pods []*lending.Pod
+		var pods []*foreign.Pod
 		entries := map[string]string{}
 		for i, addr := 1, netip.MustParseAddr("10.0.0.1"); i <= count; i, addr = i+1, addr.Next() {
 			entries[fmt.Sprint(i)] = fmt.Sprint("pod-", i)
@@ -204,10 +220,10 @@ func BenchmarkDryRun(b *testing.B) {
 		best := time.Hour
 		for range 20 {
 			start := time.Now()
-			f := facts{definitions: []*definition{define("storage", theirs(`"range":"10.0.0.0/16"`))}, pools: []*lending.Pool{poolWith("10.0.0.0/16", entries)}}
+			f := facts{definitions: []*foreign.Definition{define("storage", theirs(`"range":"10.0.0.0/16"`))}, pools: []*pools.Pool{poolWith("10.0.0.0/16", entries)}}
 			p, _ := planOf(f)
-			c := p.takeCensus(pods, nil)
-			if lines := c.findings(f); len(lines) != 1 || len(c.leasesToWrite(nil)) != count {
+			c := p.censusOf(pods)
+			if lines := c.findings(f); len(lines) != 1 || len(c.holders) != count {
 				b.Fatal(lines[0])
 			}
 			best = min(best, time.Since(start))
@@ -230,7 +246,7 @@ func TestLeaserMustSeeTheDataDirectory(t *testing.T) {
 		macvlan(`"type":"host-local","subnet":"10.0.0.0/24"`):                    "",
 		macvlan(`"type":"host-local","subnet":"10.0.0.0/24","dataDir":"/run/x"`): "/run/x",
 	} {
-		p, err := planOf(facts{definitions: []*definition{define("storage", config)}})
+		p, err := planOf(facts{definitions: []*foreign.Definition{define("storage", config)}})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -240,9 +256,16 @@ func TestLeaserMustSeeTheDataDirectory(t *testing.T) {
 
 func TestAddressThatAnotherNodeHasLeasedIsNamed(t *testing.T) {
 	addr := netip.MustParseAddr("10.0.0.2")
-	c := census{holders: map[netip.Addr][]holder{addr: {{PodRef: lending.PodRef{Namespace: "default", Name: "old", Node: "b"}}}}}
+	c := census{holders: map[netip.Addr][]holder{addr: {{lease.Pod{Namespace: "default", Name: "old"}, "b"}}}}
 	for node, clashes := range map[string]string{"a": "[10.0.0.2 is on default/old, and is leased to node a; delete that pod]", "b": "[]"} {
-		c.leases = map[netip.Addr]*lending.IPAMLease{addr: lending.NewLease(lending.LeaseSpec{Address: addr, Node: node}, lending.Spare)}
+		spec := v1alpha1.LeaseSpec{Key: v1alpha1.KeyOf("r", addr), Holder: v1alpha1.Holder{Node: node}}
+		c.leases = map[netip.Addr]*v1alpha1.IPAMLease{addr: {Spec: spec}}
 		want(t, fmt.Sprint(c.clashes()), clashes)
 	}
+}
+
+func TestAddressesThatPodsAskedForStayTheirs(t *testing.T) {
+	p, _ := planOf(facts{definitions: []*foreign.Definition{define("storage", theirs(`"range":"10.0.0.10-10.0.0.20/24"`))}})
+	entries, lines := p.censusOf([]*foreign.Pod{podWith("near", "n1", "10.0.0.5"), podWith("far", "n1", "10.7.0.5")}).requested()
+	want(t, fmt.Sprint(entries, lines), "[10.0.0.5] ", "default/near has 10.0.0.5", "outside: default/far has 10.7.0.5")
 }

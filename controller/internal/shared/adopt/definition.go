@@ -2,17 +2,14 @@ package adopt
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
-	"slices"
 	"strings"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
-	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/definitions"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/internal/whereabouts"
@@ -20,38 +17,22 @@ import (
 
 // This file reads and edits a NetworkAttachmentDefinition.
 
-// beforeKey is the annotation that keeps the ipam object which an adoption has replaced.
-const beforeKey = "ipam-local.dev/ipam-before"
+// beforeKey is the annotation that keeps the ipam object which an adoption has replaced. The IPAMRange has it
+// too, for each definition by NAMESPACE/NAME, since an operator that owns a definition overwrites its annotations.
+const beforeKey = v1alpha1.Group + "/ipam-before"
 
-var definitionKind = resource.Kind{APIVersion: "k8s.cni.cncf.io/v1", Name: "NetworkAttachmentDefinition", Plural: "network-attachment-definitions"}
-
-// definition is Multus's object.
-type definition struct {
-	definitionMeta `json:"metadata"`
-	Spec           struct {
-		Config string `json:"config"`
-	} `json:"spec"`
+// beforeOf returns what a range remembers of the definitions' earlier configs.
+func beforeOf(r *v1alpha1.IPAMRange) map[string]string {
+	before := map[string]string{}
+	_ = json.Unmarshal([]byte(r.Annotations[beforeKey]), &before) // a range that was not adopted has none
+	return before
 }
 
-type definitionMeta struct {
-	resource.Meta
-	Labels      map[string]string       `json:"labels,omitempty"`
-	Annotations map[string]string       `json:"annotations,omitempty"`
-	Owners      []metav1.OwnerReference `json:"ownerReferences,omitempty"`
-	Managers    []manager               `json:"managedFields,omitempty"`
-}
-
-type manager struct {
-	Name string `json:"manager"`
-}
-
-func (d *definition) fullName() string { return d.Namespace + "/" + d.Name }
-
-// keeper names what would put the config back after an edit, or returns "".
-func (d *definition) keeper() string {
+// keeperOf names what would put the config back after an edit, or returns "".
+func keeperOf(d *foreign.Definition) string {
 	switch {
-	case len(d.Owners) > 0:
-		return "its owner, the " + d.Owners[0].Kind + " " + d.Owners[0].Name
+	case len(d.OwnerReferences) > 0:
+		return "its owner, the " + d.OwnerReferences[0].Kind + " " + d.OwnerReferences[0].Name
 	case d.Annotations["sriovnetwork.openshift.io/owner-ref"] != "":
 		return "the SR-IOV operator"
 	case d.Annotations["argocd.argoproj.io/tracking-id"] != "" || d.Labels["argocd.argoproj.io/instance"] != "":
@@ -59,56 +40,29 @@ func (d *definition) keeper() string {
 	case d.Labels["kustomize.toolkit.fluxcd.io/name"] != "" || d.Labels["helm.toolkit.fluxcd.io/name"] != "":
 		return "Flux"
 	}
-	for _, m := range d.Managers {
-		if strings.Contains(m.Name, "operator") || strings.HasPrefix(m.Name, "argocd") {
-			return m.Name
+	for _, m := range d.ManagedFields {
+		if strings.Contains(m.Manager, "operator") || strings.HasPrefix(m.Manager, "argocd") {
+			return m.Manager
 		}
 	}
 	return ""
 }
 
-// soleUsage returns the one plugin of a config that has an IPAM.
-func soleUsage(name ident.Network, config []byte) (netconf.Usage, error) {
-	if len(bytes.TrimSpace(config)) == 0 {
-		return netconf.Usage{}, errors.New("it has no spec.config, so Multus reads a file on each node; edit that")
-	}
-	var syntax json.RawMessage
-	if err := json.Unmarshal(config, &syntax); err != nil {
-		return netconf.Usage{}, fmt.Errorf("its spec.config is not JSON: %w", err)
-	}
-	all, err := netconf.UsesAs(name, config)
-	if err != nil {
-		return netconf.Usage{}, err
-	}
-	for _, other := range netconf.Others(config) {
-		other.Network = cmp.Or(other.Network, name)
-		all = append(all, other)
-	}
-	all = slices.DeleteFunc(all, func(use netconf.Usage) bool { return !use.Named })
-	switch len(all) {
-	case 0:
-		return netconf.Usage{}, errors.New("its config has no IPAM, and so no range")
-	case 1:
-		return all[0], nil
-	}
-	return netconf.Usage{}, fmt.Errorf("its config has %d networks with an IPAM each; give each a definition of its own", len(all))
-}
-
 // network is a definition whose config has been read.
 type network struct {
-	*definition
+	*foreign.Definition
 	// now is its plugin as it stands. before is the same as it was before any adoption, which may be unknown.
 	now, before netconf.Usage
 }
 
-func readNetwork(d *definition) (n network, err error) {
-	n.definition = d
-	if n.now, err = soleUsage(ident.Network(d.Name), []byte(d.Spec.Config)); err != nil {
+func readNetwork(d *foreign.Definition) (n network, err error) {
+	n.Definition = d
+	if n.now, err = definitions.SoleUsage(ident.Network(d.Name), []byte(d.Spec.Config)); err != nil {
 		return n, err
 	}
 	n.before = n.now
 	if earlier := d.Annotations[beforeKey]; earlier != "" && n.isAdopted() {
-		if n.before, err = soleUsage(ident.Network(d.Name), n.configWith([]byte(earlier))); err != nil {
+		if n.before, err = definitions.SoleUsage(ident.Network(d.Name), n.configWith([]byte(earlier))); err != nil {
 			return n, fmt.Errorf("with the annotation %s in place, %w", beforeKey, err)
 		}
 	}
@@ -125,8 +79,9 @@ func (n network) configWith(ipam []byte) []byte {
 }
 
 // edited returns the definition as it should be written. earlier is "" for one that is being put back.
-func (n network) edited(ipam []byte, earlier string) *definition {
-	d := &definition{definitionMeta: definitionMeta{Meta: n.Meta, Labels: n.Labels, Annotations: map[string]string{}}}
+func (n network) edited(ipam []byte, earlier string) *foreign.Definition {
+	d := n.DeepCopy()
+	d.Annotations = map[string]string{}
 	d.Spec.Config = string(n.configWith(ipam))
 	maps.Copy(d.Annotations, n.Annotations)
 	delete(d.Annotations, beforeKey)

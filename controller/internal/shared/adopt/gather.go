@@ -9,49 +9,54 @@ import (
 	"slices"
 	"strings"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/overlap"
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/cluster/pools"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/definitions"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/objects"
+	"github.com/ipamlocal/ipam-local/internal/ident"
+	"github.com/ipamlocal/ipam-local/internal/table"
 	"github.com/ipamlocal/ipam-local/internal/textfile"
 	"github.com/ipamlocal/ipam-local/internal/whereabouts"
 )
 
 // This file reads what an adoption goes by. It changes nothing.
 
-func (a Adoption) definitions() resource.Collection[*definition] {
-	return resource.Collection[*definition]{Kind: definitionKind, Client: a.Fleet.API.CoreV1().RESTClient()}
-}
-
-// listIfServed takes a resource that the cluster lacks for an empty one, so that a dry run needs nothing installed.
-func listIfServed[T resource.Object](ctx context.Context, c resource.Collection[T]) ([]T, error) {
-	all, err := c.List(ctx)
-	if apierrors.IsNotFound(err) {
-		return nil, nil
-	}
-	return all, err
-}
+func (a Adoption) api() objects.API { return objects.New(a.Fleet.API.CoreV1().RESTClient()) }
 
 // find returns the definition that is to be adopted, and all the others.
-func (a Adoption) find(ctx context.Context) (network, []*definition, error) {
-	all, err := listIfServed(ctx, a.definitions())
+func (a Adoption) find(ctx context.Context) (network, []*foreign.Definition, error) {
+	all, err := a.api().Definitions.ListIfServed(ctx)
 	if err != nil {
 		return network{}, nil, err
 	}
-	at := slices.IndexFunc(all, func(d *definition) bool { return d.Namespace == a.Namespace && d.Name == a.Name })
+	at := slices.IndexFunc(all, func(d *foreign.Definition) bool { return d.Namespace == a.Namespace && d.Name == a.Name })
 	if at < 0 {
 		return network{}, nil, errors.New("there is no such NetworkAttachmentDefinition; run: kubectl get network-attachment-definitions -A")
+	}
+	existing, err := a.api().Ranges.ListIfServed(ctx)
+	if err != nil {
+		return network{}, nil, err
+	}
+	for _, r := range existing {
+		before := beforeOf(r)
+		for _, d := range all {
+			if ipam := before[d.FullName()]; ipam != "" && d.Annotations[beforeKey] == "" && definitions.Summarise(d).Range == ident.RangeName(r.Name) {
+				metav1.SetMetaDataAnnotation(&d.ObjectMeta, beforeKey, ipam)
+			}
+		}
 	}
 	n, err := readNetwork(all[at])
 	return n, all, err
 }
 
-func (a Adoption) gather(ctx context.Context, first network, all []*definition) (f facts, err error) {
-	api := a.Fleet.Shared()
+func (a Adoption) gather(ctx context.Context, first network, all []*foreign.Definition) (f facts, err error) {
+	api := a.api()
 	f.definitions = all
-	if f.ranges, err = listIfServed(ctx, api.Ranges); err != nil {
+	if f.ranges, err = api.Ranges.ListIfServed(ctx); err != nil {
 		return f, err
 	}
 	if f.nodes, err = a.listNodes(ctx); err != nil || !first.usedWhereabouts() {
@@ -70,31 +75,31 @@ func (a Adoption) gather(ctx context.Context, first network, all []*definition) 
 		return f, err
 	}
 	// The pools come last, since a pod that starts between them and the pods' list looks unrecorded.
-	pools, err := listIfServed(ctx, api.Pools)
-	for _, pool := range pools {
-		f.pools = append(f.pools, lending.NewPool(pool))
+	objects, err := api.Pools.ListIfServed(ctx)
+	for _, pool := range objects {
+		f.pools = append(f.pools, pools.Parse(pool))
 	}
 	return f, err
 }
 
-func (a Adoption) listNodes(ctx context.Context) (map[string]*lending.NodeObject, error) {
-	all, err := a.Fleet.Shared().Nodes.List(ctx)
-	byName := make(map[string]*lending.NodeObject, len(all))
-	for _, node := range all {
-		byName[node.Name] = node
-	}
-	return byName, err
+func (a Adoption) listNodes(ctx context.Context) (map[string]bool, error) {
+	names := map[string]bool{}
+	return names, a.api().Nodes.Each(ctx, func(n *foreign.Node) { names[n.Name] = true })
 }
 
 func (a Adoption) count(ctx context.Context, p *plan) (census, error) {
-	api := a.Fleet.Shared()
-	// The pods come first. One that had its address from us then has its lease in the second list.
-	pods, err := api.Pods.List(ctx)
-	if err != nil {
-		return census{}, err
+	api, c := a.api(), p.newCensus()
+	// The pods come first. One that had its address from us then has its lease in the last list.
+	if err := api.Pods.Where(foreign.NotEnded).Each(ctx, c.addPod); err != nil {
+		return c, err
 	}
-	leases, err := listIfServed(ctx, api.Leases.Where("spec.range", p.object.Name))
-	return p.takeCensus(pods, leases), err
+	if len(c.launchers) > 0 {
+		if err := api.VMIs.Each(ctx, c.addVMI); resource.UnlessNotFound(err) != nil {
+			return c, err
+		}
+	}
+	err := api.Leases.Where("spec.range="+p.object.Name).Each(ctx, func(l *v1alpha1.IPAMLease) { c.leases[l.Addr()] = l })
+	return c, resource.UnlessNotFound(err)
 }
 
 // readFlatFile returns nil, and says so, if none can be read.
@@ -114,7 +119,7 @@ func (a Adoption) readFlatFile(ctx context.Context, n network) (whereabouts.Keys
 		return nil, nil
 	}
 	if len(unread) > 0 {
-		a.Say("note: whereabouts.conf could not be read on " + overlap.SomeOf(unread))
+		a.Say("note: whereabouts.conf could not be read on " + table.SomeOf(unread))
 	}
 	var first whereabouts.Keys
 	nodes := slices.Sorted(maps.Keys(byNode))

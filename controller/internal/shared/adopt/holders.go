@@ -7,8 +7,13 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
-	"github.com/ipamlocal/ipam-local/internal/ident"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/cluster/pools"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/ranges"
+	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/internal/table"
 )
@@ -17,55 +22,104 @@ import (
 
 // holder is a running pod's interface.
 type holder struct {
-	lending.PodRef
-	ifName  ident.IfName
-	network network
+	lease.Pod
+	Node string
 }
-
-func (h holder) pod() string { return h.Namespace + "/" + h.Name }
 
 // census is one reading of the pods and the leases.
 type census struct {
-	r       *lending.Range
+	r       *ranges.Range
+	sharing map[string]network
 	holders map[netip.Addr][]holder
-	leases  map[netip.Addr]*lending.IPAMLease
+	// outside are the addresses that pods have on the range's networks, and that the range does not give. Pods have asked for those.
+	outside map[netip.Addr][]holder
+	leases  map[netip.Addr]*v1alpha1.IPAMLease
+	// launchers has the pods of each VMI, and guests a line for each address that a guest has and its pod has not.
+	launchers map[types.UID][]*foreign.Pod
+	guests    map[string]bool
 }
 
-func (p *plan) takeCensus(pods []*lending.Pod, leases []*lending.IPAMLease) census {
-	c := census{lending.NewRange(p.object), map[netip.Addr][]holder{}, map[netip.Addr]*lending.IPAMLease{}}
-	for _, l := range leases {
-		c.leases[l.Spec.Address] = l
+func (p *plan) newCensus() census {
+	return census{
+		r: ranges.Parse(p.object), sharing: p.sharing, holders: map[netip.Addr][]holder{}, outside: map[netip.Addr][]holder{},
+		leases: map[netip.Addr]*v1alpha1.IPAMLease{}, launchers: map[types.UID][]*foreign.Pod{}, guests: map[string]bool{},
 	}
-	for _, pod := range pods {
-		for _, iface := range pod.Interfaces() {
-			name := iface.Network
-			if !strings.Contains(name, "/") { // older releases of Multus leave out the pod's own namespace
-				name = pod.Namespace + "/" + name
+}
+
+// interfacesOf returns those of a pod that are on the range's networks.
+func (c census) interfacesOf(pod *foreign.Pod) []foreign.PodInterface {
+	return slices.DeleteFunc(pod.Interfaces(), func(i foreign.PodInterface) bool { _, isSharing := c.sharing[i.Definition]; return !isSharing })
+}
+
+func (c census) addPod(pod *foreign.Pod) {
+	interfaces := c.interfacesOf(pod)
+	for _, i := range interfaces {
+		for _, addr := range i.Addresses() {
+			found := c.holders
+			if c.r.SetOf(addr) < 0 {
+				found = c.outside
 			}
-			n, isSharing := p.sharing[name]
-			ref := lending.PodRef{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, Node: pod.Spec.NodeName}
-			for _, addr := range iface.Addresses() {
-				if isSharing && c.r.SetOf(addr) >= 0 {
-					c.holders[addr] = append(c.holders[addr], holder{ref, ident.IfName(iface.Name), n})
+			found[addr] = append(found[addr], holder{pod.With(i.Name), pod.Spec.NodeName})
+		}
+	}
+	if vmi := pod.ControllingVMI(); vmi != nil && len(interfaces) > 0 {
+		c.launchers[vmi.UID] = append(c.launchers[vmi.UID], pod)
+	}
+}
+
+// addVMI finds a guest that has kept its address through a migration, in which its pod got another.
+func (c census) addVMI(vmi *foreign.VMI) {
+	for _, pod := range c.launchers[vmi.UID] {
+		for _, i := range c.interfacesOf(pod) {
+			for _, addr := range vmi.GuestAddresses(i.Name) {
+				if c.r.SetOf(addr) >= 0 && !slices.Contains(i.Addresses(), addr) {
+					c.guests[fmt.Sprintf("guest: the virtual machine %s/%s has %s, and its pod has %s; it keeps the guest's",
+						vmi.Namespace, vmi.Name, addr, strings.Join(i.IPs, " and "))] = true
 				}
 			}
 		}
 	}
-	return c
+}
+
+// requested sorts the addresses outside the range into those that requestOnly can take, and a line for each of the others.
+func (c census) requested() (entries []v1alpha1.AddressOrCIDR, lines []string) {
+	for _, addr := range slices.SortedFunc(maps.Keys(c.outside), netip.Addr.Compare) {
+		isHost := func(set iprange.Set) bool {
+			return slices.ContainsFunc(set.Ranges, func(r iprange.Range) bool { return iprange.HostsOf(r.Subnet).Contains(addr) && addr != r.Gateway })
+		}
+		pod := c.outside[addr][0].FullName()
+		if slices.ContainsFunc(c.r.Sets, isHost) {
+			entries = append(entries, v1alpha1.AddressOrCIDR(addr.String()))
+			lines = append(lines, fmt.Sprintf("note: %s has %s, which is outside the range, so that goes into requestOnly", pod, addr))
+		} else {
+			lines = append(lines, fmt.Sprintf("outside: %s has %s, which no subnet of the range gives; if it asks for that, it cannot restart", pod, addr))
+		}
+	}
+	return entries, lines
+}
+
+// adopted counts the leases that the monitor has made for running pods.
+func (c census) adopted() (count int) {
+	for _, l := range c.leases {
+		if len(l.Spec.Adopted) > 0 {
+			count++
+		}
+	}
+	return count
 }
 
 // isOurs reports whether h has its address from the shared range.
 func (c census) isOurs(addr netip.Addr, h holder) bool {
 	l := c.leases[addr]
-	return l != nil && len(l.Spec.Adopted) == 0 && l.Spec.Node == h.Node
+	return l != nil && len(l.Spec.Adopted) == 0 && slices.ContainsFunc(l.Holders(), func(held v1alpha1.Holder) bool { return held.Node == h.Node })
 }
 
 // clashes lists the pods that have an address from the other IPAM which we have leased to another node.
 func (c census) clashes() (lines []string) {
 	for addr, l := range c.leases {
 		for _, h := range c.holders[addr] {
-			if len(l.Spec.Adopted) == 0 && l.Spec.Node != h.Node {
-				lines = append(lines, fmt.Sprintf("%s is on %s, and is leased to node %s; delete that pod", addr, h.pod(), l.Spec.Node))
+			if len(l.Spec.Adopted) == 0 && !c.isOurs(addr, h) {
+				lines = append(lines, fmt.Sprintf("%s is on %s, and is leased to node %s; delete that pod", addr, h.FullName(), l.Spec.Node))
 			}
 		}
 	}
@@ -77,11 +131,11 @@ func (c census) clashes() (lines []string) {
 func (c census) findings(f facts) (lines []string) {
 	recorded := map[netip.Addr][]string{}
 	for _, pool := range f.pools {
-		if c.r.Whereabouts == nil || !f.includes(*c.r.Whereabouts, pool) {
+		if c.r.Object.Spec.Whereabouts == nil || !f.includes(*c.r.Object.Spec.Whereabouts, pool) {
 			continue
 		}
 		for addr, entry := range pool.Entries {
-			if !entry.IsPlaceholder() && c.r.SetOf(addr) >= 0 && !slices.Contains(recorded[addr], entry.Pod) {
+			if _, isPlaceholder := pools.MarkOf(entry); !isPlaceholder && c.r.SetOf(addr) >= 0 && !slices.Contains(recorded[addr], entry.Pod) {
 				recorded[addr] = append(recorded[addr], entry.Pod)
 			}
 		}
@@ -92,10 +146,10 @@ func (c census) findings(f facts) (lines []string) {
 	for _, addr := range slices.Compact(addrs) {
 		var pods []string
 		for _, h := range c.holders[addr] {
-			pods = append(pods, h.pod()+" on "+h.Node)
-			if c.r.Whereabouts != nil && !slices.Contains(recorded[addr], h.pod()) && !c.isOurs(addr, h) {
+			pods = append(pods, h.FullName()+" on "+h.Node)
+			if c.r.Object.Spec.Whereabouts != nil && !slices.Contains(recorded[addr], h.FullName()) && !c.isOurs(addr, h) {
 				unrecorded++
-				lines = append(lines, fmt.Sprintf("unrecorded: %s is on %s, and whereabouts has no record of that", addr, h.pod()))
+				lines = append(lines, fmt.Sprintf("unrecorded: %s is on %s, and whereabouts has no record of that", addr, h.FullName()))
 			}
 		}
 		switch {
@@ -110,45 +164,8 @@ func (c census) findings(f facts) (lines []string) {
 		}
 	}
 	summary := fmt.Sprintf("running pods have %d of the addresses, with %s", len(c.holders), table.Plural(duplicates, "duplicate"))
-	if c.r.Whereabouts != nil {
+	if c.r.Object.Spec.Whereabouts != nil {
 		summary += fmt.Sprintf(" and %d unrecorded; whereabouts has %d more that no running pod shows", unrecorded, stale)
 	}
-	return append(lines, summary)
-}
-
-// leasesToWrite keeps each running pod's address taken, whatever becomes of whereabouts' record of it.
-// A lease that has a UID exists, and needs its new list of pods.
-func (c census) leasesToWrite(nodes map[string]*lending.NodeObject) (all []*lending.IPAMLease) {
-	for _, addr := range slices.SortedFunc(maps.Keys(c.holders), netip.Addr.Compare) {
-		l := c.leases[addr]
-		if l != nil && len(l.Spec.Adopted) == 0 {
-			continue
-		}
-		if l == nil {
-			l = c.newLease(addr, c.holders[addr][0], nodes)
-		}
-		changed := *l
-		changed.Spec.Adopted = slices.Clone(l.Spec.Adopted)
-		for _, h := range c.holders[addr] {
-			if !slices.Contains(changed.Spec.Adopted, h.PodRef) {
-				changed.Spec.Adopted = append(changed.Spec.Adopted, h.PodRef)
-			}
-		}
-		if len(changed.Spec.Adopted) > len(l.Spec.Adopted) {
-			all = append(all, &changed)
-		}
-	}
-	return all
-}
-
-func (c census) newLease(addr netip.Addr, h holder, nodes map[string]*lending.NodeObject) *lending.IPAMLease {
-	spec := lending.LeaseSpec{
-		Network: lease.Network{Range: c.r.Name(), Name: h.network.now.Network, DataDir: h.network.before.DataDir},
-		Address: addr, Node: h.Node, Request: lease.RequestID("adopted-" + h.UID),
-		Follower: ident.FollowerOf(ident.Pod{Namespace: h.Namespace, Name: h.Name}, h.ifName),
-	}
-	if node := nodes[h.Node]; node != nil {
-		spec.NodeUID, spec.Boot = node.UID, node.Status.NodeInfo.BootID
-	}
-	return lending.NewLease(spec, lending.Used)
+	return append(slices.Concat(lines, slices.Sorted(maps.Keys(c.guests))), summary)
 }

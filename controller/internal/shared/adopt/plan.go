@@ -10,7 +10,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/cluster/pools"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/ranges"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/whereabouts"
@@ -20,10 +25,10 @@ import (
 
 // facts are those objects.
 type facts struct {
-	definitions []*definition
-	ranges      []*lending.IPAMRange
-	pools       []*lending.Pool
-	nodes       map[string]*lending.NodeObject
+	definitions []*foreign.Definition
+	ranges      []*v1alpha1.IPAMRange
+	pools       []*pools.Pool
+	nodes       map[string]bool
 	flatFile    whereabouts.Keys
 	// installedIn is the namespace of whereabouts' DaemonSet, or "".
 	installedIn string
@@ -38,7 +43,7 @@ type member struct {
 // plan is an adoption's.
 type plan struct {
 	// object is the IPAMRange as it should be. It has a UID if it exists.
-	object *lending.IPAMRange
+	object *v1alpha1.IPAMRange
 	// isChanged is whether one that exists needs its new spec.
 	isChanged bool
 	members   []member
@@ -60,11 +65,11 @@ func (p *plan) keeper() string {
 	if p.members[0].isAdopted() {
 		return ""
 	}
-	return p.members[0].keeper()
+	return keeperOf(p.members[0].Definition)
 }
 
 // edits returns the definitions that have yet to be changed, as they should be.
-func (p *plan) edits() (all []*definition) {
+func (p *plan) edits() (all []*foreign.Definition) {
 	for _, m := range p.members {
 		if !m.isAdopted() {
 			all = append(all, m.edited(m.ipam(p.name()), string(m.now.IPAM())))
@@ -78,9 +83,9 @@ func (a Adoption) plan(f facts, first network) (*plan, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &plan{members: []member{{first, t}}, sharing: map[string]network{first.fullName(): first}, notes: t.notes}
+	p := &plan{members: []member{{first, t}}, sharing: map[string]network{first.FullName(): first}, notes: t.notes}
 	for _, d := range f.definitions {
-		if d.fullName() != first.fullName() {
+		if d.FullName() != first.FullName() {
 			p.consider(d, f.flatFile, a.DryRun != nil)
 		}
 	}
@@ -94,12 +99,18 @@ func (a Adoption) plan(f facts, first network) (*plan, error) {
 			return nil, err
 		}
 		spec["whereabouts"] = encode(scope)
+		if why := pools.BeyondOffsets(t.sets); why != "" {
+			return nil, errors.New(why + ", so nothing could keep it off our addresses")
+		}
 	}
 	name := a.Range
 	for _, m := range p.members {
 		name = cmp.Or(m.now.SharedRange(), name)
 	}
-	p.object = &lending.IPAMRange{Spec: encode(spec)}
+	p.object = new(v1alpha1.IPAMRange)
+	if err := json.Unmarshal(encode(spec), &p.object.Spec); err != nil {
+		return nil, fmt.Errorf("as an IPAMRange it would be invalid: %w", err)
+	}
 	p.object.Name = string(cmp.Or(name, ident.RangeNameFor(first.Name)))
 	return p, a.fitAmong(p, f.ranges)
 }
@@ -114,7 +125,7 @@ func shareAddresses(a, b iprange.Sets) bool {
 }
 
 // consider adopts another definition too if it has the very same range, and otherwise names it if it shares addresses.
-func (p *plan) consider(d *definition, flatFile whereabouts.Keys, isDryRun bool) {
+func (p *plan) consider(d *foreign.Definition, flatFile whereabouts.Keys, isDryRun bool) {
 	first := p.members[0]
 	n, err := readNetwork(d)
 	if err != nil {
@@ -127,10 +138,10 @@ func (p *plan) consider(d *definition, flatFile whereabouts.Keys, isDryRun bool)
 	isOneScope := first.usedWhereabouts() && n.usedWhereabouts() && t.networkName == first.networkName
 	isOneLink := !first.usedWhereabouts() && !n.usedWhereabouts() && n.now.Attachment().Link == first.now.Attachment().Link
 	if !isOneScope && !isOneLink {
-		p.note(n.fullName() + " has some of the same addresses, and is left alone; on one link with this, two pods can get one")
+		p.note(n.FullName() + " has some of the same addresses, and is left alone; on one link with this, two pods can get one")
 		return
 	}
-	p.sharing[n.fullName()] = n
+	p.sharing[n.FullName()] = n
 	var why string
 	switch {
 	case err != nil:
@@ -139,11 +150,11 @@ func (p *plan) consider(d *definition, flatFile whereabouts.Keys, isDryRun bool)
 		why = "its ranges or its gateway differ"
 	case n.isAdopted() && first.isAdopted() && n.now.SharedRange() != first.now.SharedRange():
 		why = "it uses the shared range " + string(n.now.SharedRange())
-	case n.keeper() != "" && !n.isAdopted() && !isDryRun:
-		why = n.keeper() + " would put it back"
+	case keeperOf(n.Definition) != "" && !n.isAdopted() && !isDryRun:
+		why = keeperOf(n.Definition) + " would put it back"
 	default:
 		p.members = append(p.members, member{n, t})
-		p.note(n.fullName() + " has the same range, and is adopted with it")
+		p.note(n.FullName() + " has the same range, and is adopted with it")
 		for _, text := range t.notes {
 			p.note(text)
 		}
@@ -153,15 +164,15 @@ func (p *plan) consider(d *definition, flatFile whereabouts.Keys, isDryRun bool)
 	if isOneScope {
 		consequence = "whereabouts keeps the two apart for as long as it is installed"
 	}
-	p.note(fmt.Sprintf("%s shares addresses with it, and is not adopted, since %s; %s", n.fullName(), why, consequence))
+	p.note(fmt.Sprintf("%s shares addresses with it, and is not adopted, since %s; %s", n.FullName(), why, consequence))
 }
 
 // findScope goes by the flag, then by the pools that there are, and then by where whereabouts runs.
-func (a Adoption) findScope(f facts, t translation) (lending.Scope, error) {
+func (a Adoption) findScope(f facts, t translation) (v1alpha1.Whereabouts, error) {
 	namespaces := map[string]bool{}
 	subnets := t.sets.Subnets()
 	for _, pool := range f.pools {
-		if !pool.Subnet.IsValid() || !f.includes(lending.Scope{Namespace: pool.Object.Namespace, NetworkName: t.networkName}, pool) {
+		if !pool.Subnet.IsValid() || !f.includes(v1alpha1.Whereabouts{Namespace: pool.Object.Namespace, NetworkName: t.networkName}, pool) {
 			continue
 		}
 		if _, overlaps := subnets.Overlapping(iprange.SpanOf(pool.Subnet)); overlaps {
@@ -170,41 +181,39 @@ func (a Adoption) findScope(f facts, t translation) (lending.Scope, error) {
 	}
 	found := slices.Sorted(maps.Keys(namespaces))
 	if a.PoolNamespace == "" && len(found) > 1 {
-		return lending.Scope{}, fmt.Errorf("the namespaces %s each have an IPPool for it; name one with --whereabouts-namespace",
+		return v1alpha1.Whereabouts{}, fmt.Errorf("the namespaces %s each have an IPPool for it; name one with --whereabouts-namespace",
 			strings.Join(found, " and "))
 	}
-	return lending.Scope{Namespace: cmp.Or(a.PoolNamespace, cmp.Or(found...), f.installedIn, "kube-system"), NetworkName: t.networkName}, nil
+	return v1alpha1.Whereabouts{Namespace: cmp.Or(a.PoolNamespace, cmp.Or(found...), f.installedIn, "kube-system"), NetworkName: t.networkName}, nil
 }
 
-func (f facts) includes(scope lending.Scope, pool *lending.Pool) bool {
-	return scope.Includes(pool, func(name string) bool { return f.nodes[name] != nil })
+func (f facts) includes(scope v1alpha1.Whereabouts, pool *pools.Pool) bool {
+	return pool.IsOf(scope, func(name string) bool { return f.nodes[name] })
 }
 
 // fitAmong takes over an IPAMRange of the plan's name, if that has all the addresses. An earlier run may have made it.
-func (a Adoption) fitAmong(p *plan, ranges []*lending.IPAMRange) error {
-	wanted := lending.NewRange(p.object)
-	for _, object := range ranges {
-		other := lending.NewRange(object)
-		isOneScope := wanted.Whereabouts != nil && other.Whereabouts != nil && *wanted.Whereabouts == *other.Whereabouts
+func (a Adoption) fitAmong(p *plan, existing []*v1alpha1.IPAMRange) error {
+	wanted, scope := ranges.Parse(p.object), p.object.Spec.Whereabouts
+	for _, object := range existing {
+		other := ranges.Parse(object)
+		isOneScope := scope != nil && object.Spec.Whereabouts != nil && *scope == *object.Spec.Whereabouts
 		if object.Name != p.object.Name {
 			if shareAddresses(wanted.Sets, other.Sets) && !isOneScope {
-				p.note("the IPAMRange " + object.Name + " has some of the same addresses; on one link with this, two pods can get one")
+				p.note("the IPAMRange " + object.Name + " has some of the same addresses, so each goes to one pod among both; if they are on different links, give each a spec.link")
 			}
 			continue
 		}
-		if why := lending.WhyClosed(other.Name(), other); why != "" {
+		if _, why := ranges.WhyClosed(other.Name(), other); why != "" {
 			return errors.New(why)
 		}
 		isInUse := slices.ContainsFunc(p.members, member.isAdopted)
-		if !isInUse && (!covers(other.Sets, wanted.Sets) || (wanted.Whereabouts != nil && !isOneScope)) {
+		if !isInUse && (!covers(other.Sets, wanted.Sets) || (scope != nil && !isOneScope)) {
 			return fmt.Errorf("an IPAMRange named %s exists, with other addresses or another spec.whereabouts; choose a name with --range", object.Name)
 		}
-		var spec keys
-		_ = json.Unmarshal(object.Spec, &spec) // it has been checked
+		p.object = object.DeepCopy()
 		if a.Sticky > 0 && a.Sticky != other.Sticky {
-			spec["sticky"], p.isChanged = encode(a.Sticky.String()), true
+			p.object.Spec.Sticky, p.isChanged = new(intstr.FromString(a.Sticky.String())), true
 		}
-		p.object = &lending.IPAMRange{Meta: object.Meta, Spec: encode(spec)}
 	}
 	return nil
 }

@@ -8,7 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/definitions"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/link"
@@ -32,7 +33,7 @@ type translation struct {
 	notes       []string
 }
 
-func encode[V string | []string | [][]writtenRange | keys | lending.Scope](value V) json.RawMessage {
+func encode[V string | []string | [][]writtenRange | keys | v1alpha1.Whereabouts](value V) json.RawMessage {
 	text, _ := json.Marshal(value) // these are plain data
 	return text
 }
@@ -42,8 +43,6 @@ func (n network) translate(flatFile whereabouts.Keys) (t translation, err error)
 	switch kind := n.before.IPAMType(); {
 	case n.usedWhereabouts():
 		t, err = n.fromWhereabouts(flatFile)
-	case n.before.SharedRange() != "":
-		return t, fmt.Errorf("it uses the shared range %s already, and does not say what it used before", n.before.SharedRange())
 	case kind == "host-local" || kind == "ipam-local":
 		t, err = n.fromHostLocal()
 	default:
@@ -62,7 +61,7 @@ func (n network) translate(flatFile whereabouts.Keys) (t translation, err error)
 
 // tryOut reads the changed config as the plugin would.
 func (n network) tryOut(t translation, r netconf.SharedRange) error {
-	changed, err := soleUsage(n.now.Network, n.configWith(t.ipam("trial")))
+	changed, err := definitions.SoleUsage(n.now.Network, n.configWith(t.ipam("trial")))
 	if err == nil {
 		err = changed.TryWith(r)
 	}

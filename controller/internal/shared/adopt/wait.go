@@ -13,14 +13,21 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
-	"github.com/ipamlocal/ipam-local/controller/internal/fleet/overlap"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/ranges"
+	"github.com/ipamlocal/ipam-local/internal/table"
 )
 
 // awaitNodes returns once the monitor makes leases from the range, and every live node can ask for them.
 func (a Adoption) awaitNodes(ctx context.Context, p *plan) error {
+	return a.await(func() (string, error) { return a.whatIsLacking(ctx, p) })
+}
+
+// await returns once nothing is lacking, and tells the admin what is if that takes a while.
+func (a Adoption) await(whatIsLacking func() (string, error)) error {
 	said := ""
-	for start := time.Now(); ; time.Sleep(time.Second) {
-		lacking, err := a.whatIsLacking(ctx, p)
+	for start := time.Now(); ; time.Sleep(min(200*time.Millisecond+time.Since(start)/4, 2*time.Second)) {
+		lacking, err := whatIsLacking()
 		if err != nil || lacking == "" {
 			return err
 		}
@@ -35,7 +42,7 @@ func (a Adoption) awaitNodes(ctx context.Context, p *plan) error {
 }
 
 func (a Adoption) whatIsLacking(ctx context.Context, p *plan) (string, error) {
-	f, api, name := a.Fleet, a.Fleet.Shared(), p.name()
+	f, api, name := a.Fleet, a.api(), p.name()
 	r, err := api.Ranges.Get(ctx, string(name))
 	if err != nil {
 		return "", err
@@ -57,9 +64,11 @@ func (a Adoption) whatIsLacking(ctx context.Context, p *plan) (string, error) {
 		knowsRange[request.Name] = slices.Contains(request.Spec.Ranges, name)
 	}
 	var pending []string
+	parsed := ranges.Parse(r)
 	for _, n := range nodes {
 		isDead := installed.ConditionOf(n, corev1.NodeReady).Status == corev1.ConditionUnknown
-		isChosen := len(f.Nodes) == 0 || slices.Contains(f.Nodes, n.Name)
+		share, _ := parsed.ShareOf(n.Name, foreign.NodeFacts{UID: n.UID, Labels: n.Labels})
+		isChosen := share != nil && (len(f.Nodes) == 0 || slices.Contains(f.Nodes, n.Name))
 		if isChosen && !isDead && (!knowsRange[n.Name] || !slices.ContainsFunc(agents[n.Name], isReady)) {
 			pending = append(pending, n.Name)
 		}
@@ -70,7 +79,7 @@ func (a Adoption) whatIsLacking(ctx context.Context, p *plan) (string, error) {
 		}
 	}
 	if len(pending) > 0 {
-		return fmt.Sprintf("%s cannot serve the range yet; --selector leaves out nodes that run none of its pods", overlap.SomeOf(pending)), nil
+		return fmt.Sprintf("%s cannot serve the range yet; --selector leaves out nodes that run none of its pods", table.SomeOf(pending)), nil
 	}
 	return "", nil
 }
@@ -83,7 +92,7 @@ func isReady(pod *corev1.Pod) bool {
 
 // dataDirHiddenFrom returns "" if the leaser in an agent's pod mounts that of every definition.
 func (p *plan) dataDirHiddenFrom(pod *corev1.Pod) string {
-	at := slices.IndexFunc(pod.Spec.Containers, func(c corev1.Container) bool { return c.Name == "leaser" })
+	at := slices.IndexFunc(pod.Spec.Containers, func(c corev1.Container) bool { return c.Name == installed.LeaserContainer })
 	for _, m := range p.members {
 		shows := func(mount corev1.VolumeMount) bool {
 			return strings.HasPrefix(m.before.DataDir+"/", path.Clean(mount.MountPath)+"/")

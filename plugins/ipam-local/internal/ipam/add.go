@@ -11,6 +11,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	current "github.com/containernetworking/cni/pkg/types/100"
 
+	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/netconf"
 	"github.com/ipamlocal/ipam-local/store"
 	"github.com/ipamlocal/ipam-local/store/leasedir"
@@ -36,6 +37,11 @@ func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) erro
 	}
 	if err != nil {
 		return a.refuse(err)
+	}
+	if a.shared != nil && a.shared.isTarget && a.conf.Link.Kind == link.Bridge {
+		if err := silence(args.Netns, a.owner.IfName); err != nil {
+			return errors.Join(err, a.undo(ctx, granted, "its interface could not be kept quiet"))
+		}
 	}
 	if err := a.print(out, granted); err != nil {
 		return errors.Join(err, a.undo(ctx, granted, "the result could not be delivered"))

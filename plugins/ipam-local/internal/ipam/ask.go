@@ -3,6 +3,7 @@ package ipam
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net/netip"
 	"slices"
@@ -32,26 +33,27 @@ type shared struct {
 	deadline time.Duration
 	// denial is why the cluster has given no lease. Once it is set, the ADD makes do with what the node has.
 	denial *refusal
+	// isTarget is whether the pod has got the address of a virtual machine that is about to migrate to it.
+	isTarget bool
 }
 
 // useSharedRange gives the config the addresses of the IPAMRange that it names.
 func (a *add) useSharedRange() error {
-	network := lease.Network{Range: a.conf.SharedRange, Name: a.conf.Network, DataDir: a.conf.DataDir}
-	a.shared = &shared{dir: a.plugin.Leases, need: lease.Need{Network: network}}
-	spec, err := a.shared.dir.Spec(network.Range)
-	if errors.Is(err, fs.ErrNotExist) { // it may be new, or the leaser may have only just begun
+	a.shared = &shared{dir: a.plugin.Leases, need: lease.Need{
+		Network: lease.Network{Range: a.conf.SharedRange, Name: a.conf.Network, DataDir: a.conf.DataDir},
+		Wiring:  lease.Wiring{Link: a.conf.Link, NextHops: a.conf.NextHops()},
+		For:     lease.PodOf(a.pod, a.owner.IfName),
+	}}
+	r, err := a.shared.readRange()
+	if errors.Is(err, fs.ErrNotExist) { // the range or the namespace may be new, or the leaser may have only just begun
 		if err := a.ask(leasedir.Request{Need: a.shared.need, SpecOnly: true}); err != nil {
 			return err
 		}
 		if a.shared.denial != nil {
 			return a.shared.denial
 		}
-		spec, err = a.shared.dir.Spec(network.Range)
+		r, err = a.shared.readRange()
 	}
-	if err != nil {
-		return err
-	}
-	r, err := netconf.ParseSharedRange(spec)
 	if err != nil {
 		return err
 	}
@@ -61,9 +63,29 @@ func (a *add) useSharedRange() error {
 	wanted, _ := a.assignRequests()
 	a.shared.need.Addresses = slices.DeleteFunc(wanted, func(addr netip.Addr) bool { return !addr.IsValid() })
 	if r.Sticky > 0 {
-		a.shared.need.Follower = ident.FollowerOf(a.pod, a.owner.IfName)
+		a.shared.need.Owner = lease.OwnerOf(a.shared.need.For)
 	}
 	return nil
+}
+
+// readRange fails with fs.ErrNotExist unless the leaser has shown that this pod may use the range on this node.
+// The pod's namespace is the runtime's word, so the pod's author cannot choose it.
+func (s *shared) readRange() (netconf.SharedRange, error) {
+	name, namespace := s.need.Range, s.need.For.Namespace
+	spec, err := s.dir.Spec(name)
+	if err != nil {
+		return netconf.SharedRange{}, err
+	}
+	r, err := netconf.ParseSharedRange(spec)
+	switch {
+	case err != nil || !r.SelectsNamespaces:
+		return r, err
+	case namespace == "":
+		return r, &refusal{cause: badRange, msg: "the IPAMRange " + string(name) + " has a namespaceSelector, and this call names no namespace"}
+	case !s.dir.Admits(name, namespace):
+		return r, fmt.Errorf("the IPAMRange %s does not admit the namespace %.63q: %w", name, namespace, fs.ErrNotExist)
+	}
+	return r, nil
 }
 
 // ask waits for the leaser's answer, and sets the denial unless that is a grant.
@@ -92,7 +114,7 @@ func denialOf(answer lease.Answer, name ident.RangeName) *refusal {
 		return &refusal{cause: unavailable, msg: answer.Message, details: "to see its pod, run: kubectl ipam list --range " + string(name)}
 	case lease.Invalid:
 		return &refusal{cause: badRange, msg: answer.Message, details: "run: kubectl get ipamranges -o wide"}
-	case lease.Waiting:
+	case lease.Waiting, lease.Unreadable:
 		return &refusal{cause: noLease, msg: "no lease from shared range " + string(name) + " yet: " + answer.Message}
 	default:
 		return &refusal{

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/store"
 	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
@@ -57,9 +58,19 @@ func (l *leases) allow(addr netip.Addr) bool {
 		return true
 	}
 	held, s := l.get(addr), l.shared
-	isAwaited := s.dir.IsWaiting(held.Waiter) && (s.asking == nil || s.asking.Waiter != held.Waiter)
-	isAnothers := held.Follower != "" && held.Follower != s.need.Follower
-	return held.Serves(s.need.Network, l.now.Boot) && !held.RecordsWereLost(l.witness) && !isAwaited && !isAnothers
+	if !held.Serves(s.need.Network, l.now.Boot) || held.RecordsWereLost(l.witness) {
+		return false
+	}
+	isAnswer := s.asking != nil && s.asking.Waiter == held.Waiter
+	// Only the monitor knows whose a virtual machine's pod is, and whether its guest still has an address that the pod has had.
+	lastPod := lease.PodOf(held.Use.Record.Decode().Pod, "")
+	if s.need.For.MayBeVM() || held.Owner.Kind == lease.VM || lastPod.MayBeVM() {
+		return isAnswer
+	}
+	isAwaited := !isAnswer && s.dir.IsWaiting(held.Waiter)
+	isAnothers := held.Owner.Kind != lease.Nobody && held.Owner != s.need.Owner
+	isRouter := slices.Contains(s.need.NextHops, addr) && !slices.Contains(s.need.Addresses, addr)
+	return !isAwaited && !isAnothers && !isRouter
 }
 
 // gapThrough returns the zero Addr if addr is leased. Otherwise it returns the last address before the next that is.
@@ -76,17 +87,22 @@ func (l *leases) gapThrough(addr netip.Addr) netip.Addr {
 	return iprange.SpanOf(netip.PrefixFrom(addr, 0)).Last
 }
 
-// follows reports whether the pod must have the address that the cluster keeps for its name.
-func (l *leases) follows() bool { return l != nil && l.shared.need.Follower != "" }
+// hasOwner reports whether the pod must have the address that the cluster keeps for it, and so takes no spare.
+func (l *leases) hasOwner() bool {
+	return l != nil && (l.shared.need.Owner.Kind != lease.Nobody || l.shared.need.For.MayBeVM())
+}
 
 // markUsed comes before the reservation files, so that no address is given without it.
 func (l *leases) markUsed(a *add, picks []pick) error {
 	if l == nil {
 		return nil
 	}
-	for _, p := range picks {
+	for i, p := range picks {
 		held := l.get(p.Addr)
-		held.Use = leasedir.Use{Record: store.NewRecordCopy(a.owner, a.netns, a.pod), Uptime: l.now.Uptime, Witness: l.witness}
+		r, _ := a.conf.Sets[i].RangeOf(p.Addr)
+		held.Use = leasedir.Use{Record: store.NewRecordCopy(a.owner, a.netns, a.pod), Uptime: l.now.Uptime, Witness: l.witness, Mask: r.Subnet.Bits()}
+		held.Wiring = l.shared.need.Wiring
+		l.shared.isTarget = l.shared.isTarget || held.IsTarget
 		if err := l.folder.Put(held); err != nil {
 			return err
 		}
@@ -115,10 +131,12 @@ func (c *chooser) lackLease() decision {
 	return &denial
 }
 
-// pickFollowed gives a pod the address that is leased for its name, even if that is cooling.
-func (c *chooser) pickFollowed(set iprange.Set) (decision, error) {
+// pickOwned gives a pod the address that is leased for its name or its virtual machine, even if that is cooling.
+func (c *chooser) pickOwned(set iprange.Set) (decision, error) {
+	need := c.add.shared.need
 	for _, addr := range c.leases.addrs {
-		if !set.Usable(addr) || c.leases.get(addr).Follower != c.add.shared.need.Follower || !c.leases.allow(addr) {
+		isOwned := need.For.MayBeVM() || c.leases.get(addr).Owner == need.Owner
+		if !set.Usable(addr) || !isOwned || !c.leases.allow(addr) {
 			continue
 		}
 		own, err := c.examine(addr)

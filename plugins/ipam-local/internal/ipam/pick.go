@@ -22,8 +22,8 @@ func (c *chooser) pickFrom(i int, wanted netip.Addr, dead []store.Reservation) (
 	if wanted.IsValid() {
 		return c.pickRequested(set, wanted)
 	}
-	if c.leases.follows() {
-		return c.pickFollowed(set)
+	if c.leases.hasOwner() {
+		return c.pickOwned(set)
 	}
 	if next, err := c.pickFormer(i); next != nil || err != nil {
 		return next, err

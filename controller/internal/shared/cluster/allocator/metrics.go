@@ -4,6 +4,8 @@ import (
 	"strconv"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 )
 
 func rangeGauge(name, help string, labels ...string) *prometheus.Desc {
@@ -11,38 +13,53 @@ func rangeGauge(name, help string, labels ...string) *prometheus.Desc {
 }
 
 var (
-	addresses = rangeGauge("addresses", "The addresses of a shared range's fullest range set, by state.", "state")
-	capacity  = rangeGauge("capacity_addresses", "How many that range set has.")
-	conflicts = rangeGauge("conflicts", "The addresses of a shared range that have two holders.")
-	ready     = rangeGauge("ready", "Whether new leases are made from a shared range.")
+	addresses   = rangeGauge("addresses", "The addresses of the fullest range set in a zone of a shared range, by state.", "zone", "state")
+	capacity    = rangeGauge("capacity_addresses", "How many that range set has there.", "zone")
+	stoppedVMs  = rangeGauge("stopped_vm_addresses", "Those of the set-aside that stopped virtual machines keep.", "zone")
+	byNamespace = rangeGauge("namespace_addresses", "The addresses of a shared range that the pods of a namespace have.", "pod_namespace")
+	conflicts   = rangeGauge("conflicts", "The addresses of a shared range that have two holders.")
+	ready       = rangeGauge("ready", "Whether new leases are made from a shared range.")
 )
 
 // Describe implements prometheus.Collector.
-func (l *Lender) Describe(to chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{addresses, capacity, conflicts, ready} {
+func (a *Allocator) Describe(to chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{addresses, capacity, stoppedVMs, byNamespace, conflicts, ready} {
 		to <- desc
 	}
 }
 
-// Collect implements prometheus.Collector. Only the monitor that leads has any series.
-func (l *Lender) Collect(to chan<- prometheus.Metric) {
-	l.mu.Lock()
-	statuses := l.statuses
-	l.mu.Unlock()
-	for name, s := range statuses {
+// Collect implements prometheus.Collector. Only a monitor that leads and serves has any series.
+func (a *Allocator) Collect(to chan<- prometheus.Metric) {
+	a.mu.Lock()
+	reports := a.reports
+	a.mu.Unlock()
+	for name, report := range reports {
 		gauge := func(desc *prometheus.Desc, value float64, labels ...string) {
-			to <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, append([]string{string(name)}, labels...)...)
+			// A node could list a namespace whose name is not text. That series is left out.
+			if metric, err := prometheus.NewConstMetric(desc, prometheus.GaugeValue, value, append([]string{string(name)}, labels...)...); err == nil {
+				to <- metric
+			}
 		}
-		size, _ := strconv.ParseFloat(s.Capacity, 64) // both are our own numbers
-		free, _ := strconv.ParseFloat(s.Free, 64)
-		gauge(capacity, size)
-		gauge(addresses, free, "free")
-		for state, count := range map[string]int{
-			"used": s.Used, "spare": s.Spare, "cooling": s.Cooling, "set-aside": s.SetAside, "stranded": s.Stranded,
-		} {
-			gauge(addresses, float64(count), state)
+		zones := report.Status.Zones
+		if len(zones) == 0 {
+			zones = []v1alpha1.Zone{{Counts: report.Status.Counts}}
 		}
-		gauge(conflicts, float64(s.Conflicts))
-		gauge(ready, map[bool]float64{true: 1}[s.Ready])
+		for _, z := range zones {
+			size, _ := strconv.ParseFloat(z.Capacity, 64) // both are our own numbers
+			free, _ := strconv.ParseFloat(z.Free, 64)
+			gauge(capacity, size, z.Name)
+			gauge(addresses, free, z.Name, "free")
+			gauge(stoppedVMs, float64(z.StoppedVMs), z.Name)
+			for state, count := range map[string]int{
+				"used": z.Used, "spare": z.Spare, "cooling": z.Cooling, "set-aside": z.SetAside, "stranded": z.Stranded, "occupied": z.Occupied,
+			} {
+				gauge(addresses, float64(count), z.Name, state)
+			}
+		}
+		for namespace, count := range report.ByNamespace {
+			gauge(byNamespace, float64(count), namespace)
+		}
+		gauge(conflicts, float64(report.Status.Conflicts))
+		gauge(ready, map[bool]float64{true: 1}[report.Status.Ready])
 	}
 }

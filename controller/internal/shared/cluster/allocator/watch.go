@@ -4,238 +4,193 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"sync"
-	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/types"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 	"sigs.k8s.io/controller-runtime/pkg/log"
 
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
-	"github.com/ipamlocal/ipam-local/internal/ident"
-	"github.com/ipamlocal/ipam-local/internal/lease"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
 )
 
-// This file keeps the view up to date with the API server and the agents. A write's own result goes
-// into the view before the watch brings it, so an event may be older than what the view has.
+// This file feeds the view from the API server.
 
-// kind says how the objects of one go into the view. Its functions are called with the lock held.
-type kind[T resource.Object] struct {
-	// replace takes a whole list.
-	replace     func([]T)
-	put, remove func(T)
+// follow starts the watches.
+func (a *Allocator) follow(ctx context.Context) {
+	v := a.view
+	a.mu.Lock() // no list may count as the last before all the watches have begun
+	defer a.mu.Unlock()
+	needed(ctx, a, a.api.Ranges, v.ReplaceRanges, always(v.PutRange), always(v.RemoveRange))
+	needed(ctx, a, a.api.Requests, v.ReplaceRequests, always(v.PutRequest), always(v.RemoveRequest))
+	needed(ctx, a, a.api.Leases, v.ReplaceLeases, always(v.PutLease), always(func(l *v1alpha1.IPAMLease) { v.RemoveLease(l) }))
+	needed(ctx, a, a.api.Sticky, v.ReplaceSticky, always(v.PutSticky), always(v.RemoveSticky))
+	needed(ctx, a, a.api.Fences, v.ReplaceFences, always(v.PutFence), always(v.RemoveFence))
+	needed(ctx, a, a.api.RollCalls, v.ReplaceCalls, always(v.PutCall), always(v.RemoveCall))
+	needed(ctx, a, a.api.Nodes, a.replaceNodes,
+		func(n *foreign.Node) bool { return v.PutNode(n.Name, n.Facts()) },
+		func(n *foreign.Node) bool { return v.PutNode(n.Name, foreign.NodeFacts{}) })
+	a.running.Go(func() { a.followAgents(ctx) })
+	a.running.Go(func() { a.followPools(ctx) })
+	a.running.Go(func() { a.followDefinitions(ctx) })
 }
 
-func watch[T resource.Object](ctx context.Context, l *Lender, running *sync.WaitGroup, c resource.Collection[T], k kind[T]) {
-	l.update(func() { l.broken[c.Name] = true })
-	running.Go(func() {
-		c.Follow(ctx, resource.Follower[T]{
-			Listed: func(all []T) {
-				l.update(func() {
-					k.replace(all)
-					delete(l.broken, c.Name)
-					if len(l.broken) == 0 {
-						l.view.ListedAt = time.Now()
-					}
-				})
-			},
-			Changed: func(object T) { l.update(func() { k.put(object) }) },
-			Gone:    func(object T) { l.update(func() { k.remove(object) }) },
-			Broken: func(err error) {
-				log.FromContext(ctx).Error(err, "no lease is made until the objects are listed again, and the agents heard")
-				l.update(func() { l.broken[c.Name], l.view.ListedAt = true, time.Time{} })
-			},
-		})
-	})
+// always is for a kind of which every event is news.
+func always[T resource.Object](change func(T)) func(T) bool {
+	return func(object T) bool { change(object); return true }
 }
 
-// refilling returns the replace of a kind whose objects simply come and go.
-func refilling[T resource.Object](empty func(), put func(T)) func([]T) {
-	return func(all []T) {
-		empty()
-		for _, object := range all {
-			put(object)
-		}
-	}
-}
-
-func (l *Lender) follow(ctx context.Context, running *sync.WaitGroup) {
-	v := l.view
-	l.followPools = sync.OnceFunc(func() { running.Go(func() { l.watchPools(ctx) }) })
-	// No list may count as the last before all the watches have begun.
-	l.update(func() { l.broken[l.api.Leases.Name] = true })
-	watch(ctx, l, running, l.api.Ranges, kind[*lending.IPAMRange]{
-		refilling(func() { clear(v.Ranges) }, l.putRange), l.putRange,
-		func(r *lending.IPAMRange) { delete(v.Ranges, ident.RangeName(r.Name)) },
-	})
-	watch(ctx, l, running, l.api.Requests, kind[*lending.IPAMRequest]{
-		refilling(func() { clear(v.Requests) }, l.putRequest), l.putRequest,
-		func(r *lending.IPAMRequest) { delete(v.Requests, r.Name) },
-	})
-	forgetAll := func() {
-		for _, key := range slices.Collect(maps.Keys(v.Sticky())) {
-			v.RemoveSticky(key)
-		}
-	}
-	watch(ctx, l, running, l.api.Sticky, kind[*lending.IPAMStickyAddress]{refilling(forgetAll, l.putSticky), l.putSticky, l.removeSticky})
-	watch(ctx, l, running, l.api.Leases, kind[*lending.IPAMLease]{l.replaceLeases, l.putLease, l.leaseIsGone})
-}
-
-func (l *Lender) putRange(r *lending.IPAMRange) {
-	name := ident.RangeName(r.Name)
-	if old := l.view.Ranges[name]; old == nil || !resource.IsOlder(r, old.Object) {
-		l.view.Ranges[name] = lending.NewRange(r)
-	}
-	if l.view.Ranges[name].Whereabouts != nil {
-		l.followPools()
-	}
-}
-
-func (l *Lender) putRequest(r *lending.IPAMRequest) {
-	if old := l.view.Requests[r.Name]; old == nil || !resource.IsOlder(r, old) {
-		l.view.Requests[r.Name] = r
-	}
-}
-
-func (l *Lender) putSticky(s *lending.IPAMStickyAddress) {
-	if old := l.view.Sticky()[lending.Key(s.Spec.Address)]; old == nil || !resource.IsOlder(s, old) {
-		l.view.PutSticky(s)
-	}
-}
-
-func (l *Lender) removeSticky(s *lending.IPAMStickyAddress) {
-	if old := l.view.Sticky()[lending.Key(s.Spec.Address)]; old != nil && old.UID == s.UID {
-		l.view.RemoveSticky(lending.Key(s.Spec.Address))
-	}
-}
-
-func (l *Lender) putLease(object *lending.IPAMLease) {
-	old := l.view.Leases()[object.Key()]
-	if l.endings[object.UID].at.IsZero() && (old == nil || !resource.IsOlder(object, old)) {
-		l.view.PutLease(object)
-	}
-}
-
-func (l *Lender) leaseIsGone(object *lending.IPAMLease) {
-	old := l.view.Leases()[object.Key()]
-	if old == nil || old.UID != object.UID {
-		return
-	}
-	if _, isOurDoing := l.endings[object.UID]; isOurDoing {
-		l.end(old)
-		return
-	}
-	l.view.LoseLease(object.Key())
-	delete(l.reports, old.Spec.Node)
-}
-
-func (l *Lender) replaceLeases(all []*lending.IPAMLease) {
-	listed := make(map[types.UID]bool, len(all))
-	for _, object := range all {
-		listed[object.UID] = true
-	}
-	for _, old := range slices.Collect(maps.Values(l.view.Leases())) {
-		if !listed[old.UID] && old.UID != "" {
-			l.leaseIsGone(old)
-		}
-	}
-	for _, object := range all {
-		delete(l.endings, object.UID) // a restore has brought it back
-		l.view.PutLease(object)
-	}
-}
-
-// watchPools stops no other range when it breaks. A stale pool is safe, since each write to one tests its entry.
-func (l *Lender) watchPools(ctx context.Context) {
-	v := l.view
-	replace := refilling(func() { clear(v.Pools) }, l.putPool)
-	l.api.Pools.Follow(ctx, resource.Follower[*lending.IPPool]{
-		Listed:  func(all []*lending.IPPool) { l.update(func() { replace(all); v.PoolsErr = nil }) },
-		Changed: func(p *lending.IPPool) { l.update(func() { l.putPool(p) }) },
-		Gone:    func(p *lending.IPPool) { l.update(func() { delete(v.Pools, p.Namespace+"/"+p.Name) }) },
-		Broken: func(err error) {
-			l.update(func() {
-				v.PoolsErr = err
-				if apierrors.IsNotFound(err) {
-					v.PoolsErr = lending.ErrNoWhereabouts
-					clear(v.Pools)
+// needed follows a kind that no lease is made without. It is called with a.mu held, and so are the functions that it is given.
+func needed[T resource.Object](ctx context.Context, a *Allocator, c resource.Collection[T], replace func([]T), put, remove func(T) bool) {
+	a.broken[c.Name] = true
+	lastErr := ""
+	watcher := resource.Watcher[T]{
+		Listed: func(all []T) {
+			lastErr = ""
+			a.update(func() {
+				replace(all)
+				if delete(a.broken, c.Name); len(a.broken) == 0 {
+					log.FromContext(ctx).Info("listed the objects of shared ranges")
+					a.view.Listed()
 				}
 			})
 		},
+		Changed: func(object T) { a.updateIf(func() bool { return put(object) }) },
+		Gone:    func(object T) { a.updateIf(func() bool { return remove(object) }) },
+		Broken: func(err error) {
+			if err.Error() != lastErr {
+				log.FromContext(ctx).Error(err, "no lease is made until the objects are listed again")
+			}
+			lastErr = err.Error()
+			a.update(func() { a.broken[c.Name] = true; a.view.Broken() })
+		},
+		IsInAHurry: func() bool { return true }, // every pod that must ask waits for this
+	}
+	a.running.Go(func() { c.Follow(ctx, watcher) })
+}
+
+func (a *Allocator) replaceNodes(all []*foreign.Node) {
+	facts := make(map[string]foreign.NodeFacts, len(all))
+	for _, n := range all {
+		facts[n.Name] = n.Facts()
+	}
+	a.view.ReplaceNodes(facts)
+	a.nodeCount = len(all)
+}
+
+// followAgents tells the view which nodes should have a leaser. With no DaemonSet to go by, every node should.
+func (a *Allocator) followAgents(ctx context.Context) {
+	kind := resource.Kind{APIVersion: "apps/v1", Name: "DaemonSet", Plural: "daemonsets"}
+	agents := resource.Collection[*appsv1.DaemonSet]{Kind: kind, Client: a.Client}.In(a.Namespace).Labelled(installed.AgentLabel)
+	placements := map[string]nodeaffinity.RequiredNodeAffinity{}
+	put := func(set *appsv1.DaemonSet) {
+		placements[set.Name] = nodeaffinity.GetRequiredNodeAffinity(&corev1.Pod{Spec: set.Spec.Template.Spec})
+	}
+	tell := func() {
+		all := slices.Collect(maps.Values(placements))
+		a.update(func() {
+			a.view.WantsLeaser = func(name string, facts foreign.NodeFacts) bool {
+				node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: facts.Labels}}
+				return len(all) == 0 || slices.ContainsFunc(all, func(p nodeaffinity.RequiredNodeAffinity) bool {
+					matches, err := p.Match(node)
+					return matches || err != nil
+				})
+			}
+		})
+	}
+	agents.Follow(ctx, resource.Watcher[*appsv1.DaemonSet]{
+		Listed: func(all []*appsv1.DaemonSet) {
+			clear(placements)
+			for _, set := range all {
+				put(set)
+			}
+			tell()
+		},
+		Changed: func(set *appsv1.DaemonSet) { put(set); tell() },
+		Gone:    func(set *appsv1.DaemonSet) { delete(placements, set.Name); tell() },
+		Broken:  func(error) {},
 	})
 }
 
-func (l *Lender) putPool(object *lending.IPPool) {
-	if old := l.view.Pools[object.Namespace+"/"+object.Name]; old == nil || resource.IsOlder(old.Object, object) {
-		pool := lending.NewPool(object)
-		l.view.Pools[pool.Key()] = pool
+// optional is the state of what a cluster may not have installed, and of the reading of Pods.
+type optional struct {
+	pools, definitions optionalWatch
+	followsVMs         bool
+	isReading          bool
+}
+
+// optionalWatch is seldom tried while its kind is not installed. isDue is set once a reading has found that it is.
+type optionalWatch struct{ isRunning, isDue bool }
+
+func (a *Allocator) hurries(w *optionalWatch) func() bool {
+	return func() bool {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		return w.isDue
 	}
 }
 
-// ending is a lease that this allocator is deleting. at is when that was done, or zero before.
-type ending struct {
-	lease *lending.IPAMLease
-	at    time.Time
+// followPools stops only the ranges that name them when it breaks.
+func (a *Allocator) followPools(ctx context.Context) {
+	v := a.view
+	a.api.Pools.Follow(ctx, resource.Watcher[*foreign.IPPool]{
+		Listed: func(all []*foreign.IPPool) {
+			a.update(func() { v.ReplacePools(all, nil); a.pools = optionalWatch{true, true} })
+		},
+		Changed: func(p *foreign.IPPool) { a.update(func() { v.PutPool(p) }) },
+		Gone:    func(p *foreign.IPPool) { a.update(func() { v.RemovePool(p) }) },
+		Broken: func(err error) {
+			a.updateIf(func() bool {
+				v.ReplacePools(nil, err)
+				wasInstalled := a.pools.isDue
+				a.pools = optionalWatch{isDue: wasInstalled && !apierrors.IsNotFound(err)}
+				return wasInstalled
+			})
+		},
+		IsInAHurry: a.hurries(&a.pools),
+	})
 }
 
-// endings outlast every event and every poll that was on its way at the time.
-type endings map[types.UID]ending
-
-func (e endings) prune(now time.Time) {
-	const keptFor = 30 * time.Second
-	maps.DeleteFunc(e, func(_ types.UID, old ending) bool { return !old.at.IsZero() && now.Sub(old.at) > keptFor })
+func (a *Allocator) followDefinitions(ctx context.Context) {
+	v := a.view
+	a.api.Definitions.Follow(ctx, resource.Watcher[*foreign.Definition]{
+		Listed: func(all []*foreign.Definition) {
+			a.update(func() { v.ReplaceDefinitions(all); a.definitions = optionalWatch{isRunning: true} })
+		},
+		Changed:    func(d *foreign.Definition) { a.update(func() { v.PutDefinition(d) }) },
+		Gone:       func(d *foreign.Definition) { a.update(func() { v.RemoveDefinition(d) }) },
+		Broken:     func(error) { a.updateIf(func() bool { a.definitions = optionalWatch{}; return false }) },
+		IsInAHurry: a.hurries(&a.definitions),
+	})
 }
 
-// end notes that a lease which was returned or fenced has been deleted.
-func (l *Lender) end(object *lending.IPAMLease) {
-	if old := l.view.Leases()[object.Key()]; old != nil && old.UID == object.UID {
-		l.view.RemoveLease(object.Key())
+// followVMs begins once an address has a virtual machine as its owner, so a cluster with none pays nothing. It is called with a.mu held.
+func (a *Allocator) followVMs(ctx context.Context) {
+	if a.followsVMs || !a.view.HasVMs() {
+		return
 	}
-	l.view.Void(object)
-	l.endings[object.UID] = ending{object, time.Now()}
-	delete(l.reports, object.Spec.Node)
-}
-
-// SeeNodes takes the cluster's Nodes, before each round of polls.
-func (l *Lender) SeeNodes(nodes map[string]lending.NodeFacts) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for name := range l.view.Nodes {
-		if _, exists := nodes[name]; !exists { // nobody polls its agent any more
-			l.view.HearNoNews(name, false, time.Now())
-			l.view.ForgetNode(name)
-			delete(l.reports, name)
-		}
-	}
-	l.isDirty = l.isDirty || !maps.Equal(nodes, l.view.Nodes)
-	l.view.Nodes, l.view.NodesAt = nodes, time.Now()
-	l.poke()
-}
-
-// Hear takes the answer to a poll that began at a time. report is nil if there was none, and is
-// the same pointer as before if nothing has changed.
-func (l *Lender) Hear(node string, report *lease.Report, askedAt time.Time) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	isNews, wasWaiting := report != l.reports[node], l.view.WaitsFor(node, time.Now())
-	l.reports[node] = report
-	if report == nil || !isNews {
-		l.view.HearNoNews(node, report != nil, askedAt)
-	} else {
-		l.view.Hear(node, *report, askedAt)
-		for _, e := range l.endings {
-			if e.lease.Spec.Node == node && askedAt.Before(e.at) { // the agent spoke before the lease had ended
-				l.view.Void(e.lease)
-				delete(l.reports, node)
+	a.followsVMs = true
+	type vm = *metav1.PartialObjectMetadata
+	nameOf := func(m vm) string { return m.Namespace + "/" + m.Name }
+	watcher := resource.Watcher[vm]{
+		Listed: func(all []vm) {
+			names := make([]string, len(all))
+			for i, m := range all {
+				names[i] = nameOf(m)
 			}
-		}
+			a.update(func() { a.view.ReplaceVMs(names) })
+		},
+		Changed: func(m vm) { a.updateIf(func() bool { return a.view.PutVM(nameOf(m), true) }) },
+		Gone:    func(m vm) { a.updateIf(func() bool { return a.view.PutVM(nameOf(m), false) }) },
+		Broken: func(err error) {
+			if apierrors.IsNotFound(err) { // KubeVirt has been removed, with its VMs
+				a.update(func() { a.view.ReplaceVMs(nil) })
+			}
+		},
 	}
-	if _, exists := l.view.Nodes[node]; !exists { // its Node went during the poll, and no later poll will find it silent
-		l.view.HearNoNews(node, false, askedAt)
-	}
-	if isNews || wasWaiting {
-		l.isDirty = true
-		l.poke()
-	}
+	a.running.Go(func() { a.api.VMs.Follow(ctx, watcher) })
 }

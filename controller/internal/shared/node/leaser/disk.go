@@ -9,12 +9,15 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/nodeplan"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/probe"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/eventlog"
 	"github.com/ipamlocal/ipam-local/internal/ident"
@@ -42,19 +45,44 @@ type Disk struct {
 	mounts   mounts
 	watcher  *fsnotify.Watcher
 	changed  chan struct{}
+	// dataDirs are where it looks for networks that it has no lease's file of, and searchedAt is when it last did.
+	dataDirs   []string
+	searchedAt time.Time
+	// earlierNames are those that the node has had during namesBoot.
+	earlierNames []string
+	namesBoot    string
 	// known has each lease's file as it was last read.
-	known map[lending.Key]knownLease
+	known map[v1alpha1.Key]knownLease
+	// wirings are from the last ADD on each network. released has when pods gave up the addresses that the node has since returned.
+	wirings  map[lease.Network]wiring
+	released map[v1alpha1.Key]time.Time
+	trouble  *string
 }
 
 type knownLease struct {
 	leasedir.Lease
+	// lastUse is the record of the last ADD that gave the address.
+	lastUse store.Record
 	// leftAt is when the address was first seen with no reservation file. It is zero while there is one.
 	leftAt time.Time
 }
 
+func newKnownLease(held leasedir.Lease) knownLease {
+	return knownLease{Lease: held, lastUse: held.Use.Record.Decode()}
+}
+
+// wiring is what an ADD has said at some uptime.
+type wiring struct {
+	lease.Wiring
+	at time.Duration
+}
+
 // OpenDisk waits until no other leaser works on dir. identify is called at each step, since it may read the agent's file.
-func OpenDisk(dir leasedir.Dir, identify func() (lease.Identity, error), k Kernel) (d *Disk, err error) {
-	d = &Disk{dir: dir, identify: identify, kernel: k, changed: make(chan struct{}, 1), known: map[lending.Key]knownLease{}}
+func OpenDisk(dir leasedir.Dir, dataDirs []string, identify func() (lease.Identity, error), k Kernel) (d *Disk, err error) {
+	d = &Disk{
+		dir: dir, dataDirs: dataDirs, identify: identify, kernel: k, changed: make(chan struct{}, 1),
+		known: map[v1alpha1.Key]knownLease{}, wirings: map[lease.Network]wiring{}, released: map[v1alpha1.Key]time.Time{},
+	}
 	if err := dir.Make(); err != nil {
 		return nil, err
 	}
@@ -104,42 +132,34 @@ func (d *Disk) Close() error { return errors.Join(d.watcher.Close(), d.lock.Clos
 func (d *Disk) Changed() <-chan struct{} { return d.changed }
 
 // Reply writes to the ADD's FIFO.
-func (d *Disk) Reply(w lending.WaiterID, answer lease.Answer) {
+func (d *Disk) Reply(w nodeplan.WaiterID, answer lease.Answer) {
 	d.dir.Answer(leasedir.Waiter(w), answer)
 }
 
-// showRanges keeps the plugin's copies of the specs. A spec that has become invalid leaves the last good one.
-func (d *Disk) showRanges(ranges map[ident.RangeName]*lending.Range) error {
+// SetTrouble writes only when that changes.
+func (d *Disk) SetTrouble(why string) {
+	if (d.trouble == nil || *d.trouble != why) && d.dir.SetTrouble(why) == nil {
+		d.trouble = &why
+	}
+}
+
+// Show writes a range's namespaces before its spec, so that no ADD reads a new selector beside the old one's namespaces.
+func (d *Disk) Show(all map[ident.RangeName]*ShownRange) error {
 	shown, err := d.dir.Ranges()
 	for _, name := range shown {
-		if r := ranges[name]; r == nil || !r.Object.Deleted.IsZero() {
+		if _, stays := all[name]; !stays {
 			err = errors.Join(err, d.dir.RemoveSpec(name))
 		}
 	}
-	for name, r := range ranges {
-		if old, _ := d.dir.Spec(name); lending.WhyClosed(name, r) == "" && !bytes.Equal(old, r.Object.Spec) {
-			err = errors.Join(err, d.dir.SetSpec(name, r.Object.Spec))
+	for name, r := range all {
+		if r == nil {
+			continue
 		}
-	}
-	return err
-}
-
-// readRequests answers by itself the ADDs that the cluster need not hear of.
-func (d *Disk) readRequests(n *lending.Node) error {
-	requests, err := d.dir.Requests()
-	n.Waiters = map[lending.WaiterID]lease.Need{}
-	for w, r := range requests {
-		_, noSpec := d.dir.Spec(r.Range)
-		_, noDataDir := os.Stat(r.DataDir)
-		switch {
-		case r.SpecOnly && noSpec == nil:
-			d.dir.Answer(w, lease.Answer{Outcome: lease.Granted})
-		case r.SpecOnly && lending.WhyClosed(r.Range, n.Ranges[r.Range]) == "": // the spec is about to be written
-		case !r.SpecOnly && noDataDir != nil:
-			d.dir.Answer(w, lease.Answer{Outcome: lease.Invalid, Message: fmt.Sprintf(
-				"ipam-leaser cannot see the data directory %s; add it to the chart's sharedRanges.dataDirs", r.DataDir)})
-		default:
-			n.Waiters[lending.WaiterID(w)] = r.Need
+		if r.Namespaces != nil {
+			err = errors.Join(err, d.dir.SetAdmitted(name, r.Namespaces))
+		}
+		if old, _ := d.dir.Spec(name); !bytes.Equal(old, r.Spec) {
+			err = errors.Join(err, d.dir.SetSpec(name, r.Spec))
 		}
 	}
 	return err
@@ -173,50 +193,90 @@ func (d *Disk) inFolder(ctx context.Context, network lease.Network, do func(*lea
 }
 
 // Take writes a lease that the plugin will not use yet.
-func (d *Disk) Take(ctx context.Context, t lending.Taking) error {
-	spec := t.Lease.Spec
-	return d.inFolder(ctx, spec.Network, func(folder *leasedir.Locked) error {
+func (d *Disk) Take(ctx context.Context, t nodeplan.Taking) error {
+	h := t.Held()
+	return d.inFolder(ctx, h.Network, func(folder *leasedir.Locked) error {
 		return folder.Put(leasedir.Lease{
-			Need: lease.Need{Network: spec.Network, Follower: spec.Follower}, Address: spec.Address,
-			Boot: store.BootID(spec.Boot), Request: spec.Request, Unconfirmed: true, Waiter: leasedir.Waiter(t.Waiter),
+			Need: lease.Need{Network: h.Network, Wiring: d.wirings[h.Network].Wiring, Owner: h.Owner}, Address: h.Addr(),
+			Boot: store.BootID(t.Holder.Boot), Request: h.Request, Unconfirmed: true, Waiter: leasedir.Waiter(h.Waiter),
+			EchoUntil: h.EchoUntil, VMI: string(h.VMI), IsTarget: t.Holder.IsTarget,
 		})
 	})
 }
 
-// Confirm lets the plugin use it.
-func (d *Disk) Confirm(ctx context.Context, h lending.Holding) error {
+// change rewrites a lease's file, unless the node has given that lease up since h was observed.
+func (d *Disk) change(ctx context.Context, h nodeplan.Held, edit func(*leasedir.Lease)) error {
 	return d.inFolder(ctx, h.Network, func(folder *leasedir.Locked) error {
-		held, err := folder.Get(h.Addr)
+		held, err := folder.Get(h.Addr())
+		if errors.Is(err, fs.ErrNotExist) || (err == nil && held.Request != h.Request) {
+			return nil
+		}
 		if err != nil {
 			return err
 		}
-		held.Unconfirmed = false
-		d.known[h.Key] = knownLease{Lease: held, leftAt: time.Now()}
-		return folder.Put(held)
+		before := held
+		edit(&held)
+		if reflect.DeepEqual(held, before) {
+			return nil
+		}
+		if err := folder.Put(held); err != nil {
+			return err
+		}
+		changed := newKnownLease(held)
+		changed.leftAt = d.known[h.Key].leftAt
+		d.known[h.Key] = changed
+		return nil
+	})
+}
+
+// Confirm lets the plugin use it, unless the link has answered.
+func (d *Disk) Confirm(ctx context.Context, h nodeplan.Held, answer probe.Answer) error {
+	return d.change(ctx, h, func(held *leasedir.Lease) {
+		held.Unconfirmed, held.Occupant, held.Unasked = answer.Occupant != "", answer.Occupant, answer.IsPutOff
+	})
+}
+
+// Mark takes no answer from a pod that has got the address while the link was being asked.
+func (d *Disk) Mark(ctx context.Context, h nodeplan.Held, answer probe.Answer) error {
+	return d.change(ctx, h, func(held *leasedir.Lease) {
+		if held.Use.Uptime == h.UsedAt {
+			held.Occupant, held.Unasked = answer.Occupant, false
+		} else if answer.Occupant != "" {
+			held.Unasked = true
+		}
 	})
 }
 
 // Drop removes a lease that was never confirmed, and so never used.
-func (d *Disk) Drop(ctx context.Context, h lending.Holding) error {
-	return d.inFolder(ctx, h.Network, func(folder *leasedir.Locked) error { return folder.Remove(h.Addr) })
+func (d *Disk) Drop(ctx context.Context, h nodeplan.Held) error {
+	return d.inFolder(ctx, h.Network, func(folder *leasedir.Locked) error {
+		if held, err := folder.Get(h.Addr()); err != nil || held.Request != h.Request { // it has been given up meanwhile
+			return nil
+		}
+		delete(d.known, h.Key)
+		return folder.Remove(h.Addr())
+	})
 }
 
 // GiveUp works under each network's lock, so no ADD can be choosing the address meanwhile.
-func (d *Disk) GiveUp(ctx context.Context, holdings []lending.Holding) (gaveUp bool, errs error) {
-	byNetwork := map[lease.Network][]lending.Holding{}
+func (d *Disk) GiveUp(ctx context.Context, holdings []nodeplan.Held) (gaveUp bool, errs error) {
+	byNetwork := map[lease.Network][]nodeplan.Held{}
 	for _, h := range holdings {
 		byNetwork[h.Network] = append(byNetwork[h.Network], h)
 	}
 	for network, all := range byNetwork {
 		errs = errors.Join(errs, d.underLocks(ctx, network, func(tx *store.Tx, folder *leasedir.Locked) error {
 			for _, h := range all {
-				held, err := folder.Get(h.Addr)
+				held, err := folder.Get(h.Addr())
 				if errors.Is(err, fs.ErrNotExist) {
 					continue
 				}
 				// The kernel was asked before the lock was taken. An ADD since then has left its mark, even if its DEL has come too.
-				if err == nil && held.Use == d.known[h.Key].Use && !isNamed(tx, h.Addr) {
-					err, gaveUp = folder.Remove(h.Addr), true
+				if err == nil && held.Use == d.known[h.Key].Use && !isNamed(tx, h.Addr()) {
+					err, gaveUp = folder.Remove(h.Addr()), true
+					if leftAt := d.known[h.Key].leftAt; h.WasUsed {
+						d.released[h.Key] = leftAt
+					}
 				}
 				if err != nil {
 					return err

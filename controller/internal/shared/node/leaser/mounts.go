@@ -2,16 +2,17 @@ package leaser
 
 import (
 	"fmt"
-	"os"
 	"strings"
 	"time"
+
+	"github.com/moby/sys/mountinfo"
 )
 
 // mounts notices that a directory which is mounted into the leaser's container has been removed or moved on the host.
 // The container would go on seeing the old one, while the plugin makes another.
 type mounts struct {
 	// roots has the host's path of each mount by its ID, as it was first seen.
-	roots     map[string]string
+	roots     map[int]string
 	checkedAt map[string]time.Time
 }
 
@@ -20,20 +21,15 @@ func (m *mounts) check(dataDir string) error {
 		return nil
 	}
 	if m.roots == nil {
-		m.roots, m.checkedAt = map[string]string{}, map[string]time.Time{}
+		m.roots, m.checkedAt = map[int]string{}, map[string]time.Time{}
 	}
 	m.checkedAt[dataDir] = time.Now()
-	table, err := os.ReadFile("/proc/self/mountinfo")
-	for line := range strings.Lines(string(table)) {
-		fields := strings.Fields(line)
-		id, root, point := fields[0], fields[3], fields[4]
-		if !strings.HasPrefix(dataDir+"/", point+"/") {
-			continue
+	above, err := mountinfo.GetMounts(mountinfo.ParentsFilter(dataDir))
+	for _, mount := range above {
+		if first, isKnown := m.roots[mount.ID]; strings.HasSuffix(mount.Root, "//deleted") || (isKnown && first != mount.Root) {
+			return fmt.Errorf("%s has been removed or moved on the host: %w", mount.Mountpoint, ErrStartAgain)
 		}
-		if first, isKnown := m.roots[id]; strings.HasSuffix(root, "//deleted") || (isKnown && first != root) {
-			return fmt.Errorf("%s has been removed or moved on the host: %w", point, ErrStartAgain)
-		}
-		m.roots[id] = root
+		m.roots[mount.ID] = mount.Root
 	}
 	return err
 }

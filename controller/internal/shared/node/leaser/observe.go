@@ -7,11 +7,17 @@ import (
 	"io/fs"
 	"maps"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/lending"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/nodeplan"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/ranges"
 	"github.com/ipamlocal/ipam-local/gc/kernel"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 	"github.com/ipamlocal/ipam-local/internal/link"
@@ -25,6 +31,8 @@ import (
 const (
 	// demandCounts is for how long a pod that has started counts towards the spares, and inUseFor how long any are kept after the last.
 	demandCounts, inUseFor = time.Minute, 10 * time.Minute
+	// echoLasts is how long a switch may go on answering for a pod that has ended.
+	echoLasts = time.Hour
 	// A main plugin may remove the interface just after its DEL has removed the file, and no event tells of that.
 	firstRecheck = 5 * time.Millisecond
 )
@@ -32,44 +40,98 @@ const (
 // survey is one call of Observe.
 type survey struct {
 	*Disk
-	node *lending.Node
+	node *nodeplan.Node
 	// strays are the leases in the API that the node has no file for.
-	strays map[lease.Network][]lending.Key
-	soon   time.Duration
+	strays map[lease.Network][]v1alpha1.Key
+	// rangesOf has the ranges that each network's name is used with.
+	rangesOf map[store.Network]map[ident.RangeName]bool
+	Observed
 }
 
 // Observe leaves n.Held nil if it cannot list the leases.
-func (d *Disk) Observe(ctx context.Context, n *lending.Node) (time.Duration, error) {
+func (d *Disk) Observe(ctx context.Context, n *nodeplan.Node) (Observed, error) {
 	if !d.dir.IsLeaser(d.lock) {
-		return 0, fmt.Errorf("%s has been removed: %w", d.dir, ErrStartAgain)
+		return Observed{}, fmt.Errorf("%s has been removed: %w", d.dir, ErrStartAgain)
 	}
 	var err error
 	if d.identity, err = d.identify(); err != nil {
-		return 0, err
+		return Observed{}, err
 	}
-	n.Identity = d.identity
+	if d.namesBoot != d.identity.Boot {
+		if d.earlierNames, err = d.dir.NoteName(d.identity.Boot, n.Name); err != nil {
+			return Observed{}, err
+		}
+		d.namesBoot = d.identity.Boot
+	}
+	n.Identity, n.EarlierNames = d.identity, d.earlierNames
 	if err := d.listLeases(ctx); err != nil {
-		return 0, err
+		return Observed{}, err
 	}
-	s := survey{Disk: d, node: n, strays: map[lease.Network][]lending.Key{}}
-	n.Held, n.Traces, n.Spares = map[lending.Key]lending.Holding{}, map[lending.Key]lending.Trace{}, map[lease.Network]int{}
-	var errs []error
-	if n.InTouch {
-		errs = append(errs, d.showRanges(n.Ranges))
-	}
-	errs = append(errs, d.readRequests(n))
+	s := survey{Disk: d, node: n, strays: map[lease.Network][]v1alpha1.Key{}, rangesOf: map[store.Network]map[ident.RangeName]bool{}}
+	n.Held, n.Traces, n.CooledAt = map[v1alpha1.Key]nodeplan.Held{}, map[v1alpha1.Key]nodeplan.Trace{}, map[v1alpha1.Key]time.Time{}
+	errs := []error{s.readRequests()}
 	for _, network := range s.networks() {
 		errs = append(errs, d.mounts.check(network.DataDir), s.readNetwork(ctx, network))
 	}
 	for key, held := range d.known {
-		n.Held[key] = lending.Holding{
-			Key: key, Network: held.Network, Request: held.Request, Follower: held.Follower, Unconfirmed: held.Unconfirmed,
-			Waiter: lending.WaiterID(held.Waiter), WasUsed: held.Use != leasedir.Use{},
-		}
+		n.Held[key] = held.asHeld(key, n.Traces[key])
+		s.noteWiring(held.Network, held.Wiring, held.Use.Uptime)
 	}
 	errs = append(errs, s.askKernel(ctx))
 	s.countDemand()
-	return s.soon, errors.Join(errs...)
+	maps.DeleteFunc(d.released, func(_ v1alpha1.Key, at time.Time) bool { return time.Since(at) > echoLasts })
+	n.Released, n.Wirings = d.released, map[lease.Network]lease.Wiring{}
+	for network, w := range d.wirings {
+		n.Wirings[network] = w.Wiring
+	}
+	return s.Observed, errors.Join(errs...)
+}
+
+func (k knownLease) asHeld(key v1alpha1.Key, trace nodeplan.Trace) nodeplan.Held {
+	h := nodeplan.Held{
+		Key: key, Network: k.Network, Request: k.Request, Standing: nodeplan.Usable, Owner: k.Owner, VMI: types.UID(k.VMI),
+		Waiter: nodeplan.WaiterID(k.Waiter), Pod: lease.PodOf(k.lastUse.Pod, k.lastUse.Owner.IfName), WasUsed: k.Use != leasedir.Use{}, UsedAt: k.Use.Uptime,
+		Mask: k.Use.Mask, Occupant: k.Occupant, EchoUntil: k.EchoUntil, Unasked: k.Unasked,
+	}
+	switch {
+	case k.Rebuilt:
+		h.Standing = nodeplan.Rebuilt
+	case k.Occupant != "" && trace != nodeplan.Present:
+		h.Standing, h.EchoUntil = nodeplan.Occupied, time.Time{}
+	case k.Unconfirmed:
+		h.Standing = nodeplan.Unconfirmed
+	case h.WasUsed && !k.leftAt.IsZero():
+		h.EchoUntil = k.leftAt.Add(echoLasts)
+	}
+	return h
+}
+
+// noteWiring keeps what the latest ADD has said, since the config may have been edited.
+func (s *survey) noteWiring(network lease.Network, w lease.Wiring, at time.Duration) {
+	if known, isKnown := s.wirings[network]; !isKnown || at > known.at {
+		s.wirings[network] = wiring{w, at}
+	}
+}
+
+// readRequests answers by itself an ADD whose data directory the leaser cannot see.
+func (s *survey) readRequests() error {
+	requests, err := s.dir.Requests()
+	s.node.Waiters, s.Newcomers = map[nodeplan.WaiterID]lease.Need{}, map[nodeplan.WaiterID]lease.Need{}
+	now := store.SystemClock()().Uptime
+	for w, r := range requests {
+		if r.SpecOnly {
+			s.Newcomers[nodeplan.WaiterID(w)] = r.Need
+			continue
+		}
+		if _, err := os.Stat(r.DataDir); err != nil {
+			s.dir.Answer(w, lease.Answer{Outcome: lease.Invalid, Message: fmt.Sprintf(
+				"ipam-leaser cannot see the data directory %s; add it to the chart's sharedRanges.dataDirs", r.DataDir)})
+			continue
+		}
+		s.node.Waiters[nodeplan.WaiterID(w)] = r.Need
+		s.noteWiring(r.Network, r.Wiring, now)
+	}
+	return err
 }
 
 // listLeases brings d.known up to date with which files there are.
@@ -78,19 +140,21 @@ func (d *Disk) listLeases(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	present := make(map[lending.Key]knownLease, len(d.known))
+	present := make(map[v1alpha1.Key]knownLease, len(d.known))
 	for _, folder := range folders {
 		addrs, err := folder.Addresses(ctx, lockPatience)
 		if err != nil {
 			return err
 		}
 		for _, addr := range addrs {
-			key := lending.Key{Range: folder.Range, Addr: addr}
+			key := v1alpha1.KeyOf(folder.Range, addr)
 			held, isKnown := d.known[key]
 			if !isKnown || d.dir.Folder(held.Network) != folder {
-				if held.Lease, err = folder.Get(addr); err != nil && !errors.Is(err, fs.ErrNotExist) {
+				file, err := folder.Get(addr)
+				if err != nil && !errors.Is(err, fs.ErrNotExist) {
 					return err
 				}
+				held = newKnownLease(file)
 			}
 			if string(held.Boot) == d.identity.Boot {
 				present[key] = held
@@ -113,11 +177,22 @@ func (s *survey) networks() []lease.Network {
 		found[held.Network] = true
 	}
 	for key, l := range s.node.Leases {
-		isOpen := slices.ContainsFunc(s.node.Open, func(o lending.Open) bool { return o.ID == l.Spec.Request })
-		if _, isHeld := s.known[key]; !isHeld && !isOpen && s.node.NeedsTrace(l) {
-			found[l.Spec.Network] = true
-			s.strays[l.Spec.Network] = append(s.strays[l.Spec.Network], key)
+		for _, h := range l.Holders() {
+			isOpen := slices.ContainsFunc(s.node.Open, func(o nodeplan.Open) bool { return o.ID == h.Request })
+			if _, isHeld := s.known[key]; !isHeld && !isOpen && s.node.CanSpeakFor(l, h) {
+				network := l.NetworkOf(h)
+				found[network], s.strays[network] = true, append(s.strays[network], key)
+			}
 		}
+	}
+	for _, network := range s.savedNetworks() {
+		found[network] = true
+	}
+	for network := range found {
+		if s.rangesOf[network.Name] == nil {
+			s.rangesOf[network.Name] = map[ident.RangeName]bool{}
+		}
+		s.rangesOf[network.Name][network.Range] = true
 	}
 	return slices.Collect(maps.Keys(found))
 }
@@ -139,17 +214,20 @@ func (s *survey) readNetwork(ctx context.Context, network lease.Network) error {
 		if err != nil {
 			return err
 		}
+		if err := s.rebuild(tx, folder, network, reserved); err != nil {
+			return err
+		}
 		witness, unreserved := tx.Witness(), s.strays[network]
 		for key, held := range s.known {
 			if held.Network != network {
 				continue
 			}
-			_, hasFile := slices.BinarySearchFunc(reserved, key.Addr, netip.Addr.Compare)
+			_, hasFile := slices.BinarySearchFunc(reserved, key.Addr(), netip.Addr.Compare)
 			if hasFile, err = s.refresh(tx, folder, key, hasFile, witness); err != nil {
 				return err
 			}
 			if hasFile {
-				s.node.Traces[key] = lending.Present
+				s.node.Traces[key] = nodeplan.Present
 			} else {
 				unreserved = append(unreserved, key)
 			}
@@ -161,17 +239,21 @@ func (s *survey) readNetwork(ctx context.Context, network lease.Network) error {
 
 // refresh reads a lease again if an ADD may have marked it. If the data directory has lost the reservation, it writes that
 // again from the mark, since the sandbox may have the address on no interface. It reports whether there is a reservation.
-func (s *survey) refresh(tx *store.Tx, folder *leasedir.Locked, key lending.Key, hasFile bool, witness store.Witness) (bool, error) {
+func (s *survey) refresh(tx *store.Tx, folder *leasedir.Locked, key v1alpha1.Key, hasFile bool, witness store.Witness) (bool, error) {
 	held := s.known[key]
 	if hasFile && held.leftAt.IsZero() && !held.RecordsWereLost(witness) {
 		return true, nil
 	}
-	var err error
-	if held.Lease, err = folder.Get(key.Addr); err != nil {
+	file, err := folder.Get(key.Addr())
+	if err != nil {
 		return false, err
 	}
+	if file.Use != held.Use { // a pod has come, and may have gone already
+		held = newKnownLease(file)
+	}
+	held.Lease = file
 	if held.RecordsWereLost(witness) {
-		if err := tx.Rebuild(key.Addr, held.Use.Record); err != nil {
+		if err := tx.Rebuild(key.Addr(), held.Use.Record); err != nil {
 			return false, err
 		}
 		hasFile, held.Use.Witness = true, witness
@@ -188,7 +270,7 @@ func (s *survey) refresh(tx *store.Tx, folder *leasedir.Locked, key lending.Key,
 	return hasFile, nil
 }
 
-func (s *survey) traceUnreserved(tx *store.Tx, cooldown time.Duration, keys []lending.Key) {
+func (s *survey) traceUnreserved(tx *store.Tx, cooldown time.Duration, keys []v1alpha1.Key) {
 	if len(keys) == 0 {
 		return
 	}
@@ -198,33 +280,33 @@ func (s *survey) traceUnreserved(tx *store.Tx, cooldown time.Duration, keys []le
 	}
 	for _, key := range keys {
 		switch {
-		case isNamed(tx, key.Addr):
-			s.node.Traces[key] = lending.Present
-		case left[key.Addr] > 0:
-			s.node.Traces[key] = lending.Warm
-			s.lookAgainIn(left[key.Addr])
+		case isNamed(tx, key.Addr()):
+			s.node.Traces[key] = nodeplan.Present
+		case left[key.Addr()] > 0:
+			s.node.Traces[key], s.node.CooledAt[key] = nodeplan.Warm, s.node.Now.Add(left[key.Addr()])
+			s.lookAgainIn(left[key.Addr()])
 		default:
-			s.node.Traces[key] = lending.Absent
+			s.node.Traces[key] = nodeplan.Absent
 		}
 	}
 }
 
 func (s *survey) lookAgainIn(d time.Duration) {
-	if s.soon == 0 || d < s.soon {
-		s.soon = d
+	if s.Soon == 0 || d < s.Soon {
+		s.Soon = d
 	}
 }
 
-// askKernel is about the addresses that no file or record has. Any interface on the node keeps one, whatever its link.
+// askKernel is about the addresses that no file or record has. Any interface on the node keeps one, unless a lease accounts for it.
 func (s *survey) askKernel(ctx context.Context) error {
 	var (
-		keys []lending.Key
+		keys []v1alpha1.Key
 		sets iprange.Sets
 	)
 	for key, trace := range s.node.Traces {
-		if _, isAwaited := s.node.Waiters[s.node.Held[key].Waiter]; trace != lending.Present && !isAwaited {
+		if _, isAwaited := s.node.Waiters[s.node.Held[key].Waiter]; trace != nodeplan.Present && !isAwaited {
 			keys = append(keys, key)
-			sets = append(sets, iprange.Set{Ranges: []iprange.Range{{Span: iprange.One(key.Addr)}}})
+			sets = append(sets, iprange.Set{Ranges: []iprange.Range{{Span: iprange.One(key.Addr())}}})
 		}
 	}
 	if len(keys) == 0 {
@@ -234,9 +316,9 @@ func (s *survey) askKernel(ctx context.Context) error {
 	answer, err := s.kernel.Holders(ctx, kernel.Question{Ranges: sets, Link: link.Link{Kind: link.Routed}})
 	for _, key := range keys {
 		if err != nil {
-			s.node.Traces[key] = lending.Unknown
-		} else if len(answer.Holders[key.Addr]) > 0 {
-			s.node.Traces[key] = lending.OnInterface
+			s.node.Traces[key] = nodeplan.Unknown
+		} else if len(s.unexplained(key, answer.Holders[key.Addr()])) > 0 {
+			s.node.Traces[key] = nodeplan.OnInterface
 			s.lookAgainIn(max(time.Since(s.known[key].leftAt), firstRecheck))
 		}
 	}
@@ -246,12 +328,31 @@ func (s *survey) askKernel(ctx context.Context) error {
 	return nil
 }
 
-// countDemand leaves out the pods whose addresses follow them, since those take no spare.
+// unexplained leaves out one interface of each pod that has the same address from a range on another link.
+func (s *survey) unexplained(key v1alpha1.Key, holders []kernel.Holder) []kernel.Holder {
+	if len(holders) == 0 {
+		return nil
+	}
+	holders = slices.Clone(holders)
+	for name, other := range s.node.Ranges {
+		twinKey := v1alpha1.KeyOf(name, key.Addr())
+		netns := s.known[twinKey].lastUse.NetNS
+		if ranges.OnOneLink(other, s.node.Ranges[key.Range]) || s.node.Traces[twinKey] != nodeplan.Present || !netns.HasNSID {
+			continue
+		}
+		if at := slices.IndexFunc(holders, func(h kernel.Holder) bool { return h.NSID == netns.NSID }); at >= 0 {
+			holders = slices.Delete(holders, at, at+1)
+		}
+	}
+	return holders
+}
+
+// countDemand leaves out the pods whose addresses have an owner, since those take no spare.
 func (s *survey) countDemand() {
 	now := store.SystemClock()().Uptime
 	recent, isInUse := map[lease.Network]int{}, map[lease.Network]bool{}
 	for _, held := range s.known {
-		if held.Use == (leasedir.Use{}) || held.Follower != "" {
+		if held.Use == (leasedir.Use{}) || held.Owner.Kind != lease.Nobody || s.node.Held[v1alpha1.KeyOf(held.Range, held.Address)].Pod.MayBeVM() {
 			continue
 		}
 		age := now - held.Use.Uptime
@@ -260,7 +361,8 @@ func (s *survey) countDemand() {
 			recent[held.Network]++
 		}
 	}
+	s.node.Spares = map[lease.Network]int{}
 	for network := range isInUse {
-		s.node.Spares[network] = lending.SparesFor(recent[network], isInUse[network])
+		s.node.Spares[network] = nodeplan.SparesFor(recent[network], isInUse[network])
 	}
 }

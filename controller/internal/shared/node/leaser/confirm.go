@@ -1,0 +1,208 @@
+package leaser
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/nodeplan"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/probe"
+	"github.com/ipamlocal/ipam-local/internal/lease"
+)
+
+// This file has the two checks between taking a lease and letting ADD have it: of the API server, and of the link.
+
+// askEvery is how often the link is asked about a spare, or about an address that is occupied.
+const askEvery = time.Minute
+
+// checks is what the leaser remembers of them. A new process asks the link about every spare again.
+type checks struct {
+	// isChecking has the leases for which a goroutine is at work.
+	isChecking map[v1alpha1.Key]bool
+	// nextAsk is when each is due. silentSince is when an occupied one was first not answered for.
+	nextAsk, silentSince map[v1alpha1.Key]time.Time
+	vacated              map[v1alpha1.Key]bool
+	unprobed             map[lease.Network]string
+	// confirmErr is why the last confirmation has failed, or nil.
+	confirmErr error
+}
+
+func newChecks() checks {
+	return checks{
+		isChecking: map[v1alpha1.Key]bool{}, nextAsk: map[v1alpha1.Key]time.Time{}, silentSince: map[v1alpha1.Key]time.Time{},
+		vacated: map[v1alpha1.Key]bool{}, unprobed: map[lease.Network]string{},
+	}
+}
+
+// confirm begins both checks side by side, after the leases have been written. A watch could be showing one that a
+// restore of etcd has wiped out, and that the monitor has given to another node since it last had this node's list.
+func (l *Leaser) confirm(ctx context.Context, n nodeplan.Node, all []nodeplan.Held) {
+	const mostAtOnce = 100
+	for batch := range slices.Chunk(all, mostAtOnce) {
+		live := sync.OnceValues(func() ([]*v1alpha1.IPAMLease, error) { return l.readLeases(ctx, n, batch) })
+		l.background.Go(func() { _, _ = live() }) // each lease's goroutine gets the result
+		for _, h := range batch {
+			l.isChecking[h.Key] = true
+			question, isAsked := questionAbout(n, h)
+			l.later(ctx, func() func() error {
+				var answer probe.Answer
+				if isAsked {
+					answer = l.link.Ask(ctx, question)
+				}
+				leases, err := live()
+				if err != nil {
+					time.Sleep(retryPause)
+				}
+				return func() error { return l.settle(ctx, n, h, leases, answer, isAsked, err) }
+			})
+		}
+	}
+}
+
+func (l *Leaser) settle(ctx context.Context, n nodeplan.Node, h nodeplan.Held, live []*v1alpha1.IPAMLease, answer probe.Answer, wasAsked bool, err error) error {
+	delete(l.isChecking, h.Key)
+	if l.confirmErr = err; err != nil {
+		return err
+	}
+	if !n.IsConfirmedBy(h, live) {
+		return l.host.Drop(ctx, h)
+	}
+	if wasAsked {
+		l.noteAnswer(h, answer)
+	}
+	return l.host.Confirm(ctx, h, answer)
+}
+
+// readLeases returns the leases of the batch's addresses, in every range.
+//
+// The list comes from the API server's cache, since a current one can cost it a read of every lease. That is enough:
+// it is no older than the newest of ours, so it has any rival that was made before them. One read from etcd itself,
+// of that newest lease, shows that the cache is not from before a restore.
+func (l *Leaser) readLeases(ctx context.Context, n nodeplan.Node, batch []nodeplan.Held) ([]*v1alpha1.IPAMLease, error) {
+	var (
+		newest    *v1alpha1.IPAMLease
+		addresses []string
+	)
+	for _, h := range batch {
+		seen := n.Leases[h.Key]
+		if seen == nil {
+			continue
+		}
+		addresses = append(addresses, v1alpha1.AddressText(h.Addr()))
+		if newest == nil || resource.IsOlder(newest, seen) {
+			newest = seen
+		}
+	}
+	if newest == nil {
+		return nil, nil
+	}
+	leases := l.cluster.api.Leases
+	var (
+		stored    *v1alpha1.IPAMLease
+		storedErr error
+		reading   sync.WaitGroup
+	)
+	reading.Go(func() { stored, storedErr = leases.Get(ctx, newest.Name) })
+	live, err := leases.Labelled(v1alpha1.AddressLabel + " in (" + strings.Join(addresses, ",") + ")").NotOlderThan(newest.ResourceVersion).List(ctx)
+	reading.Wait()
+	if apierrors.IsNotFound(storedErr) || (storedErr == nil && stored.UID != newest.UID) {
+		return nil, nil
+	}
+	if err := errors.Join(storedErr, err); err != nil {
+		return nil, err
+	}
+	// A lease of a monitor of release 1.1 has no label. It is confirmed once it is the newest of a batch.
+	return append(live, stored), nil
+}
+
+// questionAbout reports false if the link must not be asked. A switch may still answer for a pod of ours, and a migrating guest does.
+func questionAbout(n nodeplan.Node, h nodeplan.Held) (probe.Question, bool) {
+	r, l := n.Ranges[h.Range], n.Leases[h.Key]
+	if !r.Probes() || r.SetOf(h.Addr()) < 0 || h.EchoUntil.After(n.Now) || (l != nil && len(l.Spec.Targets) > 0) {
+		return probe.Question{}, false
+	}
+	part, _ := r.Sets[r.SetOf(h.Addr())].RangeOf(h.Addr())
+	_, isAwaited := n.Waiters[h.Waiter]
+	return probe.Question{
+		Link: n.Wirings[h.Network].Link, Addr: h.Addr(), Subnet: part.Subnet,
+		IsAwaited: isAwaited, HasPod: h.WasUsed && !n.Traces[h.Key].IsFree(),
+	}, true
+}
+
+func (l *Leaser) noteAnswer(h nodeplan.Held, answer probe.Answer) {
+	if !answer.IsPutOff {
+		l.nextAsk[h.Key], l.unprobed[h.Network] = time.Now().Add(askEvery), answer.Doubt
+	}
+}
+
+// askLinkAgain asks about the spares and the occupied addresses that are due, and about any that a pod got unasked.
+// It returns how soon the next is due.
+func (l *Leaser) askLinkAgain(ctx context.Context, n nodeplan.Node) time.Duration {
+	soonest := askEvery
+	for _, h := range n.Held {
+		isWatched := h.Occupant != "" || (h.Standing == nodeplan.Usable && (h.Unasked || n.Traces[h.Key].IsFree()))
+		if !isWatched || l.isChecking[h.Key] || h.Standing == nodeplan.Vacated {
+			continue
+		}
+		// While an ADD waits, its pod may begin to answer at any moment.
+		question, isAsked := questionAbout(n, h)
+		if wait := time.Until(l.nextAsk[h.Key]); !isAsked || question.IsAwaited {
+			continue
+		} else if wait > 0 {
+			soonest = min(soonest, wait)
+			continue
+		}
+		l.isChecking[h.Key] = true
+		cooldown := n.Ranges[h.Range].Cooldown
+		l.later(ctx, func() func() error {
+			answer := l.link.Ask(ctx, question)
+			return func() error { return l.markAnswer(ctx, h, answer, cooldown) }
+		})
+	}
+	return soonest
+}
+
+// markAnswer lets an occupied address go back once it has been silent twice, a cooldown apart.
+func (l *Leaser) markAnswer(ctx context.Context, h nodeplan.Held, answer probe.Answer, cooldown time.Duration) error {
+	delete(l.isChecking, h.Key)
+	if answer.IsPutOff {
+		return nil
+	}
+	l.noteAnswer(h, answer)
+	since, wasSilent := l.silentSince[h.Key]
+	switch {
+	case h.Standing != nodeplan.Occupied || answer.Occupant != "":
+		delete(l.silentSince, h.Key)
+		return l.host.Mark(ctx, h, answer)
+	case !wasSilent:
+		l.silentSince[h.Key], l.nextAsk[h.Key] = time.Now(), time.Now().Add(min(cooldown, askEvery))
+	case time.Since(since) >= cooldown:
+		l.vacated[h.Key] = true
+	}
+	return nil
+}
+
+// addWhatTheLinkSaid completes n, and forgets the leases that the node no longer holds.
+func (l *Leaser) addWhatTheLinkSaid(n *nodeplan.Node) {
+	isGone := func(key v1alpha1.Key, _ time.Time) bool { _, isHeld := n.Held[key]; return !isHeld }
+	maps.DeleteFunc(l.nextAsk, isGone)
+	maps.DeleteFunc(l.silentSince, isGone)
+	for key := range l.vacated {
+		h, isHeld := n.Held[key]
+		if !isHeld {
+			delete(l.vacated, key)
+			continue
+		}
+		h.Standing = nodeplan.Vacated
+		n.Held[key] = h
+	}
+	n.Unprobed = l.unprobed
+}
