@@ -98,7 +98,7 @@ bench-controller: build controller ## Measure the controller, the monitor and sh
 
 soak: ## Run the randomised tests 25 times as long
 	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress|RemovalLoop|EachStepOfALook|StaysBounded' ./plugins/...
-	cd controller && SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run Model ./internal/shared/lending
+	cd controller && SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run Model ./internal/shared/cluster/clusterplan
 
 # Instrumenting the AWS SDK would take the compiler many minutes and gigabytes.
 fuzz: ## Fuzz each parser for FUZZTIME (default 10s)

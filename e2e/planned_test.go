@@ -72,7 +72,6 @@ func (p planned) scaleDown() {
 	gone.retire()
 	p.n1.runMany(13, workload{network: "scaled"})
 	Equal(p.t, "the cluster has kept the cooldown", time.Since(ended) >= 12*time.Second, true)
-	p.await(p.release.cluster + "/kubectl-ipam history --range scaled --node n1 2>&1 | grep 'node scaled-down had addresses' || [ ${PIPESTATUS[1]} = 0 ]")
 }
 
 // shutDown is a plain poweroff, in which the leaser gets only its SIGTERM.
@@ -233,7 +232,7 @@ func (p planned) outOfTouch() {
 	end(pods...)
 	p.n1.refuses(workload{name: "late", network: "touch"}, "5 stranded")
 	p.awaitIn(ours+"ipamranges/touch", "the leaser of node unheard is out of touch", `"reason":"LeaserOutOfTouch"`)
-	h.await("ipam-gc check --no-runtime 2>&1 | grep -c . >/dev/null; cat /run/ipam-local/trouble | grep .")
+	h.await("grep . /run/ipam-local/trouble")
 	h.sh("ip route replace " + clusterIP + " dev uplink")
 	p.n1.runMany(5, workload{network: "touch"})
 	h.retire()

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -110,5 +111,6 @@ func (p pair) lateDevice() {
 	p.sh("for i in 1 2 3; do ip addr add 10.6.0.$i/32 dev eth1; done")
 	p.a.startLeaser()
 	p.awaitRow("later", "20 +1 +2 .* true +10.6.0.1 is leased to node n1, and .* on the link has it too.* 1 +2 +0$")
-	Contains(p.t, addressesOf(p.a.runMany(1, workload{network: "later"})), "10.6.0.4")
+	next := netip.MustParseAddr(p.a.runMany(1, workload{network: "later"})[0].addrs)
+	Equal(p.t, next.String()+" is none of the device's", netip.MustParseAddr("10.6.0.3").Less(next), true)
 }

@@ -160,7 +160,7 @@ func (s *sharing) misuseToken() {
 
 func (s *sharing) turnOff() {
 	out, err := s.upgrade("--set sharedRanges.enabled=false")
-	Contains(s.t, fmt.Sprint(err != nil, out), "true", "would delete the IPAMRange storage")
+	Contains(s.t, fmt.Sprint(err != nil, out), "true", "nobody to serve the IPAMRange storage")
 }
 
 func deployment(name string, replicas int) string {

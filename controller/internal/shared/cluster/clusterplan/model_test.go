@@ -22,7 +22,7 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/lease"
 )
 
-// scenario bounds a model. Within the bounds, every order of moves is tried.
+// scenario bounds a model. Within the bounds, every order of moves is tried, the shortest first.
 type scenario struct {
 	ranges  map[ident.RangeName]*ranges.Range
 	nodes   []string
@@ -274,16 +274,22 @@ func soak() int {
 }
 
 // explore visits every world once, the nearest first. Settling one costs as much as visiting a hundred, so it settles a sample.
+// Some scenarios have millions of worlds, so it stops at a number that fits in memory, and says so.
 func explore(t *testing.T, s scenario) {
 	type visit struct {
 		*world
 		*history
 	}
 	const settleEvery = 400
+	mostWorlds := 80_000 * min(soak(), 6)
 	seed := maphash.MakeSeed()
 	seen, views := map[uint64]bool{}, map[string]*monitor{}
 	visited, mostRunning := 0, 0
 	for queue := []visit{{s.start(), nil}}; len(queue) > 0; queue = queue[1:] {
+		if visited == mostWorlds {
+			t.Log("left out", len(queue), "worlds, and all that follow from them")
+			break
+		}
 		here := queue[0]
 		queue[0] = visit{}
 		err := here.checkSafe()
