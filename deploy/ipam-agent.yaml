@@ -4,104 +4,367 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {name: ipam-monitor, namespace: "kube-system"}
 ---
-# This is a template, since Helm never adds or updates what is in crds/ on an upgrade.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
-metadata: {name: ipamnodes.ipam-local.dev}
+metadata:
+  name: ipamnodes.ipam-local.dev
 spec:
   group: ipam-local.dev
+  names:
+    kind: IPAMNode
+    listKind: IPAMNodeList
+    plural: ipamnodes
+    singular: ipamnode
   scope: Cluster
-  names: {kind: IPAMNode, listKind: IPAMNodeList, plural: ipamnodes, singular: ipamnode}
   versions:
-    - name: v1alpha1
-      served: true
-      storage: true
-      additionalPrinterColumns:
-        - {name: Usage, type: string, jsonPath: .status.summary.usage}
-        - {name: Used, type: integer, jsonPath: .status.summary.used}
-        - {name: Free, type: string, jsonPath: .status.summary.free}
-        - {name: Leaked, type: integer, jsonPath: .status.summary.leaked}
-        - {name: Problems, type: integer, jsonPath: .status.summary.problems}
-        - {name: Mode, type: string, jsonPath: .status.mode}
-        - {name: Plugin, type: string, jsonPath: .status.plugin.name}
-        - {name: Agent, type: string, jsonPath: .status.agent}
-        - {name: Changed, type: date, jsonPath: .status.changed}
-        - {name: Cooling, type: integer, jsonPath: .status.summary.cooling, priority: 1}
-        - {name: Orphans, type: integer, jsonPath: .status.summary.orphans, priority: 1}
-        - {name: Conflicts, type: integer, jsonPath: .status.summary.conflicts, priority: 1}
-        - {name: Range, type: string, jsonPath: .status.summary.range, priority: 1}
-        - {name: Version, type: string, jsonPath: .status.version, priority: 1}
-        - {name: Message, type: string, jsonPath: .status.message, priority: 1}
-      schema:
-        openAPIV3Schema:
-          description: What a node's ipam-agent has told ipam-monitor. It names no pod but the agent's.
-          type: object
-          properties:
-            apiVersion: {type: string}
-            kind: {type: string}
-            metadata: {type: object}
-            status:
-              type: object
-              x-kubernetes-map-type: atomic
-              properties:
-                agent: {type: string, enum: [Answering, Absent, Silent, Garbled], description: The rest is set only while it is Answering.}
-                pod: {type: string, description: The agent's.}
-                message: {type: string, description: What most needs an admin's eye.}
-                changed: {type: string, format: date-time, description: When the monitor last wrote this.}
-                version: {type: string}
-                mode: {type: string}
-                supply: {type: string, enum: [available, unknown, cooling, none], description: What a new pod would meet.}
-                summary:
-                  description: The counts of addresses are those of the fullest range set.
-                  type: object
+  - additionalPrinterColumns:
+    - jsonPath: .status.summary.usage
+      name: Usage
+      type: string
+    - jsonPath: .status.summary.used
+      name: Used
+      type: integer
+    - jsonPath: .status.summary.free
+      name: Free
+      type: string
+    - jsonPath: .status.summary.leaked
+      name: Leaked
+      type: integer
+    - jsonPath: .status.summary.problems
+      name: Problems
+      type: integer
+    - jsonPath: .status.mode
+      name: Mode
+      type: string
+    - jsonPath: .status.plugin.name
+      name: Plugin
+      type: string
+    - jsonPath: .status.agent
+      name: Agent
+      type: string
+    - jsonPath: .status.changed
+      name: Changed
+      type: date
+    - jsonPath: .status.summary.cooling
+      name: Cooling
+      priority: 1
+      type: integer
+    - jsonPath: .status.summary.orphans
+      name: Orphans
+      priority: 1
+      type: integer
+    - jsonPath: .status.summary.conflicts
+      name: Conflicts
+      priority: 1
+      type: integer
+    - jsonPath: .status.summary.range
+      name: Range
+      priority: 1
+      type: string
+    - jsonPath: .status.version
+      name: Version
+      priority: 1
+      type: string
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: IPAMNode is what a node's ipam-agent has told ipam-monitor. It
+          has its Node's name, and names no pod but the agent's.
+        properties:
+          apiVersion:
+            description: |-
+              APIVersion defines the versioned schema of this representation of an object.
+              Servers should convert recognized schemas to the latest internal value, and
+              may reject unrecognized values.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources
+            type: string
+          kind:
+            description: |-
+              Kind is a string value representing the REST resource this object represents.
+              Servers may infer this from the endpoint the client submits requests to.
+              Cannot be updated.
+              In CamelCase.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds
+            type: string
+          metadata:
+            type: object
+          status:
+            description: Status is the node's state, as the monitor last wrote it.
+            properties:
+              agent:
+                description: Agent is how the monitor fares with the node's agent.
+                enum:
+                - Answering
+                - Absent
+                - Silent
+                - Garbled
+                type: string
+              changed:
+                description: Changed is when the monitor last wrote this.
+                format: date-time
+                type: string
+              lastGrant:
+                description: |-
+                  LastGrant is when the newest reservation of that network was made, by the node's clock.
+                  It is set if Supply is None, and only the monitor sees it.
+                type: string
+              message:
+                description: Message is what most needs an admin's eye.
+                type: string
+              mode:
+                description: Mode is how much the agent changes on its node.
+                type: string
+              networks:
+                description: Networks are the node's, with the pod network first.
+                items:
+                  description: Network is one of the node's.
                   properties:
-                    usage: {type: string}
-                    used: {type: integer}
-                    cooling: {type: integer}
-                    free: {type: string}
-                    range: {type: string}
-                    leaked: {type: integer}
-                    orphans: {type: integer}
-                    conflicts: {type: integer}
-                    problems: {type: integer}
-                plugin:
-                  description: What the runtime runs as host-local.
+                    dataDir:
+                      description: DataDir is where the node keeps its reservations.
+                      type: string
+                    forPods:
+                      description: ForPods is whether it is the runtime's own pod
+                        network.
+                      type: boolean
+                    network:
+                      description: Name is that of the CNI network.
+                      type: string
+                    orphans:
+                      description: Orphans counts the sandboxes that the runtime has
+                        forgotten.
+                      type: integer
+                    outward:
+                      description: Outward is whether its pods can reach other nodes,
+                        which must then not use the same range.
+                      type: boolean
+                    rangeSets:
+                      description: Sets are its range sets.
+                      items:
+                        description: Set is one range set.
+                        properties:
+                          capacity:
+                            description: Capacity is how many addresses it has. It
+                              is a decimal number, which for IPv6 is too large for
+                              JSON's.
+                            type: string
+                          cooling:
+                            description: Cooling counts those that are withheld for
+                              the cooldown.
+                            type: integer
+                          free:
+                            description: Free is the rest, also as a decimal number.
+                            type: string
+                          ranges:
+                            description: Ranges are its ranges, as FIRST-LAST.
+                            items:
+                              type: string
+                            type: array
+                          used:
+                            description: Used counts those that are reserved.
+                            type: integer
+                        type: object
+                      type: array
+                    settings:
+                      description: Settings are ipam-local's keys, as they are in
+                        force.
+                      items:
+                        description: Setting is a key of ipam-local's, and where its
+                          value came from.
+                        properties:
+                          from:
+                            description: Origin is where that was set.
+                            type: string
+                          key:
+                            description: Key is its name under ipam.
+                            type: string
+                          value:
+                            description: Value is the one that is in force.
+                            type: string
+                        required:
+                        - from
+                        - key
+                        - value
+                        type: object
+                      type: array
+                    sharedRange:
+                      description: SharedRange names the IPAMRange that it uses. Its
+                        counts are then only this node's part.
+                      type: string
+                    supply:
+                      description: Supply is what a new pod would meet.
+                      enum:
+                      - available
+                      - unknown
+                      - cooling
+                      - none
+                      type: string
+                    verdicts:
+                      additionalProperties:
+                        type: integer
+                      description: Verdicts counts the reservations by their verdicts.
+                      type: object
                   type: object
+                type: array
+              node:
+                description: Node is the name of the node that says this. Another
+                  machine may have a dead node's IP address.
+                type: string
+              plugin:
+                description: Plugin is what the runtime runs as host-local.
+                properties:
+                  drifts:
+                    description: Drifts counts how often something has put stock back
+                      since the agent started.
+                    type: integer
+                  failure:
+                    description: Failure says why the plugin or its defaults are not
+                      what the agent's mode asks for.
+                    type: string
+                  kept:
+                    description: Kept says why an agent that is being uninstalled
+                      has left ipam-local in place.
+                    type: string
+                  name:
+                    description: Name is host-local or ipam-local.
+                    type: string
+                  version:
+                    description: Version is that of the binary.
+                    type: string
+                type: object
+              pod:
+                description: Pod is the agent's.
+                type: string
+              problems:
+                description: Problems are what ipam-gc check has found.
+                items:
+                  description: Problem is one thing that is wrong, or as a warning
+                    probably is.
                   properties:
-                    name: {type: string}
-                    version: {type: string}
-                    drifts: {type: integer}
-                    failure: {type: string, description: Why it is not what the mode asks for.}
-                    kept: {type: string, description: Why an uninstall leaves ipam-local in place.}
-                networks:
-                  type: array
-                  items:
-                    type: object
-                    properties:
-                      network: {type: string}
-                      dataDir: {type: string}
-                      forPods: {type: boolean, description: Whether it is the runtime's own pod network.}
-                      sharedRange: {type: string, description: The IPAMRange that it uses.}
-                      outward: {type: boolean, description: Whether its pods can reach other nodes.}
-                      supply: {type: string, enum: [available, unknown, cooling, none], description: What a new pod would meet.}
-                      orphans: {type: integer}
-                      verdicts: {type: object, additionalProperties: {type: integer}}
-                      settings:
-                        type: array
-                        items: {type: object, properties: {key: {type: string}, value: {type: string}, from: {type: string}}}
-                      rangeSets:
-                        type: array
-                        items:
-                          type: object
-                          properties:
-                            ranges: {type: array, items: {type: string}}
-                            capacity: {type: string}
-                            used: {type: integer}
-                            cooling: {type: integer}
-                            free: {type: string}
-                problems: {type: array, items: {type: object, properties: {code: {type: string}, file: {type: string}, key: {type: string}, message: {type: string}, remedy: {type: string}}}}
-                warnings: {type: array, items: {type: object, properties: {code: {type: string}, file: {type: string}, key: {type: string}, message: {type: string}, remedy: {type: string}}}}
-                skipped: {type: array, items: {type: string}, description: What check could not look at.}
+                    code:
+                      description: Code names its kind.
+                      type: string
+                    file:
+                      description: File is the config that has it, and is empty for
+                        a problem of the node's.
+                      type: string
+                    key:
+                      description: Key is where in that file.
+                      type: string
+                    message:
+                      description: Message says what is wrong.
+                      type: string
+                    remedy:
+                      description: 'Remedy is short lines. If there is a command,
+                        the first is "run: " and that command.'
+                      type: string
+                  required:
+                  - code
+                  - file
+                  - key
+                  - message
+                  - remedy
+                  type: object
+                type: array
+              skipped:
+                description: Skipped says what it could not look at.
+                items:
+                  type: string
+                type: array
+              summary:
+                description: Summary has the columns of kubectl get. Its counts of
+                  addresses are those of the fullest range set.
+                properties:
+                  conflicts:
+                    description: Conflicts counts the addresses that have two holders.
+                    type: integer
+                  cooling:
+                    description: Cooling counts those that are withheld for the cooldown.
+                    type: integer
+                  free:
+                    description: Free counts the rest.
+                    type: string
+                  leaked:
+                    description: Leaked counts the node's reservations whose sandboxes
+                      are gone.
+                    type: integer
+                  orphans:
+                    description: Orphans counts the sandboxes that the runtime has
+                      forgotten.
+                    type: integer
+                  problems:
+                    description: Problems counts what ipam-gc check has found.
+                    type: integer
+                  range:
+                    description: Range has the ranges of the set.
+                    type: string
+                  usage:
+                    description: Usage is the share of the addresses that are used
+                      or cooling.
+                    type: string
+                  used:
+                    description: Used counts those that are reserved.
+                    type: integer
+                required:
+                - conflicts
+                - cooling
+                - leaked
+                - orphans
+                - problems
+                - used
+                type: object
+              supply:
+                description: Supply is what a new pod would meet on the runtime's
+                  own pod network.
+                enum:
+                - available
+                - unknown
+                - cooling
+                - none
+                type: string
+              version:
+                description: Version is the agent's.
+                type: string
+              warnings:
+                description: Warnings are what it has found that stops no pod yet.
+                items:
+                  description: Problem is one thing that is wrong, or as a warning
+                    probably is.
+                  properties:
+                    code:
+                      description: Code names its kind.
+                      type: string
+                    file:
+                      description: File is the config that has it, and is empty for
+                        a problem of the node's.
+                      type: string
+                    key:
+                      description: Key is where in that file.
+                      type: string
+                    message:
+                      description: Message says what is wrong.
+                      type: string
+                    remedy:
+                      description: 'Remedy is short lines. If there is a command,
+                        the first is "run: " and that command.'
+                      type: string
+                  required:
+                  - code
+                  - file
+                  - key
+                  - message
+                  - remedy
+                  type: object
+                type: array
+            type: object
+            x-kubernetes-map-type: atomic
+        type: object
+    served: true
+    storage: true
+    subresources: {}
 
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -117,7 +380,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: ipam-viewer}
 rules:
-  - {apiGroups: [ipam-local.dev], resources: [ipamnodes, ipamranges, ipamleases, ipamstickyaddresses], verbs: [get, list, watch]}
+  - {apiGroups: [ipam-local.dev], resources: [ipamnodes, ipamranges, ipamleases, ipamstickyaddresses, ipamfences], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-monitor], verbs: [get]}
 ---
@@ -132,6 +395,7 @@ kind: Role
 metadata: {name: ipam-monitor, namespace: "kube-system"}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [ipam-monitor], verbs: [get, update]}
 ---
@@ -176,6 +440,8 @@ spec:
       hostPID: true
       dnsPolicy: Default
       automountServiceAccountToken: false
+      # If this were left out, the API server would put the last one back.
+      serviceAccountName: default
       enableServiceLinks: false
       priorityClassName: "system-node-critical"
       nodeSelector: {"kubernetes.io/os":"linux"}
