@@ -41,6 +41,8 @@ func newCluster(t testing.TB) *cluster {
 // newSwitch returns a bridge in the tests' own netns.
 func newSwitch(t testing.TB, name string) netlink.Link {
 	bridge := &netlink.Bridge{LinkAttrs: netlink.LinkAttrs{Name: name, TxQLen: -1}}
+	// A bridge would otherwise take the lowest MAC of its ports, and change it as machines come and go.
+	bridge.HardwareAddr = net.HardwareAddr{2, 0, 0, 0, 0, 1}
 	Must(t, errors.Join(netlink.LinkAdd(bridge), netlink.LinkSetUp(bridge)))
 	t.Cleanup(func() { Must(t, netlink.LinkDel(bridge)) })
 	return bridge

@@ -166,9 +166,6 @@ type workload struct {
 
 func (w *workload) path() string { return "/api/v1/namespaces/" + w.namespace + "/pods/" + w.name }
 
-// netns is its path for the test's own process.
-func (w *workload) netns() string { return w.host.path("/run/netns/" + w.sandbox) }
-
 func (w *workload) config() string {
 	main := cmp.Or(w.main, `"type":"macvlan","master":"`+w.link+`"`)
 	return fmt.Sprintf(`{"cniVersion":"1.0.0","name":%q,%s,%s"ipam":{"type":"ipam-local",%s"sharedRange":%q}}`,

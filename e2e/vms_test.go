@@ -27,6 +27,9 @@ EOF`, kind))
 	}
 	l.sh("kubectl wait --for condition=established crds --all")
 	v := virt{l, []*host{l.addHost("n1"), l.addHost("n2"), l.addHost("n3")}}
+	for _, h := range v.nodes {
+		h.sh("ip link add br-vm type bridge; ip link set eth2 master br-vm; ip link set br-vm up")
+	}
 	current.runCases([]step{
 		{"ten migrations", v.migrate},
 		{"a stop and a start", v.stopAndStart},
@@ -46,7 +49,8 @@ func (v virt) boot(name string) workload {
 	uid := v.create("virtualmachineinstances", "VirtualMachineInstance", name,
 		`,"spec":{"networks":[{"name":"second","multus":{"networkName":"`+name+`"}}]}`)
 	owner := `"ownerReferences":[{"apiVersion":"kubevirt.io/v1","kind":"VirtualMachineInstance","name":"` + name + `","uid":"` + uid + `","controller":true}],`
-	return workload{name: "virt-launcher-" + generatedName(), network: name, metadata: owner, guest: uid}
+	return workload{name: "virt-launcher-" + generatedName(), network: name, metadata: owner, guest: uid,
+		link: "eth2", main: `"type":"bridge","bridge":"br-vm"`}
 }
 
 // target returns the pod of a new migration of the run that launcher is the first pod of.
@@ -73,7 +77,8 @@ func (v virt) migrate() {
 		Equal(v.t, "the addresses after "+migration, target.addrs, source.addrs)
 		if i == 1 {
 			v.awaitIn(leasesOf("moving"), "VM default/moving on n1 and n2")
-			Equal(v.t, "the target's IPv6 address has failed", target.host.sh("ip -n "+target.sandbox+" -6 addr show dadfailed"), "")
+			Contains(v.t, target.host.sh("ip -n "+target.sandbox+" link show net1"), "NOARP")
+			Equal(v.t, "the target's link-local address", target.host.sh("ip -n "+target.sandbox+" -6 addr show dev net1 scope link"), "")
 		}
 		v.finish(migration, "Succeeded")
 		end(source)
@@ -104,7 +109,6 @@ func (v virt) stopAndStart() {
 	Equal(v.t, "the address of a deleted VM", v.nodes[1].run(workload{name: "late", network: "stopped"}).addrs, before.addrs)
 }
 
-// pretend fails through [light.hold] if a pod gets the guest's address.
 func (v virt) pretend() {
 	v.makeRange("victim", first(20, 3))
 	v.create("virtualmachines", "VirtualMachine", "victim", "")

@@ -37,7 +37,7 @@ func (r racks) ownSubnets() {
 	Contains(r.t, r.a.runMany(2, workload{network: "racks"})[1].answer, "10.1.1.3/24", `"10.1.1.1"`)
 	r.a.refuses(workload{name: "late", network: "racks"}, "no IP addresses available")
 	Contains(r.t, r.b.runMany(1, workload{network: "racks"})[0].answer, "10.1.2.2/24", `"10.1.2.1"`)
-	r.awaitIn(ours+"ipamranges/racks", "it is full for the nodes with the labels rack=a")
+	r.awaitIn(ours+"ipamranges/racks", "it is full for the nodes with the labels {rack=a}")
 	r.b.refuses(workload{name: "asks", network: "racks", args: ";IP=10.1.1.2"}, "10.1.1.2")
 	r.await("busybox wget -qO- http://127.0.0.1:10383/metrics | grep 'zone=\"rack=b\"'")
 

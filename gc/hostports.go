@@ -151,7 +151,7 @@ func (c *Collector) removeHostPorts(ctx context.Context, report *Report, work po
 // The plugins find their rules by that ID, so a DEL would remove the live ones too.
 func (owner *container) mayRun(report *Report, work portWork) bool {
 	mayBeAlive := func(f findingInNetwork) bool {
-		return inUse(f.Finding) || !(isLeaked(f.Finding) || work.frees(f.Finding))
+		return inUse(f.Finding) || (!isLeaked(f.Finding) && !work.frees(f.Finding))
 	}
 	return report.seen.running[owner.id] || owner.hasOtherRecord || slices.ContainsFunc(owner.files, mayBeAlive)
 }
