@@ -170,10 +170,10 @@ func (p planned) rename() {
 func (p planned) spot() {
 	p.makeRange("spot", first(4, 7))
 	managed, other := p.addHost("karpenter", `"finalizers":["karpenter.sh/termination"]`), p.addHost("unmanaged")
-	for _, h := range []*host{managed, other} {
-		h.runMany(2, workload{network: "spot"})
-		h.retire()
-	}
+	managed.runMany(2, workload{network: "spot"})
+	other.runMany(2, workload{network: "spot"})
+	managed.retire()
+	other.retire()
 	time.Sleep(time.Second)
 	managed.patchNode(`{"metadata":{"finalizers":null}}`)
 	p.n1.runMany(2, workload{network: "spot"})

@@ -22,7 +22,7 @@ type page[T Object] struct {
 
 // DeepCopyObject shares the items, which the pager never changes.
 func (p *page[T]) DeepCopyObject() runtime.Object {
-	return &page[T]{p.TypeMeta, *p.ListMeta.DeepCopy(), slices.Clone(p.Items)}
+	return &page[T]{p.TypeMeta, *p.DeepCopy(), slices.Clone(p.Items)}
 }
 
 // List reads them all, a page at a time.

@@ -116,7 +116,7 @@ func (f *faults) ofNode(i int) {
 	isCalm, isFirst := !m.isCutOff && !f.awaitsLists(), m.Machine == m.name && !f.isReplaced(i)
 	deletionFences := f.ranges[rangeName].Object.Spec.FenceDeletedNodes || f.hasKarpenter
 	// Where a deletion is a fence, an admin who deletes a running node's Node has made a mistake, which only that node's answer can mend.
-	f.add(deletedNodes, hasNode && !f.awaitsLists() && !(deletionFences && m.isCutOff), m.name, "has its Node deleted",
+	f.add(deletedNodes, hasNode && !f.awaitsLists() && (!deletionFences || !m.isCutOff), m.name, "has its Node deleted",
 		func(w *world) { delete(w.editAPI().nodes, m.name) })
 	f.add(namesakes, isCalm && isFirst, m.name, "is cut off and replaced", func(w *world) {
 		w.cutOff(i)

@@ -62,7 +62,7 @@ func newNode(t *testing.T) oneLease {
 	n.Request = "request"
 	holder := v1alpha1.Holder{Node: "a", Identity: identity, Network: "net", DataDir: n.Network.DataDir, Request: n.Request}
 	n.lease = v1alpha1.NewLease(v1alpha1.LeaseSpec{Key: n.Key, Holder: holder}, v1alpha1.LeaseStatus{})
-	n.Disk.identity = identity
+	n.identity = identity
 	must(t, errors.Join(n.Take(t.Context(), nodeplan.Taking{Lease: n.lease, Holder: holder}), n.Confirm(t.Context(), n.Held, probe.Answer{})))
 	return n
 }

@@ -121,7 +121,8 @@ func (p *planner) mayReturn(l *v1alpha1.IPAMLease, h v1alpha1.Holder) bool {
 	if isOpen || !p.CanSpeakFor(l, h) || (isHeld && held.Request == h.Request) {
 		return false
 	}
-	return p.Traces[l.Key()].IsFree() && !(isHeld && p.isWaiting(held.Waiter))
+	isAwaited := isHeld && p.isWaiting(held.Waiter)
+	return p.Traces[l.Key()].IsFree() && !isAwaited
 }
 
 // CanSpeakFor reports whether what this node shows of an address says anything of a lease's holder. Another
