@@ -155,7 +155,7 @@ func TestPortmapGetsTheVersionOfTheResult(t *testing.T) {
 }
 
 func TestPlainLeaksGoBeforeReplaysThatHang(t *testing.T) {
-	m := newMappedNode(t, "ls $DIR | grep -c ^10 >>left; sleep 87654")
+	m := newMappedNode(t, "ls $DIR | grep -c ^10 >>left; sleep 87654 >/dev/null 2>&1")
 	m.IPAM = subnet
 	for i := range 5 {
 		m.start(fmt.Sprint("web", i)).Destroy()
@@ -224,10 +224,13 @@ func TestRestartDuringTheReplayKeepsItsAddress(t *testing.T) {
 	Equal(t, "the DEL was replayed", AwaitFile(m.binDir+"/replaying", time.Minute), true)
 	restart := m.Call(Add, "web", NewNetNS(t)).Command()
 	Must(t, restart.Start())
+	ended := make(chan error, 1)
+	go func() { ended <- restart.Wait() }()
 	time.Sleep(time.Second) // an ADD that does not wait is done by then
+	Equal(t, "the ADD has ended during the replay", len(ended) > 0, false)
 	Equal(t, "the ADD has written during the replay", strings.Count(Run(t, m.Collector("history")).Stdout, "default/web"), 1)
 	WriteFile(t, m.binDir+"/go-on", "")
-	Must(t, errors.Join(collector.Wait(), restart.Wait()))
+	Must(t, errors.Join(collector.Wait(), <-ended))
 	Equal(t, "the file of the new sandbox", m.Files(t)["10.0.0.2"], Owned("web"))
 }
 
