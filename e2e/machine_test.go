@@ -222,7 +222,7 @@ func (m *machine) daemon(name, line string) string {
 func (m *machine) kill(pids ...string) {
 	m.t.Helper()
 	m.sh(`for p in ` + strings.Join(pids, " ") + `; do kill -9 $p 2>/dev/null || true; done
-		for p in ` + strings.Join(pids, " ") + `; do while [ -e /proc/$p/ns/net ]; do sleep 0.02; done; done`)
+		for p in ` + strings.Join(pids, " ") + `; do while grep -qs '^State:.[^Z]' /proc/$p/task/*/status; do sleep 0.02; done; done`)
 }
 
 // path turns a path on the machine into one that the test can open.

@@ -27,7 +27,7 @@ func TestProblemsAgreeWithTheFreshCount(t *testing.T) {
 	} {
 		w := Watched{DataDir: "/data", Network: "net", WasFull: c.wasFull}
 		w.Ranges.Cooldown = time.Minute
-		set := node.SetUsage{Count: node.Count{Used: c.used}, Cooling: c.cooling, Free: big.NewInt(int64(c.free))}
+		set := node.SetUsage{Count: node.Count{Used: c.used}, Capacity: big.NewInt(5), Cooling: c.cooling, Free: big.NewInt(int64(c.free))}
 		set.Ranges = []iprange.Range{{Subnet: netip.MustParsePrefix("10.0.0.0/29")}}
 		var got output.Code
 		for _, p := range a.fullness(w, node.Usage{Sets: []node.SetUsage{set}}) {

@@ -74,7 +74,7 @@ func (c Collection[T]) watch(ctx context.Context, version string, w Watcher[T]) 
 	}
 	stream, err := c.selected(options, "PartialObjectMetadata").Stream(ctx)
 	if err != nil {
-		return fmt.Errorf("watch the %ss: %w", c.Name, err)
+		return fmt.Errorf("watch the %s objects: %w", c.Name, err)
 	}
 	defer stream.Close()
 	for events := json.NewDecoder(stream); err == nil; {
@@ -83,7 +83,7 @@ func (c Collection[T]) watch(ctx context.Context, version string, w Watcher[T]) 
 			err = c.tell(w, e)
 		}
 	}
-	return fmt.Errorf("watch the %ss: %w", c.Name, err)
+	return fmt.Errorf("watch the %s objects: %w", c.Name, err)
 }
 
 type event struct {

@@ -79,7 +79,7 @@ func (c Collection[T]) each(ctx context.Context, visit func(T)) (version string,
 		return nil
 	})
 	if err != nil {
-		return "", fmt.Errorf("list the %ss: %w", c.Name, err)
+		return "", fmt.Errorf("list the %s objects: %w", c.Name, err)
 	}
 	return <-versions, nil
 }
