@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	. "github.com/ipamlocal/ipam-local/testbed"
@@ -69,7 +70,9 @@ func (v virt) finish(migration, phase string) {
 func (v virt) migrate() {
 	v.makeRange("moving", `"ranges":[[{"subnet":"10.1.0.0/24"}],[{"subnet":"fd00:1::/64"}]]`)
 	v.create("virtualmachines", "VirtualMachine", "moving", "")
+	v.sh("ip addr add 10.1.0.1/24 dev eth2")
 	launcher := v.boot("moving")
+	launcher.args = ";MAC=02:00:00:00:00:99" // KubeVirt gives both pods the guest's
 	source := v.nodes[0].run(launcher)
 	for i := 1; i <= 10; i++ {
 		migration := fmt.Sprint("move-", i)
@@ -77,17 +80,24 @@ func (v virt) migrate() {
 		Equal(v.t, "the addresses after "+migration, target.addrs, source.addrs)
 		if i == 1 {
 			v.awaitIn(leasesOf("moving"), "VM default/moving on n1 and n2")
+			v.t.Log(v.sh("kubectl get ipamleases"))
 			Contains(v.t, target.host.sh("ip -n "+target.sandbox+" link show net1"), "NOARP")
 			Equal(v.t, "the target's link-local address", target.host.sh("ip -n "+target.sandbox+" -6 addr show dev net1 scope link"), "")
 		}
+		// One frame from the target would teach the switches that the guest has moved.
+		address, _, _ := strings.Cut(source.addrs, " ")
+		Contains(v.t, v.sh("busybox ping -c 5 -i 0.05 -W 2 "+address), " 0% packet loss")
+		other := target.host.runMany(1, workload{network: "moving", link: launcher.link, main: launcher.main})[0]
+
 		v.finish(migration, "Succeeded")
-		end(source)
+		end(source, other)
+		target.host.sh("ip -n " + target.sandbox + " link set net1 arp on; ip netns exec " + target.sandbox + " busybox ping -c1 -W5 10.1.0.1")
 		source = target
 	}
 	failed := v.nodes[0].run(v.target(launcher, source.host, "failed"))
 	v.finish("failed", "Failed")
 	end(failed)
-	v.awaitGone(leasesOf("moving"), `"node":"n1"`)
+	v.awaitGone(leasesOf("moving"), `"targets"`)
 	v.awaitRow("moving", "253 +1 ")
 }
 

@@ -21,6 +21,7 @@ func TestRacksAndTenants(t *testing.T) {
 	r := racks{l, l.addHost("n1", `"labels":{"rack":"a"}`), l.addHost("n2", `"labels":{"rack":"b"}`)}
 	current.runCases([]step{
 		{"each rack has its subnet", r.ownSubnets},
+		{"a router joins them", r.routed},
 		{"a node is moved", r.relabel},
 		{"a sticky pod goes to another rack and back", r.sticky},
 		{"only some namespaces are admitted", r.tenants},
@@ -44,6 +45,19 @@ func (r racks) ownSubnets() {
 	unlabelled := r.addHost("n3")
 	unlabelled.refuses(workload{name: "nowhere", network: "racks"}, "selects node n3", "rack=a")
 	unlabelled.retire()
+}
+
+// routed has the API server's machine as the router. One config serves both racks, and each node's "rack" is on its own link.
+func (r racks) routed() {
+	r.makeRange("routed", rackSpec("5"))
+	r.sh("ip addr add 10.5.1.1/24 dev eth1; ip addr add 10.5.2.1/24 dev eth2; echo 1 >/proc/sys/net/ipv4/ip_forward")
+	r.a.sh("ip link property add dev eth1 altname rack")
+	r.b.sh("ip link property add dev eth2 altname rack")
+	pod := workload{network: "routed", main: `"type":"macvlan","master":"rack"`, ipam: `"routes":[{"dst":"10.5.0.0/16"}],`}
+	inA, inB := r.a.runMany(1, pod)[0], r.b.runMany(1, pod)[0]
+	r.a.await("ip netns exec " + inA.sandbox + " busybox ping -c1 -W1 " + inB.addrs)
+	r.b.await("ip netns exec " + inB.sandbox + " busybox ping -c1 -W1 " + inA.addrs)
+	r.t.Log(r.sh("kubectl get ipamleases --field-selector spec.range=routed; kubectl get ipamrange routed -o jsonpath='{.status.zones}'"))
 }
 
 func (r racks) relabel() {
@@ -75,11 +89,13 @@ func (r racks) sticky() {
 func (r racks) tenants() {
 	r.addNamespace("blue", `"team":"blue"`)
 	r.addNamespace("red", `"team":"red"`)
-	r.makeRange("blue", first(20, 4)+`,"namespaceSelector":{"matchLabels":{"team":"blue"}}`)
+	r.makeRange("blue", first(20, 4)+`,"sticky":"1h","namespaceSelector":{"matchLabels":{"team":"blue"}}`)
 	running := r.a.runMany(1, workload{network: "blue", namespace: "blue"})[0]
 	r.awaitIn(leasesOf("blue"), `"Spare"`)
 	intruder := workload{name: "intruder", network: "blue", namespace: "red"}
 	r.a.refuses(intruder, "blue", "red")
+	r.t.Log(r.a.attempt(intruder).answer)
+	r.a.refuses(workload{name: "asks", network: "blue", namespace: "red", args: ";IP=10.4.0.19"}, "blue", "red")
 	// A pod can write its own args.cni, and the runtime's word still counts.
 	intruder.top = `"args":{"cni":{"K8S_POD_NAMESPACE":"blue"}},`
 	r.a.refuses(intruder, "blue", "red")

@@ -289,6 +289,7 @@ var rules = []rule{
 		" && (isHeld || true)", test{cluster, "TestPlaceholderLastsAsLongAsItsLease"}},
 	{"only-a-target-joins", cluster + "/vms.go", "if !a.isTarget || l == nil || l.Spec.VMI != a.vmi ||",
 		"if l == nil ||", test{cluster, "TestSecondRunOfAVMWaitsForTheFirstToEnd"}},
+	{"failed-question-is-no-silence", leaser + "/confirm.go", "answer.HasFailed &&", "false &&", test{leaser, "TestOnlySilenceVacatesAnAddress"}},
 	{"lost-records-keep-a-lease", store + "/leasedir/leases.go", `(now == "" || l.Use.Witness != now)`, "false",
 		test{leaser, "TestLostDataDirectoryIsRebuilt"}},
 	{"unused-since-the-look", leaser + "/disk.go", " && held.Use == d.known[h.Key].Use", " && held.Boot != \"\"", test{leaser, "TestADDAfterTheLookKeepsItsLease"}},

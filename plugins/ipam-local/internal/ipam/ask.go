@@ -78,8 +78,10 @@ func (s *shared) readRange() (netconf.SharedRange, error) {
 	}
 	r, err := netconf.ParseSharedRange(spec)
 	switch {
-	case err != nil || !r.SelectsNamespaces:
+	case err != nil:
 		return r, err
+	case !r.SelectsNamespaces:
+		return r, nil
 	case namespace == "":
 		return r, &refusal{cause: badRange, msg: "the IPAMRange " + string(name) + " has a namespaceSelector, and this call names no namespace"}
 	case !s.dir.Admits(name, namespace):
@@ -88,7 +90,7 @@ func (s *shared) readRange() (netconf.SharedRange, error) {
 	return r, nil
 }
 
-// ask waits for the leaser's answer, and sets the denial unless that is a grant.
+// ask waits for the leaser's answer. It fails only if it cannot write the request, and leaves a refusal or a timeout in the denial.
 func (a *add) ask(request leasedir.Request) (err error) {
 	s, now := a.shared, a.plugin.Clock().Uptime
 	s.deadline = cmp.Or(s.deadline, now+askLimit)

@@ -214,7 +214,7 @@ func (w *world) observe(m *machine) nodeplan.Node {
 	}
 	n := nodeplan.Node{
 		Name: m.name, EarlierNames: m.earlierNames, Identity: m.Identity,
-		Now: epoch, InTouch: true, Facts: seen.nodes[m.name], Ranges: w.ranges, Held: m.held, Open: m.open,
+		Now: epoch, InTouch: true, Facts: seen.nodes[m.name], Ranges: w.ranges, Held: m.held, WasOpen: m.open,
 		Leases: map[v1alpha1.Key]*v1alpha1.IPAMLease{}, Traces: map[v1alpha1.Key]nodeplan.Trace{}, CooledAt: map[v1alpha1.Key]time.Time{},
 		Waiters: map[nodeplan.WaiterID]lease.Need{}, Spares: map[lease.Network]int{},
 		NewID: func() lease.RequestID { m.ids++; return lease.RequestID(m.Boot + "-" + strconv.Itoa(m.ids)) },

@@ -52,7 +52,7 @@ func (p *plan) describeWait() string {
 // answer goes through the requests that pods wait for, and tells their nodes what is new.
 func (p *plan) answer(serve func(requestKey) lease.Answer) {
 	answers := map[string][]v1alpha1.Answer{}
-	for _, key := range p.inTurn(false) {
+	for _, key := range p.podRequests() {
 		answer, isFinal := p.finalAnswer(key)
 		if !isFinal {
 			answer = serve(key)
@@ -80,9 +80,12 @@ func (p *plan) finalAnswer(key requestKey) (lease.Answer, bool) {
 	return lease.Answer{}, false
 }
 
-// inTurn returns the open requests for spares, or the others, the oldest first. Every monitor has the same order.
+func (p *plan) podRequests() []requestKey   { return p.requestsInOrder(false) }
+func (p *plan) spareRequests() []requestKey { return p.requestsInOrder(true) }
+
+// requestsInOrder returns the open requests for spares, or the others, the oldest first. Every monitor has the same order.
 // It leaves out those of a node that cannot take an answer, which would only be stranded.
-func (p *plan) inTurn(spare bool) (keys []requestKey) {
+func (p *plan) requestsInOrder(spare bool) (keys []requestKey) {
 	for key, ask := range p.open {
 		if ask.Spare == spare && !p.late[key.node] {
 			keys = append(keys, key)
@@ -136,8 +139,8 @@ type source struct {
 	// isFree is whether it can be granted now. Otherwise the request waits, after the steps.
 	isFree bool
 	steps  []Step
-	// inTurn is whether the range set's cursor moves to it.
-	inTurn bool
+	// movesCursor is whether the range set's cursor moves to it.
+	movesCursor bool
 	// joins is the lease that a migration's target is added to.
 	joins *v1alpha1.IPAMLease
 	// answer is final if no address can come. It may also say what the request waits for.
@@ -204,7 +207,7 @@ func (p *plan) draw(a asker, sources map[int]source) (answer lease.Answer) {
 		p.add(s.steps...)
 		answer = cmp.Or(answer, s.answer)
 		var cursor *shareKey
-		if s.inTurn {
+		if s.movesCursor {
 			cursor = new(a.shareKey(i))
 			p.moved[*cursor] = s.addr
 		}
@@ -239,7 +242,7 @@ func (p *plan) sourceFor(a asker, i int) source {
 		return p.ownedSource(a, owned)
 	}
 	if addr := p.nextFree(a, i); addr.IsValid() {
-		return source{addr: addr, isFree: true, inTurn: true}
+		return source{addr: addr, isFree: true, movesCursor: true}
 	}
 	return p.supplyOf(a, i).next(p, a)
 }
@@ -248,9 +251,9 @@ func (p *plan) requestedSource(a asker, addr netip.Addr) source {
 	if a.owner.Kind == lease.VM && p.ownerOf(a.r, v1alpha1.KeyOf(a.Range, addr)) == a.owner {
 		return p.ownedSource(a, addr)
 	}
-	s, holder := p.obtain(a, addr)
-	if holder != "" {
-		return refusing(lease.InUse, fmt.Sprintf("requested IP address %s is in use %s", addr, holder))
+	s, inUseBy := p.obtain(a, addr)
+	if inUseBy != "" {
+		return refusing(lease.InUse, fmt.Sprintf("requested IP address %s is in use %s", addr, inUseBy))
 	}
 	return s
 }
@@ -260,15 +263,16 @@ func (p *plan) ownedSource(a asker, addr netip.Addr) source {
 	if s, isMigration := p.migrationSource(a, addr); isMigration {
 		return s
 	}
-	s, holder := p.obtain(a, addr)
-	if holder != "" {
-		s.answer = waiting(p.describeOwnersWait(a, addr, holder))
+	s, inUseBy := p.obtain(a, addr)
+	if inUseBy != "" {
+		s.answer = waiting(p.describeOwnersWait(a, addr, inUseBy))
 	}
 	return s
 }
 
-// obtain gets one particular address for a request. If something else may have it, holder says what.
-func (p *plan) obtain(a asker, addr netip.Addr) (s source, holder string) {
+// obtain gets one particular address for a request. If something else may have it, inUseBy says what.
+func (p *plan) obtain(a asker, addr netip.Addr) (s source, inUseBy string) {
+	const evenIfCooling = true
 	s = source{addr: addr}
 	if p.isPromised(a.r, addr) {
 		return s, "by a pod that asked earlier"
@@ -285,21 +289,21 @@ func (p *plan) obtain(a asker, addr netip.Addr) (s source, holder string) {
 		s.isFree = !p.hasOthersPlaceholder(a, addr)
 		return s, ""
 	case p.isLeaving(l):
-		s.steps = p.release(l, true)
+		s.steps = p.release(l, evenIfCooling)
 		return s, ""
 	case u.state == v1alpha1.Occupied:
 		return s, "by " + p.occupantOf(l) + " on the link" + probeAdvice
 	}
-	holder = "on node " + l.Spec.Node
+	inUseBy = "on node " + l.Spec.Node
 	other := p.open[requestOf(l.Spec.Holder)]
 	if other != nil && !other.Spare && p.compareTurns(requestOf(l.Spec.Holder), a.requestKey) < 0 {
-		return s, holder
+		return s, inUseBy
 	}
-	if s.steps = p.release(l, true); s.steps == nil {
-		s.steps = p.recall(l, true)
+	if s.steps = p.release(l, evenIfCooling); s.steps == nil {
+		s.steps = p.recall(l, evenIfCooling)
 	}
 	if u.state == v1alpha1.Stranded || (u.state == v1alpha1.Used && other == nil) {
-		return s, holder
+		return s, inUseBy
 	}
 	if p.isOverdue(l) {
 		p.wonderWhoIsThere()

@@ -27,12 +27,12 @@ func (p *plan) shrinkSpares(t *tally) {
 // The gap between that and [plan.shrinkSpares] keeps a spare from going back and forth.
 func (p *plan) grantSpares(tallies map[ident.RangeName]*tally) {
 	hasWaiters := map[shareKey]bool{}
-	for _, key := range p.inTurn(false) {
+	for _, key := range p.podRequests() {
 		if a, answer := p.askerOf(key); answer.Outcome == "" && len(p.answering[key]) == 0 {
 			hasWaiters[a.shareKey(0)] = true
 		}
 	}
-	for _, key := range p.inTurn(true) {
+	for _, key := range p.spareRequests() {
 		node := p.nodes[key.node]
 		a, answer := p.askerOf(key)
 		if answer.Outcome != "" || node.IsLeaving || node.IsSilent || node.IsOutOfService || hasWaiters[a.shareKey(0)] {
@@ -42,7 +42,7 @@ func (p *plan) grantSpares(tallies map[ident.RangeName]*tally) {
 		for _, i := range lacking {
 			if free, spares := t.roomFor(i, node.Labels); free-1 >= 2*(spares+1) {
 				if addr := p.nextFree(a, i); addr.IsValid() {
-					sources[i] = source{addr: addr, isFree: true, inTurn: true}
+					sources[i] = source{addr: addr, isFree: true, movesCursor: true}
 				}
 			}
 		}

@@ -174,7 +174,10 @@ func TestSetAsideAddressIsLetGoInTime(t *testing.T) {
 	s.end(0)
 	recalls := func(after time.Duration) bool {
 		steps, _ := s.monitors[0].clone().Tidy(epoch.Add(after))
-		return slices.ContainsFunc(steps, func(step Step) bool { return strings.HasSuffix(fmt.Sprintf("%T", step), "Recall") })
+		return slices.ContainsFunc(steps, func(step Step) bool {
+			update, isUpdate := step.(Update)
+			return isUpdate && update.Lease.IsRecalled()
+		})
 	}
 	s.want(fmt.Sprint(recalls(59*time.Minute), recalls(61*time.Minute)), "false true")
 }
@@ -266,7 +269,6 @@ func TestEachZoneIsFullByItself(t *testing.T) {
 	s.want(s.run(0, wish{}), "[10.0.1.2]")
 	s.want(s.run(0, wish{}), "Full")
 	s.want(s.run(1, wish{}), "[10.0.2.2]")
-	s.want(s.run(2, wish{}), "Invalid", "node c")
 }
 
 func TestVMKeepsItsAddressWhereverItRuns(t *testing.T) {

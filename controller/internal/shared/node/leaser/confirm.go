@@ -119,7 +119,8 @@ func (l *Leaser) readLeases(ctx context.Context, n nodeplan.Node, batch []nodepl
 	if err := errors.Join(storedErr, err); err != nil {
 		return nil, err
 	}
-	// A lease of a monitor of release 1.1 has no label. It is confirmed once it is the newest of a batch.
+	// A lease of a monitor of release 1.1 has no label, so the list lacks it. Only the one that was read by name is then confirmed,
+	// and the others are dropped and asked for again.
 	return append(live, stored), nil
 }
 
@@ -179,6 +180,8 @@ func (l *Leaser) markAnswer(ctx context.Context, h nodeplan.Held, answer probe.A
 	l.noteAnswer(h, answer)
 	since, wasSilent := l.silentSince[h.Key]
 	switch {
+	case answer.HasFailed && h.Occupant != "": // the occupant was not asked, so it has not been silent
+		delete(l.silentSince, h.Key)
 	case h.Standing != nodeplan.Occupied || answer.Occupant != "":
 		delete(l.silentSince, h.Key)
 		return l.host.Mark(ctx, h, answer)

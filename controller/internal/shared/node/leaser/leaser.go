@@ -168,7 +168,7 @@ func (l *Leaser) apply(result func() error) {
 func (l *Leaser) step(ctx context.Context, isStopping bool) (time.Duration, error) {
 	// The cluster is read before the node, so the list that answers a roll call is from after that call.
 	n, version := l.cluster.snapshot()
-	n.Now, n.NewID, n.Open, n.IsStopping = time.Now().UTC().Truncate(time.Microsecond), newID, l.open, isStopping
+	n.Now, n.NewID, n.WasOpen, n.IsStopping = time.Now().UTC().Truncate(time.Microsecond), newID, l.open, isStopping
 	observed, observeErr := l.host.Observe(ctx, &n)
 	if n.Held == nil { // a lease that could not be listed must not look like one to return
 		return 0, observeErr
@@ -200,7 +200,7 @@ func (l *Leaser) step(ctx context.Context, isStopping bool) (time.Duration, erro
 
 func newID() lease.RequestID { return lease.RequestID(strings.ToLower(rand.Text())) }
 
-// act reports whether it has given up a lease, which the node's request must then show.
+// act reports whether next.Request is out of date, because a lease was given up or could not be written.
 func (l *Leaser) act(ctx context.Context, n nodeplan.Node, next nodeplan.Step) (bool, error) {
 	var unconfirmed []nodeplan.Held
 	for _, h := range n.Held {

@@ -178,7 +178,7 @@ func (s *survey) networks() []lease.Network {
 	}
 	for key, l := range s.node.Leases {
 		for _, h := range l.Holders() {
-			isOpen := slices.ContainsFunc(s.node.Open, func(o nodeplan.Open) bool { return o.ID == h.Request })
+			isOpen := slices.ContainsFunc(s.node.WasOpen, func(o nodeplan.Open) bool { return o.ID == h.Request })
 			if _, isHeld := s.known[key]; !isHeld && !isOpen && s.node.CanSpeakFor(l, h) {
 				network := l.NetworkOf(h)
 				found[network], s.strays[network] = true, append(s.strays[network], key)

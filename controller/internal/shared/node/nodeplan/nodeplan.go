@@ -115,8 +115,8 @@ type Node struct {
 	// Spares is how many each network should have. See [SparesFor].
 	Spares map[lease.Network]int
 
-	// Open is what the last step left open. It is not stored, so a restart closes every request.
-	Open []Open
+	// WasOpen is what the last step left open. It is not stored, so a restart closes every request.
+	WasOpen []Open
 }
 
 // Step is what a leaser does next.

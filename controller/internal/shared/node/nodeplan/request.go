@@ -15,7 +15,7 @@ func (p *planner) writeRequest() {
 		Identity: p.Identity, EarlierNames: p.EarlierNames, ListsLeases: true,
 		RollCalls: p.answeredCalls(), Networks: p.list(), Returns: p.returns(),
 	}
-	for _, o := range p.Step.Open {
+	for _, o := range p.Open {
 		p.Request.Open = append(p.Request.Open, o.Ask)
 	}
 	for _, name := range slices.Sorted(maps.Keys(p.shares)) {
@@ -116,7 +116,7 @@ func (p *planner) returns() (all []v1alpha1.Return) {
 }
 
 func (p *planner) mayReturn(l *v1alpha1.IPAMLease, h v1alpha1.Holder) bool {
-	isOpen := slices.ContainsFunc(p.Step.Open, func(o Open) bool { return o.ID == h.Request })
+	isOpen := slices.ContainsFunc(p.Open, func(o Open) bool { return o.ID == h.Request })
 	held, isHeld := p.Held[l.Key()]
 	if isOpen || !p.CanSpeakFor(l, h) || (isHeld && held.Request == h.Request) {
 		return false

@@ -114,14 +114,14 @@ func (p *planner) askForSpares() {
 		return
 	}
 	lacking := p.sparesLacking()
-	p.Step.Open = slices.DeleteFunc(p.Step.Open, func(o Open) bool {
+	p.Open = slices.DeleteFunc(p.Open, func(o Open) bool {
 		lacking[o.Network]--
 		return lacking[o.Network] < 0
 	})
 	for _, network := range slices.SortedFunc(maps.Keys(lacking), compareNetworks) {
 		for range lacking[network] {
 			ask := v1alpha1.Ask{ID: p.NewID(), Network: network, Since: v1alpha1.At(p.Now), Spare: true}
-			p.Step.Open = append(p.Step.Open, Open{Ask: ask})
+			p.Open = append(p.Open, Open{Ask: ask})
 		}
 	}
 }

@@ -26,7 +26,7 @@ func (p *planner) takeAnswers() {
 	}
 	// A recalled answer goes back, since an older request needs it. A new request then takes this one's place.
 	isSpoilt := func(t Taking) bool { return (t.Lease.IsRecalled() && !t.Holder.IsTarget) || p.holds(t.Lease.Key()) }
-	for _, o := range p.Node.Open {
+	for _, o := range p.WasOpen {
 		answers, share := answering[o.ID], p.shares[o.Range]
 		isNeeded := p.isWaiting(o.Waiter) || (o.Spare && !p.Facts.IsLeaving)
 		if !isNeeded || p.IsStopping || share == nil || slices.ContainsFunc(answers, isSpoilt) {
@@ -34,7 +34,7 @@ func (p *planner) takeAnswers() {
 		}
 		whole := oneFromEachSet(share, answers)
 		if whole == nil {
-			p.Step.Open = append(p.Step.Open, o)
+			p.Open = append(p.Open, o)
 		}
 		for _, t := range whole {
 			t.Waiter = o.Waiter
@@ -59,30 +59,29 @@ func oneFromEachSet(share ranges.Share, answers []Taking) []Taking {
 
 // serveWaiters opens a request for each ADD that has none, and tells the ADDs what has come of theirs.
 func (p *planner) serveWaiters() {
-	// An ADD is in here once leases have been taken for it. The value is whether they have all been confirmed, or found occupied.
-	// If one is occupied, the ADD finds that it cannot use it, and asks again.
-	served := map[WaiterID]bool{}
+	// An ADD whose lease was found occupied is told Granted too. It finds that it cannot use that, and asks again.
+	hasLeases, hasUnconfirmed := map[WaiterID]bool{}, map[WaiterID]bool{}
 	for _, h := range p.held {
-		isChecked, isKnown := served[h.Waiter]
-		served[h.Waiter] = (isChecked || !isKnown) && h.Standing != Unconfirmed
+		hasLeases[h.Waiter] = true
+		hasUnconfirmed[h.Waiter] = hasUnconfirmed[h.Waiter] || h.Standing == Unconfirmed
 	}
 	for _, t := range p.Take {
-		served[t.Waiter] = false
+		hasUnconfirmed[t.Waiter] = true
 	}
 	for _, w := range slices.Sorted(maps.Keys(p.Waiters)) {
 		need := p.Waiters[w]
-		isChecked, isServed := served[w]
-		at := slices.IndexFunc(p.Step.Open, func(o Open) bool { return o.Waiter == w })
+		at := slices.IndexFunc(p.Open, func(o Open) bool { return o.Waiter == w })
 		switch {
-		case isChecked:
+		case hasLeases[w] && !hasUnconfirmed[w]:
 			p.Replies[w] = lease.Answer{Outcome: lease.Granted}
-		case isServed || !p.InTouch || p.IsStopping:
+		case hasUnconfirmed[w] || !p.InTouch || p.IsStopping:
+			// There is no reply yet. Its leases await their confirmation, or no request can be sent.
 		case p.shares[need.Range] == nil:
 			p.Replies[w] = lease.Answer{Outcome: lease.Invalid, Message: p.WhyNoShare(need.Range)}
 		case at < 0:
 			p.open(w, need)
 		default:
-			p.passAnswerOn(p.Step.Open[at])
+			p.passAnswerOn(p.Open[at])
 		}
 	}
 }
@@ -100,10 +99,10 @@ func (p *planner) open(w WaiterID, need lease.Need) {
 	ask := v1alpha1.Ask{
 		ID: p.NewID(), Network: need.Network, Addresses: addressesOf(need.Addresses), Owner: need.Owner, For: need.For, Since: v1alpha1.At(p.Now),
 	}
-	if earlier := slices.IndexFunc(p.Node.Open, func(o Open) bool { return o.Waiter == w }); earlier >= 0 {
-		ask.Since = p.Node.Open[earlier].Since // the ADD keeps its place in the queue
+	if earlier := slices.IndexFunc(p.WasOpen, func(o Open) bool { return o.Waiter == w }); earlier >= 0 {
+		ask.Since = p.WasOpen[earlier].Since // the ADD keeps its place in the queue
 	}
-	p.Step.Open = append(p.Step.Open, Open{ask, w})
+	p.Open = append(p.Open, Open{ask, w})
 }
 
 func (p *planner) passAnswerOn(o Open) {

@@ -39,6 +39,8 @@ type Answer struct {
 	Occupant string
 	// IsPutOff is set if the question had no turn in time, and should be asked again.
 	IsPutOff bool
+	// HasFailed is set if the question could not be sent, so that nobody could have answered.
+	HasFailed bool
 	// Doubt says why silence means nothing on this link, or is "".
 	Doubt string
 }
@@ -73,7 +75,7 @@ type trust struct {
 func (p *Prober) Ask(ctx context.Context, q Question) Answer {
 	ports, err := portsOf(q.Link)
 	if err != nil {
-		return Answer{Doubt: err.Error()}
+		return Answer{Doubt: err.Error(), HasFailed: true}
 	}
 	share, patience, listening := mostInASecond/2, 10*time.Second, longListening
 	if q.IsAwaited {
@@ -84,7 +86,7 @@ func (p *Prober) Ask(ctx context.Context, q Question) Answer {
 	}
 	heard, err := askPorts(ports, q.Addr, listening)
 	if err != nil {
-		return Answer{Doubt: err.Error()}
+		return Answer{Doubt: err.Error(), HasFailed: true}
 	}
 	if len(heard) == 0 {
 		return Answer{}
