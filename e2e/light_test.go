@@ -35,6 +35,8 @@ type light struct {
 	release release
 	monitor string
 	hosts   map[string]*host
+	// logChecked is how much of the monitor's log checkRights passes over.
+	logChecked int
 	// machines counts them, which gives each its address.
 	machines int
 
@@ -83,9 +85,17 @@ func newLight(t testing.TB, r release) *light {
 	l.startMonitor()
 	t.Cleanup(func() {
 		Equal(t, "addresses that were on two pods", strings.Join(l.twice, "\n"), "")
-		Equal(t, "the monitor has lacked a right", strings.Contains(readFile(t, l.dir+"/monitor.log"), "is forbidden"), false)
+		l.checkRights()
 	})
 	return l
+}
+
+var forbidden = regexp.MustCompile(`.*is forbidden.*`)
+
+func (l *light) monitorLog() string { return readFile(l.t, l.dir+"/monitor.log") }
+
+func (l *light) checkRights() {
+	Equal(l.t, "a right that the monitor has lacked", forbidden.FindString(l.monitorLog()[l.logChecked:]), "")
 }
 
 // install applies a release's chart. With no controllers, its DaemonSet and its Deployment start nothing.
@@ -246,8 +256,10 @@ func (l *light) saveEtcd() {
 
 // restartAPIServer runs a script in etcd's parent directory while both are down.
 func (l *light) restartAPIServer(meanwhile string) {
+	l.checkRights()
 	l.kill("$(cat $NODE/kube/{etcd,kube-apiserver}.pid)")
 	l.sh(`cd $NODE/kube; ` + meanwhile + `; "$TESTBED_ROOT"/e2e/kube.sh api-server ` + apiAddress)
+	l.logChecked = len(l.monitorLog()) // an API server refuses everyone until it has read the roles
 	l.keepMonitorRunning()
 }
 

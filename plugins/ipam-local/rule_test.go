@@ -262,7 +262,7 @@ func TestHostsOwnAddress(t *testing.T) {
 	n := NewNetwork(t, `"subnet":"10.31.0.0/28"`).WithTop(`"type":"bridge","bridge":"own0"`).Using(Bridge)
 	Equal(t, "addresses", n.Add(t, "a", NewNetNS(t))+" "+n.Add(t, "b", NewNetNS(t)), "10.31.0.2 10.31.0.4")
 	refused(t, asking(n.Call(Add, "c", NewNetNS(t)), "10.31.0.3"), 999, "in the host's netns")
-	Contains(t, Run(t, n.Collector("status", "--no-runtime", "-o", "json")).Stdout, `"used": 3`, `"free": "10"`, `"unreserved": 1`)
+	Contains(t, Run(t, n.Collector("status", "--no-runtime", "-o", "json")).String(), `"used": 3`, `"free": "10"`, `"unreserved": 1`)
 
 	byStock := asking(n.Using(HostLocal).Call(Add, "d", NewNetNS(t)), "10.31.0.3")
 	byStock.Binary = Bridge

@@ -49,8 +49,8 @@ type Visit struct {
 	Clock  store.Clock
 	Node   *node.Node
 	Report *gc.Report
-	// Host is set by [Visit.Check].
-	Host *check.Host
+	// host is nil until something has needed it.
+	host *check.Host
 	// Rehearsals are those that need not be repeated.
 	Rehearsals rehearsal.Memory
 	// RuntimeAbsent is whether the host turned out to have no CRI runtime.
@@ -126,14 +126,9 @@ func (v *Visit) KernelOnly() bool { return v.NoRuntime || v.RuntimeAbsent }
 
 // Check goes by what [Visit.Collect] has found.
 func (v *Visit) Check(ctx context.Context, plugin output.Installed) *check.Result {
-	host, err := check.ReadHost()
-	v.Host = host
-	if err != nil {
-		v.Err = errors.Join(v.Err, fmt.Errorf("read the host's links and routes: %w", err))
-	}
 	result := check.NewResult(v.Reader)
 	result.Node(check.Facts{
-		Context: ctx, Node: v.Node, Report: v.Report, Plugin: plugin, Host: host, NoRuntime: v.KernelOnly(),
+		Context: ctx, Node: v.Node, Report: v.Report, Plugin: plugin, Host: v.Host(), NoRuntime: v.KernelOnly(),
 		Rehearsals: v.Rehearsals, Now: v.Clock(), Kubelet: check.ReadKubelet(), Observing: v.Observing,
 	})
 	return result
@@ -160,5 +155,16 @@ func (v *Visit) IsOutward(u node.Usage) bool {
 	if slices.ContainsFunc(v.Node.Configs, isEgress) {
 		return false
 	}
-	return u.Configured || !v.Host.StaysInside(u.Link)
+	return u.Configured || !v.Host().StaysInside(u.Link)
+}
+
+// Host returns the node's own network, which it reads once.
+func (v *Visit) Host() *check.Host {
+	if v.host == nil {
+		var err error
+		if v.host, err = check.ReadHost(); err != nil {
+			v.Err = errors.Join(v.Err, fmt.Errorf("read the host's links and routes: %w", err))
+		}
+	}
+	return v.host
 }
