@@ -76,6 +76,10 @@ func (s *story) condition(kind string) string {
 	return ""
 }
 
+func plans[S Step](a *monitor) bool {
+	return slices.ContainsFunc(a.plan(), func(step Step) bool { _, is := step.(S); return is })
+}
+
 func (s *story) want(got string, parts ...string) {
 	s.Helper()
 	for _, part := range parts {
@@ -195,6 +199,7 @@ func TestNodeThatAnswersOverrulesAFence(t *testing.T) {
 	s.run(0, wish{})
 	s.do(func(w *world) { w.markSilent(w.machines[0]); w.fence(w.machines[0].boot()) })
 	s.want(s.run(1, wish{}), "Full")
+	s.want(fmt.Sprint(len(s.api.fences), " fences"), "0 fences")
 	s.do(func(w *world) { w.cutOff(0) })
 	s.want(s.run(2, wish{}), "Full", "1 stranded")
 }
@@ -207,6 +212,25 @@ func TestLeaseThatIsDeletedByHandIsMadeAgain(t *testing.T) {
 		clear(w.editAPI().leases)
 	})
 	s.want(s.run(1, wish{}), "Full", "1 stranded")
+}
+
+// The monitor starts on an etcd that has lost all trace of a's pod, and b's pod is waiting.
+func TestNewMonitorHearsTheNodesFirst(t *testing.T) {
+	s := tell(t, specOf(1), 0)
+	s.run(0, wish{})
+	s.run(1, wish{})
+	s.world = s.after(move{do: func(w *world) {
+		clear(w.editAPI().leases)
+		delete(w.api.requests, "a")
+		w.api.requests["b"] = &v1alpha1.IPAMRequest{ObjectMeta: w.api.requests["b"].ObjectMeta, Spec: w.api.requests["b"].Spec}
+		w.monitors[0] = w.newMonitor("next", 0)
+		w.relist(0)
+	}})
+	if plans[Grant](s.monitors[0]) {
+		t.Fatal("the monitor grants before the roll call")
+	}
+	s.rest()
+	s.want(s.last(1), "Full 1 used")
 }
 
 func TestConflictIsReported(t *testing.T) {
@@ -318,6 +342,9 @@ func TestHugeRangeCostsNothingForItsSize(t *testing.T) {
 func TestPlaceholderLastsAsLongAsItsLease(t *testing.T) {
 	s := tell(t, specOf(2, withWhereabouts, noCooldown), 0)
 	s.run(0, wish{})
+	if plans[Unhold](s.monitors[0]) {
+		t.Fatal("the monitor would remove the placeholder of a running pod")
+	}
 	s.do((*world).startUnderWhereabouts)
 	s.want(fmt.Sprint(s.ofWhereabouts, s.status().Whereabouts, " ", s.counts()), "[10.0.0.2] 1 2 used, 0 spare, 0 free")
 	s.end(0)
