@@ -73,7 +73,7 @@ e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	(cd controller && $(TEST) -tags e2e -timeout 20m ./e2e) & \
 		$(TEST) -tags e2e -timeout 60m ./e2e; status=$$?; wait $$! && exit $$status
 
-release-check: ## Test what is too slow for every change: arm64, a second build, power cuts (needs root)
+release-check: mutants ## Test what is too slow for every change: mutants, arm64, a second build, power cuts (needs root)
 	scripts/e2e-setup.sh
 	$(MAKE) dist
 	$(TEST) -tags e2e,release -timeout 60m -run "^($$(sed -nE 's/^func (Test\w+).*/\1/p' e2e/release_check_test.go | paste -sd'|'))$$" ./e2e
