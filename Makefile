@@ -63,7 +63,8 @@ test: ## Run the tests that need only Go and namespaces
 race: ## Run the concurrent code under the race detector (needs a C compiler)
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m ./store ./gc/...
 	CGO_ENABLED=1 $(TEST) -race -timeout 30m -run 'Model|Storm' ./plugins/ipam-local
-	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/podcidr/assigner ./internal/podcidr/cidrpool ./internal/podcidr/ec2prefix ./internal/fleet/monitor ./internal/shared/node/leaser
+	cd controller && CGO_ENABLED=1 $(TEST) -race ./internal/podcidr/assigner ./internal/podcidr/cidrpool ./internal/podcidr/ec2prefix ./internal/fleet/monitor \
+		./internal/kube/resource ./internal/shared/node/leaser ./internal/shared/cluster/allocator
 
 e2e: ## Test on real containerd, Kubernetes and systemd (needs root)
 	scripts/e2e-setup.sh
@@ -94,7 +95,8 @@ bench: ## Measure against a plugin that stores nothing, and host-local
 
 bench-controller: build controller ## Measure the controller, the monitor and shared ranges (needs root)
 	scripts/e2e-setup.sh
-	go test -C controller -tags e2e -timeout 90m -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./e2e
+	scripts/last-release.sh --bench
+	go test -C controller -tags e2e -timeout 90m -v -run '^$$' -bench '$(or $(BENCH),.)' -benchtime 1x ./e2e
 
 soak: ## Run the randomised tests 25 times as long
 	SOAK=25 VERBOSE=1 $(TEST) -timeout 3h -run 'Storm|Model|SameAsHostLocal|PowerCut|Damaged|ChangingAddress|RemovalLoop|EachStepOfALook|StaysBounded' ./plugins/...

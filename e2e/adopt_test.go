@@ -10,7 +10,7 @@ import (
 	. "github.com/ipamlocal/ipam-local/testbed"
 )
 
-// definitionsAndPools have the schemas that the real objects have, less their descriptions.
+// definitionsAndPools have the schemas that the real objects have, less their descriptions. The IPPool's is that of whereabouts 0.8 and 0.9.
 const definitionsAndPools = `
 {"apiVersion":"apiextensions.k8s.io/v1","kind":"CustomResourceDefinition","metadata":{"name":"network-attachment-definitions.k8s.cni.cncf.io"},
  "spec":{"group":"k8s.cni.cncf.io","scope":"Namespaced","names":{"kind":"NetworkAttachmentDefinition","plural":"network-attachment-definitions"},
@@ -21,6 +21,9 @@ const definitionsAndPools = `
  "versions":[{"name":"v1alpha1","served":true,"storage":true,"schema":{"openAPIV3Schema":{"type":"object","properties":{
   "spec":{"type":"object","required":["allocations","range"],"properties":{"range":{"type":"string"},"allocations":{"type":"object",
    "additionalProperties":{"type":"object","required":["id","podref"],"properties":{"id":{"type":"string"},"podref":{"type":"string"},"ifname":{"type":"string"}}}}}}}}}}]}}`
+
+// definitionsAndOldPools has the IPPool of whereabouts 0.5 to 0.7.
+var definitionsAndOldPools = strings.NewReplacer(`["id","podref"]`, `["id"]`, `,"ifname":{"type":"string"}`, "").Replace(definitionsAndPools)
 
 const (
 	theirConfig = `{"cniVersion":"1.0.0","name":"storage","type":"macvlan","master":"uplink",` +

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
@@ -11,6 +12,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
+	"testing"
 	"time"
 
 	. "github.com/ipamlocal/ipam-local/testbed"
@@ -270,6 +273,23 @@ func (h *host) runMany(count int, w workload) (all []*workload) {
 	return all
 }
 
+// churn starts and ends pods on each of the nodes, until stop is called. A pod that gets no address is no failure.
+func churn(t testing.TB, nodes []*host, like workload) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var running sync.WaitGroup
+	for _, h := range nodes {
+		running.Go(func() {
+			for pod := like; ctx.Err() == nil; time.Sleep(500 * time.Millisecond) {
+				pod.name = generatedName()
+				started := h.attempt(pod)
+				time.Sleep(500 * time.Millisecond)
+				end(started)
+			}
+		})
+	}
+	return func() { cancel(); running.Wait() }
+}
+
 func generatedName() string {
 	const letters = "bcdfghjklmnpqrstvwxz"
 	name := []byte(rand.Text()[:5])
@@ -289,8 +309,8 @@ func (w *workload) endSandbox() {
 }
 
 func (w *workload) deletePod() {
-	_, _ = w.host.l.request("DELETE", w.path()+"?gracePeriodSeconds=0", "")
-} // it may have none
+	_, _ = w.host.l.request("DELETE", w.path()+"?gracePeriodSeconds=0", "") // it may have none
+}
 
 func end(all ...*workload) {
 	for _, w := range all {

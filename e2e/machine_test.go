@@ -28,7 +28,8 @@ func TestMain(m *testing.M) {
 	if os.Getenv(clusterVar) != "" {
 		runClusterByHand()
 	}
-	MainInShards(m, "TestPlannedChanges", "TestAdminsAtRandom", "TestOnDebiansKernel", "TestFleet", "TestSharedRanges")
+	MainInShards(m, "TestControlPlaneChanges", "TestPlannedChanges", "TestAdminsAtRandom", "TestAdminsAtRandomBesideDevices",
+		"TestOnDebiansKernel", "TestChartWithSharedRanges", "TestFleet", "TestSharedRanges")
 }
 
 // machine is a set of namespaces with a disk that outlives them.

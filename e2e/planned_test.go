@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -295,6 +296,26 @@ func (p planned) installAgain() {
 	late.retire()
 }
 
+// asRestored keeps only the name and the spec of each object in a list.
+func asRestored(t T, list string) string {
+	var kept struct {
+		APIVersion string `json:"apiVersion"`
+		Kind       string `json:"kind"`
+		Items      []struct {
+			APIVersion string `json:"apiVersion"`
+			Kind       string `json:"kind"`
+			Metadata   struct {
+				Name string `json:"name"`
+			} `json:"metadata"`
+			Spec json.RawMessage `json:"spec"`
+		} `json:"items"`
+	}
+	Must(t, json.Unmarshal([]byte(list), &kept))
+	text, err := json.Marshal(kept)
+	Must(t, err)
+	return string(text)
+}
+
 // restoreBackup does what Velero does: it leaves out what is labelled so, and makes the rest with new UIDs and no status.
 func (p planned) restoreBackup() {
 	p.makeRange("saved", first(9, 4)+`,"sticky":"1h"`)
@@ -304,18 +325,14 @@ func (p planned) restoreBackup() {
 	const kinds = "ipamstickyaddresses,ipamranges,ipamleases,ipamrequests,ipamrollcalls"
 	backup := p.sh("kubectl get " + kinds + " -l '!velero.io/exclude-from-backup' -o json")
 	Equal(p.t, "the backup has what the nodes make again", strings.Contains(backup, `"kind": "IPAMLease"`) || strings.Contains(backup, `"kind": "IPAMRequest"`), false)
-	p.write(p.dir+"/backup.json", backup)
-	p.write(p.dir+"/lease.json", p.sh("kubectl get ipamlease saved."+running.addrs+" -o json"))
+	lease := p.sh("kubectl get ipamleases --field-selector metadata.name=saved." + running.addrs + " -o json")
 
 	p.stopMonitor()
 	p.n1.kill(p.n1.leaser)
 	p.sh(`for r in $(kubectl get ipamranges -o name); do kubectl patch $r --type merge -p '{"metadata":{"finalizers":null}}'; done; kubectl delete --all ` + kinds)
 	p.startMonitor()
-	for _, file := range []string{"lease.json", "backup.json"} { // an older backup has leases too
-		p.sh(`python3 -c 'import json,sys
-o=json.load(sys.stdin)
-for i in o.get("items",[o]): i.pop("status",0); i["metadata"]={"name":i["metadata"]["name"]}
-print(json.dumps(o))' <$NODE/` + file + " | kubectl create -f -")
+	for _, saved := range []string{lease, backup} { // an older backup has leases too
+		p.sh("kubectl create -f - <<'END'\n" + asRestored(p.t, saved) + "\nEND")
 	}
 	p.n1.startLeaser()
 	other := p.addHost("after-backup")

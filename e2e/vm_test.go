@@ -27,9 +27,10 @@ func TestOnDebiansKernel(t *testing.T) {
 	if guestPhase() != "" {
 		t.Run("VLANs", testVLANs)
 		t.Run("interfaces of a pod's own", testOwnInterfaces)
-		// Linux 6.1 goes on with a long list of netns IDs by position, where later kernels end it.
-		const idList = "TestEveryHolderIsFoundAmongMany"
-		Contains(t, Run(t, exec.Command(guestPhase(), "-test.v", "-test.run", idList)).String(), "--- PASS: "+idList)
+		// Linux 6.1 goes on with a long list of netns IDs by position, where later kernels end it. The probe needs every kind of link.
+		for program, test := range map[string]string{"/kernel.test": "TestEveryHolderIsFoundAmongMany", "/probe.test": "TestEachKindOfLink"} {
+			Contains(t, Run(t, exec.Command(guestPhase()+program, "-test.v", "-test.run", test)).String(), "--- PASS: "+test)
+		}
 		fmt.Println(phasePassed)
 		return
 	}
@@ -37,7 +38,8 @@ func TestOnDebiansKernel(t *testing.T) {
 	Must(t, err)
 	dir := t.TempDir()
 	Equal(t, "the build", Run(t, exec.Command("go", "test", "-C", Root(), "-c", "-o", dir, "./gc/kernel")).Status, 0)
-	out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, dir+"/kernel.test", program, "^TestOnDebiansKernel$")).String()
+	Equal(t, "the probe's", Run(t, exec.Command("go", "test", "-C", Root()+"/controller", "-c", "-tags=e2e", "-o", dir, "./internal/shared/node/probe")).Status, 0)
+	out := Run(t, exec.Command(Root()+"/e2e/vm.sh", dir, dir, program, "^TestOnDebiansKernel$")).String()
 	Contains(t, out, phasePassed)
 	Equal(t, "failures in "+out, strings.Count(out, "--- FAIL"), 0)
 	t.Log(out)

@@ -34,19 +34,23 @@ func (o *observations) relationTo(n *NetworkReport, addr netip.Addr, h holder) l
 		return relation
 	}
 	for _, other := range o.reservationsOf(addr) {
-		if other.network.Store.Dir() == n.Store.Dir() || o.netnsOf(other.network, other.Reservation).found != h.ns {
-			continue
-		}
-		// The other network may be this one under an earlier name, unless their configs differ.
-		ours := n.onHost[0]
-		mayBeOurs := func(theirs link.Link) bool {
-			return !ours.Known() || !theirs.Known() || link.Closest(n.onHost, theirs) == link.Same
-		}
-		if ours.Kind == link.Unknown || !slices.ContainsFunc(other.network.onHost, mayBeOurs) {
+		if n.isApartFrom(other.network) && o.netnsOf(other.network, other.Reservation).found == h.ns {
 			return link.Apart
 		}
 	}
 	return link.Unsure
+}
+
+// isApartFrom reports whether another network is on another link. It may be n under an earlier name, unless their configs differ.
+func (n *NetworkReport) isApartFrom(other *NetworkReport) bool {
+	if other.Store.Dir() == n.Store.Dir() {
+		return false
+	}
+	ours := n.onHost[0]
+	mayBeOurs := func(theirs link.Link) bool {
+		return !ours.Known() || !theirs.Known() || link.Closest(n.onHost, theirs) == link.Same
+	}
+	return ours.Kind == link.Unknown || !slices.ContainsFunc(other.onHost, mayBeOurs)
 }
 
 // usersOnLink returns the interfaces that have addr, and the READY sandboxes that report it, less
@@ -71,9 +75,10 @@ func (o *observations) usersOnLink(
 			othersHere++
 		}
 	}
-	// The runtime does not say which link a pod is on, so the kernel must account for it.
+	// The runtime does not say which link a pod is on, so the kernel or the pod's own file must account for it.
 	for _, s := range o.reporters[addr] {
-		if s.ID == owner || podsElsewhere == 0 || othersHere > 0 {
+		isItsFileElsewhere := func(other findingInNetwork) bool { return other.Owner.ID == s.ID && n.isApartFrom(other.network) }
+		if s.ID == owner || othersHere > 0 || (podsElsewhere == 0 && !slices.ContainsFunc(o.reservationsOf(addr), isItsFileElsewhere)) {
 			reporters = append(reporters, s)
 		}
 	}

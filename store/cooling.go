@@ -29,7 +29,7 @@ const (
 
 // rawStamp is a stamp as stored: the address in 16 bytes, then 8 each for the
 // uptime and the digest of the container ID, 4 each for the digests of the pod's
-// UID and name, 16 for the start of the ID, and 8 for the checksum.
+// UID and name, 16 for the start of the ID, and 8 for the checksum. Version 1 has 8 for the UID, and no name.
 type rawStamp []byte
 
 var (

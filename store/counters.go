@@ -14,6 +14,7 @@ import (
 )
 
 const (
+	// countersName has lines of a name and a total.
 	countersName = "counters"
 	// sideWait is how long a caller waits for another's update of the counters or the
 	// history. After that it gives up its own update, and not its call.

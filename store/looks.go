@@ -12,12 +12,16 @@ import (
 // This file has what ADD notes of its looks at the kernel.
 
 const (
-	walkedName              = "walked"
-	walkedKind     textKind = "ipam-local walked 1"
+	// walkedName has the reading of the directory after which ADD last gave netns IDs to host-local's sandboxes.
+	walkedName          = "walked"
+	walkedKind textKind = "ipam-local walked 1"
+	// failedLookName has the Unix time and the error of the last ADD that went on without a whole answer.
 	failedLookName          = "failed-look"
 	failedLookKind textKind = "ipam-local failed-look 1"
-	peersName               = "peers"
-	peersKind      textKind = "ipam-local peers 1"
+	// peersName is kept beyond about 1,150 netns IDs. It has the boot ID, a newline, 8 bytes of the host's
+	// netns cookie, and then 4 bytes each for an interface's index and the ID behind it.
+	peersName          = "peers"
+	peersKind textKind = "ipam-local peers 1"
 )
 
 // Scan names one reading of the whole directory. The index makes a new one after any other writer, and after a reboot.

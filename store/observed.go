@@ -9,6 +9,7 @@ import (
 )
 
 const (
+	// observedName has host-local's reservations at the collector's last run, as lines of history.
 	observedName = "observed"
 	// observeWait is how long a collector waits for another's turn before it skips its own.
 	observeWait = time.Second

@@ -81,6 +81,10 @@ func (r *Record) Written() time.Time {
 	return time.Unix(0, newest)
 }
 
+// A record's file is named by the digest of "ID\r\nIFNAME", in hex. Its first line is its kind and the digest of the rest.
+// Then come lines of "key value": the texts, quoted as in Go, the numbers, and for each address that and its file's mtime.
+// Times are nanoseconds, but for process-start, which is in ticks.
+
 // The fields of a record in file order, one to a line, for encode and decode alike.
 type (
 	textField struct {

@@ -14,7 +14,8 @@ import (
 )
 
 // The sticky file is a heading and then one line for each grant to, or release by,
-// a named pod. The last line about an address counts.
+// a named pod: the address, whether it was released, the time, a digest of the boot ID, the uptime and the pod.
+// The last line about an address counts.
 const (
 	stickyName    = "sticky"
 	stickyHeading = "ipam-local sticky 1"

@@ -13,6 +13,7 @@ import (
 // This file has the note of the machines that have been seen to use a network at the same time.
 
 const (
+	// writersName has a line for each: its ID and its host name, quoted, with a tab between.
 	writersName          = "writers"
 	writersKind textKind = "ipam-local writers 1"
 	// mostWriters bounds the note, since a machine may get a new ID at each boot.

@@ -88,6 +88,9 @@ func Clip(text string) string { return text[:min(len(text), maxText)] }
 
 // Append adds e's line to b. The newline comes first, so a line that a crash cut
 // short does not run into the next one.
+//
+// The fields have tabs between them: the time in milliseconds, the start of the boot ID, the uptime, the kind, the actor,
+// the address, the ID, the interface, the pod, how long it was held, the reason, and a checksum. Text is quoted as in Go.
 func (e Event) Append(b []byte) []byte {
 	b = append(b, '\n')
 	start := len(b)

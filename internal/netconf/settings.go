@@ -71,7 +71,14 @@ func SavedLinks(saved []byte) []link.Link {
 	return links
 }
 
-// Encode renders s as the lines that ADD leaves in the store for reports.
+// Encode renders s as the lines that ADD leaves in the store, for reports and for calls whose config has no ranges:
+//
+//	setting KEY VALUE ORIGIN
+//	link KIND NAME VLAN
+//	shared-range NAME                  if it has one
+//	set                                for each range set, followed by its ranges
+//	range FIRST LAST GATEWAY SUBNET
+//	exclude FIRST LAST                 and request-only likewise
 func (s Settings) Encode() []byte {
 	var b []byte
 	for _, setting := range s.List() {

@@ -151,3 +151,18 @@ func TestLeakOnASharedRangeIsFreedEarly(t *testing.T) {
 	}
 	Equal(t, "reserved", n.Reserved(t), "10.0.0.3 10.0.0.4 10.0.0.5")
 }
+
+func TestSpareGoesOnlyToAnAdmittedNamespace(t *testing.T) {
+	n := NewNetwork(t, shared)
+	l := newLeaser(t, n, `,"namespaceSelector":{"matchLabels":{"team":"blue"}}`)
+	l.lend("10.0.0.7", nil)
+	Must(t, leasedir.Default.SetAdmitted("storage", map[string]bool{"blue": true}))
+	from := func(namespace string) Reply {
+		call := n.Call(Add, "web-x7k2p", NewNetNS(t))
+		call.Args = "IgnoreUnknown=1;K8S_POD_NAME=web-x7k2p;K8S_POD_NAMESPACE=" + namespace
+		return call.Run(t)
+	}
+	Equal(t, "another namespace's pod", from("red").Addrs, "")
+	Contains(t, from("").Msg, "this call names no namespace")
+	Equal(t, "an admitted one", from("blue").Addrs, "10.0.0.7")
+}

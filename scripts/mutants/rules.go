@@ -22,9 +22,11 @@ const (
 	rehearsal  = "gc/internal/rehearsal"
 	monitor    = "controller/internal/fleet/monitor"
 	controller = "controller/internal/podcidr/assigner"
-	cluster    = "controller/internal/shared/cluster/clusterplan"
-	nodeplan   = "controller/internal/shared/node/nodeplan"
-	leaser     = "controller/internal/shared/node/leaser"
+	shared     = "controller/internal/shared"
+	cluster    = shared + "/cluster/clusterplan"
+	allocator  = shared + "/cluster/allocator"
+	nodeplan   = shared + "/node/nodeplan"
+	leaser     = shared + "/node/leaser"
 )
 
 var (
@@ -38,6 +40,9 @@ var (
 	ownEvidence         = test{collector, "TestOwnEvidenceOutranksNames"}
 	drainsNoRange       = test{plugin, "TestPodThatKeepsFailingDrainsNoRange"}
 	askedAgain          = test{collector, "TestTeardownAsksAgainJustBefore"}
+	keptCooldown        = test{cluster, "TestClusterKeepsTheCooldownOfANodeThatLeaves"}
+	oneLink             = test{cluster, "TestRangesOnOneLinkPassOverEachOthersLeases"}
+	whosePod            = test{cluster, "TestWhoseAPodIs"}
 )
 
 var rules = []rule{
@@ -289,6 +294,50 @@ var rules = []rule{
 		" && (isHeld || true)", test{cluster, "TestPlaceholderLastsAsLongAsItsLease"}},
 	{"only-a-target-joins", cluster + "/vms.go", "if !a.isTarget || l == nil || l.Spec.VMI != a.vmi ||",
 		"if l == nil ||", test{cluster, "TestSecondRunOfAVMWaitsForTheFirstToEnd"}},
+	{"no-lease-while-a-watch-is-broken", allocator + "/watch.go", "a.broken[c.Name] = true; a.view.Broken()", "a.broken[c.Name] = true",
+		test{allocator, "TestNoLeaseIsMadeWhileAWatchIsBroken"}},
+	{"only-a-leader-plans", allocator + "/allocator.go", "if !a.Leads() {\n\t\treturn tick, 0", "if false {\n\t\treturn tick, 0",
+		test{allocator, "TestOnlyALeaderMakesLeases"}},
+	{"confirm-by-etcd", leaser + "/confirm.go", "if apierrors.IsNotFound(storedErr) ||",
+		"if apierrors.IsNotFound(storedErr) { return live, nil }; if false ||", test{allocator, "TestLeaserUsesNoLeaseThatEtcdLacks"}},
+	{"one-name-for-an-address", "controller/api/v1alpha1/lease.go", "l.Name = spec.ObjectName()", "l.Name = spec.ObjectName() + spec.Node",
+		test{cluster, "TestModelWithTwoLeaders"}},
+	{"return-only-the-unused", nodeplan + "/request.go", "return p.Traces[l.Key()].IsFree() && !isAwaited", "return !isAwaited",
+		test{nodeplan, "TestOnlyAFreeAddressIsReturned"}},
+	{"taint-fences-one-boot", cluster + "/fences.go", "node.IsOutOfService && node.Boot == h.Boot:", "node.IsOutOfService:",
+		test{cluster, "TestTaintFencesOnlyTheBootThatItsNodeNames"}},
+	{"ready-node-outranks-a-fence", cluster + "/fences.go", " && !v.nodes[boot.Node].Runs(boot.ID)\n}", "\n}",
+		test{cluster, "TestFenceFreesNothingOfABootThatAReadyNodeNames"}},
+	{"leaving-node-returns", nodeplan + "/spares.go", "r.IsGoing() || p.Facts.IsLeaving", "r.IsGoing()", keptCooldown},
+	{"cluster-keeps-the-cooldown", cluster + "/plan.go", "return left > 0 &&", "return false &&", keptCooldown},
+	{"stopped-leaser-returns", nodeplan + "/spares.go", "if p.IsStopping && (", "if false && (", test{cluster, "TestLeaserThatIsStoppedReturnsWhatIsCooling"}},
+	{"other-ranges-count", cluster + "/witnesses.go", "return ranges.OnOneLink(r, v.ranges[name])", "return r == v.ranges[name]", oneLink},
+	{"named-links-are-apart", shared + "/ranges/ranges.go", "|| a.Link() == b.Link()", "|| true", oneLink},
+	{"nodes-address", cluster + "/witnesses.go", "len(names) > 0 {", "len(names) < 0 {", test{cluster, "TestNoPodGetsANodesAddress"}},
+	{"neighbours-gateway", cluster + "/witnesses.go", "part.Gateway == addr", "false", test{cluster, "TestNoPodGetsAnotherRangesGateway"}},
+	{"next-hop", cluster + "/witnesses.go", " && !p.isNextHop(r, addr)", "", test{cluster, "TestRouterGoesOnlyToAPodThatAsks"}},
+	{"running-pods-count", cluster + "/pods.go", "v.expectLease(r, s)\n", "\n", test{cluster, "TestWhatARunningPodShowsIsTaken"}},
+	{"pods-are-read-first", cluster + "/serve.go", `p.whyUnread(r); why != ""`, "p.whyUnread(r); false", test{cluster, "TestNewRangeWaitsUntilThePodsAreRead"}},
+	{"only-admitted-pods-count", cluster + "/pods.go", ` && r.WhyNotFor(s.Namespace, namespaceLabels) == ""`, "",
+		test{cluster, "TestPodThatARangeDoesNotAdmitTakesNothing"}},
+	{"own-annotation-is-stale", cluster + "/pods.go", " || p.isRestarting(l, pod)", "", test{cluster, "TestAdoptedPodDoesNotWaitForItsOwnAnnotation"}},
+	{"any-pool-counts", shared + "/cluster/pools/beside.go", `if isNamed || r.Link() == "" {`, "if isNamed {", test{cluster, "TestPoolThatTheRangeDoesNotNameCounts"}},
+	{"echo-is-not-asked", cluster + "/steps.go", "v.noteEcho(l.Addr(), now)", "", test{cluster, "TestLinkIsNotAskedAboutWhatAPodHasJustGivenUp"}},
+	{"fence-ends-the-echo", cluster + "/steps.go", "delete(v.echoes, l.Addr())", "", test{cluster, "TestLinkIsAskedAfterAFence"}},
+	{"ten-probes-a-second", shared + "/node/probe/turns.go", "len(t.taken) >= share", "false", test{shared + "/node/probe", "TestSparesLeaveHalfOfTheTurnsToPods"}},
+	{"own-zone-only", shared + "/ranges/zones.go", "!found || value != string(wanted)", "!found && value != string(wanted)", test{cluster, "TestPodGetsOnlyItsZonesAddresses"}},
+	{"only-admitted-namespaces", add + "/ask.go", "!s.dir.Admits(name, namespace)", "false", test{plugin, "TestSpareGoesOnlyToAnAdmittedNamespace"}},
+	{"namespace-is-no-path", store + "/leasedir/ranges.go", "!ident.IsDNSLabel(namespace)", "false",
+		test{store + "/leasedir", "TestOnlyTheNamespacesThatWereSetAreAdmitted"}},
+	{"one-lease-in-a-migration", cluster + "/serve.go", "p.add(withHolder(s.joins, p.holderFor(a)))",
+		`second := p.grant(a, s.addr, nil); second.Lease.Name += "-target"; second.Lease.Spec.Range = "target"; p.add(second)`, test{cluster, "TestMigrationHasOneLease"}},
+	{"delete-by-version", allocator + "/cluster.go", "Leases.DeleteUnchanged(", "Leases.Delete(", test{allocator, "TestLeaseThatHasGainedAHolderIsNotDeleted"}},
+	{"return-names-its-request", cluster + "/lists.go", " && isOfHold {", " && (isOfHold || true) {", test{cluster, "TestOldReturnDropsNoNewHold"}},
+	{"list-names-the-vmi", nodeplan + "/request.go", " VMI: h.VMI,", "", test{cluster, "TestRestoreDuringAMigrationIsNoConflict"}},
+	{"earlier-leaser-shares-nothing", cluster + "/vms.go", "g.isTarget && p.hasEarlierLeaser(g.source)", "false", test{cluster, "TestLeaserOfTheLastReleaseSharesNoLease"}},
+	{"vmi-by-uid", cluster + "/vms.go", " || vmi.UID != controller.UID", "", whosePod},
+	{"pod-on-the-asking-node", cluster + "/vms.go", " || pod.Spec.NodeName != node", "", whosePod},
+	{"unfinished-migration", cluster + "/vms.go", " && !migration.IsFinished()", "", whosePod},
 	{"failed-question-is-no-silence", leaser + "/confirm.go", "answer.HasFailed &&", "false &&", test{leaser, "TestOnlySilenceVacatesAnAddress"}},
 	{"lost-records-keep-a-lease", store + "/leasedir/leases.go", `(now == "" || l.Use.Witness != now)`, "false",
 		test{leaser, "TestLostDataDirectoryIsRebuilt"}},

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"slices"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -198,7 +199,13 @@ func (s apiServer) GetPod(_ context.Context, _, name string) (*foreign.Pod, erro
 }
 
 func (s apiServer) GetVMI(_ context.Context, namespace, name string) (*foreign.VMI, error) {
-	return &foreign.VMI{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, UID: s.vmi}}, nil
+	vmi := &foreign.VMI{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, UID: s.vmi}}
+	for _, m := range s.machines {
+		if slices.ContainsFunc(m.pods, func(p pod) bool { return p.vmi == s.vmi && p.addrs != nil }) {
+			vmi.Status.NodeName = m.name
+		}
+	}
+	return vmi, nil
 }
 
 func (s apiServer) GetMigration(_ context.Context, _, name string) (*foreign.Migration, error) {

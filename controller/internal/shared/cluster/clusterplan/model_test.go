@@ -45,6 +45,8 @@ type scenario struct {
 	isBegun bool
 	// mostRequests ends the histories in which a node asks again and again. A leaser stops when it has opened that many.
 	mostRequests int
+	// isVast is set if there are more worlds than fit in memory. Only the nearest are then visited.
+	isVast bool
 }
 
 // wish is a pod. on is its node, or "whereabouts". name is set for one whose address follows it.
@@ -274,7 +276,6 @@ func soak() int {
 }
 
 // explore visits every world once, the nearest first. Settling one costs as much as visiting a hundred, so it settles a sample.
-// Some scenarios have millions of worlds, so it stops at a number that fits in memory, and says so.
 func explore(t *testing.T, s scenario) {
 	type visit struct {
 		*world
@@ -286,7 +287,7 @@ func explore(t *testing.T, s scenario) {
 	seen, views := map[uint64]bool{}, map[string]*monitor{}
 	visited, mostRunning := 0, 0
 	for queue := []visit{{s.start(), nil}}; len(queue) > 0; queue = queue[1:] {
-		if visited == mostWorlds {
+		if s.isVast && visited == mostWorlds {
 			t.Log("left out", len(queue), "worlds, and all that follow from them")
 			break
 		}

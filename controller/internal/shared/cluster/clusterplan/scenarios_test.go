@@ -19,6 +19,7 @@ func TestModelWithLeavingNodes(t *testing.T) {
 	t.Parallel()
 	s := begun(drains|stops|reboots, 2)
 	s.ranges, s.mayEnd = specOf(1), 1
+	s.isVast = true
 	explore(t, s)
 }
 
@@ -71,6 +72,7 @@ func TestModelWithTwoLeadersAndARestore(t *testing.T) {
 	s := small(staleMonitors|restores, 2)
 	s.leaders, s.isSavedFirst, s.mostRequests = 2, true, 2
 	s.pods = []wish{{on: "a"}, {on: "b"}}
+	s.isVast = true
 	explore(t, s)
 }
 
@@ -89,6 +91,7 @@ func TestModelWithAnAdoptedPod(t *testing.T) {
 	s := small(crashes|deletedLeases|reboots, 2)
 	s.foreign, s.hasMultus = &wish{on: "a", address: "10.0.0.1"}, true
 	s.pods, s.mayEnd = []wish{{on: "b"}}, 1
+	s.isVast = true
 	explore(t, s)
 }
 
@@ -158,6 +161,7 @@ func TestModelWithAMigrationAndTwoLeaders(t *testing.T) {
 	t.Parallel()
 	s := migrating(staleMonitors, 1, wish{on: "b", vm: vmMigrates}, wish{on: "a", vm: vmStarts})
 	s.leaders, s.mayEnd, s.mostRequests = 2, 1, 3
+	s.isVast = true
 	explore(t, s)
 }
 
@@ -165,5 +169,6 @@ func TestModelWithAMigrationAndARestore(t *testing.T) {
 	t.Parallel()
 	s := migrating(restores, 1, wish{on: "b", vm: vmMigrates}, wish{on: "a"})
 	s.mayEnd, s.mostRequests = 1, 3
+	s.isVast = true
 	explore(t, s)
 }

@@ -143,7 +143,8 @@ func (a *monitor) clone() *monitor {
 	c.View = v
 	v.ranges, v.whereabouts = a.ranges, a.whereabouts
 	v.whereabouts.Pools = maps.Clone(a.whereabouts.Pools)
-	v.nodes, v.fences, v.deleted, v.echoes = maps.Clone(a.nodes), maps.Clone(a.fences), maps.Clone(a.deleted), maps.Clone(a.echoes)
+	v.nodes, v.nodeAddresses = maps.Clone(a.nodes), maps.Clone(a.nodeAddresses)
+	v.fences, v.deleted, v.echoes = maps.Clone(a.fences), maps.Clone(a.deleted), maps.Clone(a.echoes)
 	v.roll, v.readings, v.vms = a.roll, a.readings, a.vms
 	v.calls, v.ownCalls, v.late, v.doubts = maps.Clone(a.calls), maps.Clone(a.ownCalls), maps.Clone(a.late), maps.Clone(a.doubts)
 	v.read, v.vouched, v.guests, v.ordinary = maps.Clone(a.read), maps.Clone(a.vouched), maps.Clone(a.guests), maps.Clone(a.ordinary)

@@ -35,3 +35,14 @@ func TestNodeReturnsOnlyItsOwnBootsLeases(t *testing.T) {
 		}
 	}
 }
+
+// The node has no file of the lease, as after the loss of /run.
+func TestOnlyAFreeAddressIsReturned(t *testing.T) {
+	l := v1alpha1.NewLease(v1alpha1.LeaseSpec{Key: key, Holder: v1alpha1.Holder{Node: "a"}}, v1alpha1.LeaseStatus{})
+	for trace, want := range map[Trace]int{Unknown: 0, Present: 0, OnInterface: 0, Warm: 1, Absent: 1} {
+		n := Node{Name: "a", InTouch: true, Leases: map[v1alpha1.Key]*v1alpha1.IPAMLease{key: l}, Traces: map[v1alpha1.Key]Trace{key: trace}}
+		if got := len(n.Next().Request.Returns); got != want {
+			t.Errorf("with the trace %d the node returns %d, want %d", trace, got, want)
+		}
+	}
+}

@@ -8,6 +8,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"runtime"
@@ -16,7 +18,10 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
+	"k8s.io/client-go/tools/clientcmd"
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
@@ -26,16 +31,23 @@ import (
 // sharing is a cluster with the chart's objects for shared ranges.
 type sharing struct {
 	*cluster
-	b      *testing.B
-	api    objects.API
-	agents *agents
+	b   *testing.B
+	api objects.API
+	// kubeconfig is the file that the monitor, the leasers and kubectl ipam get.
+	kubeconfig string
+	agents     *agents
 	// plugin is a copy, as an install would make it.
 	plugin string
 }
 
-const ippools = `{"apiVersion":"apiextensions.k8s.io/v1","kind":"CustomResourceDefinition","metadata":{"name":"ippools.whereabouts.cni.cncf.io"},
-	"spec":{"group":"whereabouts.cni.cncf.io","scope":"Namespaced","names":{"kind":"IPPool","plural":"ippools"},"versions":[{"name":"v1alpha1",
-	"served":true,"storage":true,"schema":{"openAPIV3Schema":{"type":"object","x-kubernetes-preserve-unknown-fields":true}}}]}}`
+// addKind installs another project's resource, with no schema.
+func (s *sharing) addKind(kind resource.Kind) {
+	group, version, _ := strings.Cut(kind.APIVersion, "/")
+	s.kubectl("apply", "-f", s.file(fmt.Appendf(nil, `{"apiVersion":"apiextensions.k8s.io/v1","kind":"CustomResourceDefinition",
+		"metadata":{"name":"%[1]s.%[2]s"},"spec":{"group":%[2]q,"scope":"Namespaced","names":{"kind":%[3]q,"plural":%[1]q},"versions":[{"name":%[4]q,
+		"served":true,"storage":true,"schema":{"openAPIV3Schema":{"type":"object","x-kubernetes-preserve-unknown-fields":true}}}]}}`,
+		kind.Plural, group, kind.Name, version)))
+}
 
 func newSharing(b *testing.B) *sharing {
 	s := &sharing{cluster: newCluster(b), b: b}
@@ -46,18 +58,50 @@ func newSharing(b *testing.B) *sharing {
 	manifests, err := exec.Command(kubeBin+"helm", "template", "../../deploy/chart", "-n", "kube-system",
 		"--set", "mode=collect,sharedRanges.enabled=true", "-s", "templates/crds.yaml", "-s", "templates/leaser.yaml").Output()
 	must(b, err)
-	s.kubectl("apply", "-f", s.file(manifests), "-f", s.file([]byte(ippools)))
+	s.kubectl("apply", "-f", s.file(manifests))
+	s.connect(s.file(s.env.KubeConfig))
+	for _, kind := range []resource.Kind{s.api.Pools.Kind, s.api.VMs.Kind, s.api.VMIs.Kind, s.api.Migrations.Kind} {
+		s.addKind(kind)
+	}
 	s.kubectl("wait", "--for=condition=established", "crds", "--all")
 	// For its first five seconds, the API server holds back each write of a new resource.
 	time.Sleep(5 * time.Second)
-	client, err := resource.NewClient(s.env.Config)
-	must(b, err)
-	s.api = objects.New(client)
+	// This is the link that the leasers ask. The network namespace is the tests' own.
+	must(b, exec.Command("sh", "-c", "ip link add eth1 type veth peer name switch; ip link set eth1 up && ip link set switch up").Run())
 	return s
 }
 
+func (s *sharing) connect(kubeconfig string) {
+	config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
+	must(s.b, err)
+	client, err := resource.NewClient(config)
+	must(s.b, err)
+	s.api, s.kubeconfig = objects.New(client), kubeconfig
+}
+
+// connectThrough puts a handler between the API server and all that is started from now on.
+func (s *sharing) connectThrough(handle func(w http.ResponseWriter, r *http.Request, apiServer http.Handler)) *httptest.Server {
+	admin, err := s.env.AddUser(envtest.User{Name: "admin", Groups: []string{"system:masters"}}, nil)
+	must(s.b, err)
+	apiServer := s.forwarder(admin)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { handle(w, r, apiServer) }))
+	s.connect(s.kubeconfigFor(server))
+	return server
+}
+
 func (s *sharing) startMonitor() *process {
-	return s.launch("../../bin/ipam-monitor", "--kubeconfig", s.file(s.env.KubeConfig), "--shared-ranges", "--kube-api-qps=200")
+	return s.launch("../../bin/ipam-monitor", "--kubeconfig", s.kubeconfig, "--shared-ranges", "--kube-api-qps=200")
+}
+
+// inParallel makes many objects.
+func (s *sharing) inParallel(count int, create func(i int) error) {
+	s.b.Helper()
+	var creates errgroup.Group
+	creates.SetLimit(16)
+	for i := range count {
+		creates.Go(func() error { return create(i) })
+	}
+	must(s.b, creates.Wait())
 }
 
 func (s *sharing) makeRange(name, spec string) {
@@ -74,6 +118,13 @@ func (s *sharing) status(name string) v1alpha1.RangeStatus {
 	return r.Status
 }
 
+func (s *sharing) awaitReady(names ...string) {
+	s.b.Helper()
+	for _, name := range names {
+		s.awaitStatus(name, func(r v1alpha1.RangeStatus) bool { return r.Ready })
+	}
+}
+
 func (s *sharing) awaitStatus(name string, isRight func(v1alpha1.RangeStatus) bool) {
 	s.b.Helper()
 	s.await("true:", func() string { status := s.status(name); return fmt.Sprintf("%v: %+v", isRight(status), status) })
@@ -82,6 +133,7 @@ func (s *sharing) awaitStatus(name string, isRight func(v1alpha1.RangeStatus) bo
 // host is a node with the real plugin and the real leaser. They are started from a thread that has a /run of its own.
 type host struct {
 	*sharing
+	name    string
 	calls   chan func()
 	dataDir string
 	leaser  *process
@@ -89,7 +141,7 @@ type host struct {
 
 func (s *sharing) newHost(name string) *host {
 	s.add(name)
-	h := &host{sharing: s, calls: make(chan func()), dataDir: s.b.TempDir()}
+	h := &host{sharing: s, name: name, calls: make(chan func()), dataDir: s.b.TempDir()}
 	go func() {
 		runtime.LockOSThread() // for good
 		for call := range h.calls {
@@ -103,7 +155,7 @@ func (s *sharing) newHost(name string) *host {
 		if err := errors.Join(unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""), unix.Mount("tmpfs", "/run", "tmpfs", 0, "")); err != nil {
 			return err
 		}
-		h.leaser = s.launch("../../bin/ipam-leaser", "--node", name, "--kubeconfig", s.file(s.env.KubeConfig))
+		h.leaser = s.launch("../../bin/ipam-leaser", "--node", name, "--kubeconfig", s.kubeconfig)
 		return exec.Command("ip", "netns", "add", "pod").Run()
 	})
 	return h
@@ -143,7 +195,8 @@ func (h *host) run(verb string, all ...sandbox) (took time.Duration) {
 			"CNI_COMMAND=" + verb, "CNI_CONTAINERID=" + s.id, "CNI_IFNAME=net1", "CNI_NETNS=/run/netns/pod", "CNI_PATH=/",
 			"CNI_ARGS=K8S_POD_NAMESPACE=default;K8S_POD_NAME=" + s.pod,
 		}
-		cmd.Stdin = strings.NewReader(fmt.Sprintf(`{"cniVersion":"1.0.0","name":%q,"ipam":{"dataDir":%q,%s}}`, s.network, h.dataDir, ranges))
+		cmd.Stdin = strings.NewReader(fmt.Sprintf(`{"cniVersion":"1.0.0","name":%q,"type":"macvlan","master":"eth1","ipam":{"dataDir":%q,%s}}`,
+			s.network, h.dataDir, ranges))
 		cmd.Stdout = new(bytes.Buffer)
 		calls = append(calls, cmd)
 	}
@@ -197,43 +250,26 @@ func (s *sharing) compare(what string, ours, other, target float64) {
 	}
 }
 
-// BenchmarkSharedADD times whole processes against a real API server, which has the same cores.
-func BenchmarkSharedADD(b *testing.B) {
-	s := newSharing(b)
-	s.startMonitor()
-	s.makeRange("plain", `"ranges":[[{"subnet":"10.1.0.0/16"}]]`)
-	s.makeRange("beside", `"ranges":[[{"subnet":"10.2.0.0/16"}]],"whereabouts":{}`)
-	s.makeRange("sticky", `"ranges":[[{"subnet":"10.3.0.0/16"}]],"sticky":"1h"`)
-	near, far, third := s.newHost("near"), s.newHost("far"), s.newHost("third")
-	s.awaitStatus("beside", func(r v1alpha1.RangeStatus) bool { return r.Ready })
-
-	ms := inTurn(151, 100*time.Millisecond, near.adding(1, ownRange), near.adding(1, "plain"), near.adding(1, "beside"))
-	s.compare("an ADD from a spare, against one from the node's own range", ms[1], ms[0], 1.1)
-	// Medians of one case differ by some percent.
-	s.compare("the same beside whereabouts, against without", ms[2], ms[1], 1.05)
-
-	// A cordoned node gets no spares.
-	s.kubectl("cordon", "near", "far", "third")
-	s.awaitStatus("plain", func(r v1alpha1.RangeStatus) bool { return r.Spare == 0 })
-	old, from, to := newSandbox("sticky", "db-0"), far, third
-	from.run("ADD", old)
-	move := func() time.Duration {
-		from.run("DEL", old)
-		time.Sleep(100 * time.Millisecond)
-		old, from, to = newSandbox("sticky", "db-0"), to, from
-		return from.run("ADD", old)
+// limit fails the benchmark unless a figure is within its target.
+func (s *sharing) limit(what string, got, target float64) {
+	s.b.Logf("%s: %.4g (target %v)", what, got, target)
+	if got > target {
+		s.b.Errorf("missed: %s", what)
 	}
-	ms = inTurn(61, 100*time.Millisecond, far.adding(1, ownRange), far.adding(1, "plain"), move)
-	s.compare("an ADD that must ask", ms[1], ms[0], 12)
-	s.compare("a sticky address that moves, against that", ms[2], ms[1], 2)
+}
 
-	ms = inTurn(5, 2*time.Second, third.adding(50, ownRange), third.adding(50, "plain"))
-	s.compare("50 at once with no spares", ms[1], ms[0], 4)
-
-	s.simulate(100, 100, "plain", "10.1.128.0")
-	s.awaitStatus("plain", func(r v1alpha1.RangeStatus) bool { return r.Used > 10_000 && r.Stranded == 0 })
-	time.Sleep(10 * time.Second)
-	ms = inTurn(61, 100*time.Millisecond, far.adding(1, ownRange), far.adding(1, "plain"))
-	s.compare("an ADD that must ask, with 10,000 leased", ms[1], ms[0], 12)
-	b.ReportMetric(0, "ns/op")
+// idle returns the share of a core that the monitor takes while nothing happens, and fails if anything is written.
+func (s *sharing) idle(monitor *process) (cores float64) {
+	const period = 20 * time.Second
+	writes := func() (total float64) {
+		for _, kind := range []string{"ipamleases", "ipamrequests", "ipamranges", "ipamstickyaddresses", "ipamrollcalls"} {
+			total += s.writes(kind)
+		}
+		return total
+	}
+	before, cpu := writes(), monitor.cpuSeconds(s.b)
+	time.Sleep(period)
+	cores = (monitor.cpuSeconds(s.b) - cpu) / period.Seconds()
+	s.limit("writes when idle", writes()-before, 0)
+	return cores
 }
