@@ -176,6 +176,8 @@ func (a *admins) rollBack() {
 		a.startMonitor()
 		for _, h := range a.nodes {
 			h.restartPod(r)
+		}
+		for _, h := range a.nodes {
 			if len(a.pods) == addressesForPods {
 				a.endSome(1)
 			}

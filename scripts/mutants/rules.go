@@ -308,6 +308,7 @@ var rules = []rule{
 		test{cluster, "TestTaintFencesOnlyTheBootThatItsNodeNames"}},
 	{"ready-node-outranks-a-fence", cluster + "/fences.go", " && !v.nodes[boot.Node].Runs(boot.ID)\n}", "\n}",
 		test{cluster, "TestFenceFreesNothingOfABootThatAReadyNodeNames"}},
+	{"fenced-boot-is-not-served", cluster + "/serve.go", " && p.fences[boot] == nil", "", test{cluster, "TestFencedBootsRequestIsNotAnsweredAgain"}},
 	{"leaving-node-returns", nodeplan + "/spares.go", "r.IsGoing() || p.Facts.IsLeaving", "r.IsGoing()", keptCooldown},
 	{"cluster-keeps-the-cooldown", cluster + "/plan.go", "return left > 0 &&", "return false &&", keptCooldown},
 	{"stopped-leaser-returns", nodeplan + "/spares.go", "if p.IsStopping && (", "if false && (", test{cluster, "TestLeaserThatIsStoppedReturnsWhatIsCooling"}},

@@ -25,6 +25,7 @@ import (
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/simulated"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/objects"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/lease"
 )
 
@@ -73,8 +74,8 @@ func (r *rig) addRange(addresses int) {
 	r.must(err)
 }
 
-func (r *rig) addNode(name string, meddle apitest.Meddler) (_ *simulated.Node, disconnect func()) {
-	n := simulated.New(name, "r")
+func (r *rig) addNode(uses ident.RangeName, name string, meddle apitest.Meddler) (_ *simulated.Node, disconnect func()) {
+	n := simulated.New(name, uses)
 	n.RetryPause = 20 * time.Millisecond
 	node := &foreign.Node{ObjectMeta: metav1.ObjectMeta{Name: name}}
 	node.Status.NodeInfo.BootID, node.Status.Conditions = n.Identity().Boot, []foreign.NodeCondition{{Type: "Ready", Status: metav1.ConditionTrue}}
@@ -139,7 +140,7 @@ func TestTwoAllocatorsAndLostRepliesGiveNoAddressTwice(t *testing.T) {
 	r.addRange(addresses)
 	var all []*simulated.Node
 	for i := range nodes {
-		n, disconnect := r.addNode(fmt.Sprint("n", i), loseReplies)
+		n, disconnect := r.addNode("r", fmt.Sprint("n", i), loseReplies)
 		all, disconnects = append(all, n), append(disconnects, disconnect)
 	}
 	disconnects = append(disconnects, r.addAllocator(leadsAlways, loseReplies), r.addAllocator(leadsAlways, loseReplies))
@@ -176,7 +177,7 @@ func TestNoLeaseIsMadeWhileAWatchIsBroken(t *testing.T) {
 	var isBroken atomic.Bool
 	watchOfLeases := make(chan context.CancelFunc, 100)
 	r.addRange(2)
-	n, _ := r.addNode("n", nil)
+	n, _ := r.addNode("r", "n", nil)
 	r.addAllocator(leadsAlways, func(w http.ResponseWriter, request *http.Request, server http.Handler) {
 		ctx, stop := context.WithCancel(request.Context())
 		defer stop()
@@ -209,7 +210,7 @@ func TestOnlyALeaderMakesLeases(t *testing.T) {
 	r := newRig(t)
 	var leads atomic.Bool
 	r.addRange(1)
-	n, _ := r.addNode("n", nil)
+	n, _ := r.addNode("r", "n", nil)
 	r.addAllocator(leads.Load, nil)
 	if r.startPod(n, 2*time.Second); r.leaseCount() > 0 {
 		t.Fatal("a monitor that does not lead has made a lease")
@@ -225,7 +226,7 @@ func TestLeaserUsesNoLeaseThatEtcdLacks(t *testing.T) {
 	r := newRig(t)
 	var reads atomic.Int32
 	r.addRange(1)
-	n, _ := r.addNode("n", func(w http.ResponseWriter, request *http.Request, server http.Handler) {
+	n, _ := r.addNode("r", "n", func(w http.ResponseWriter, request *http.Request, server http.Handler) {
 		if strings.Contains(request.URL.Path, "/ipamleases/") {
 			reads.Add(1)
 			request.URL.Path += "-lost"

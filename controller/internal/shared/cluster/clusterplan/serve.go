@@ -84,15 +84,22 @@ func (p *plan) podRequests() []requestKey   { return p.requestsInOrder(false) }
 func (p *plan) spareRequests() []requestKey { return p.requestsInOrder(true) }
 
 // requestsInOrder returns the open requests for spares, or the others, the oldest first. Every monitor has the same order.
-// It leaves out those of a node that cannot take an answer, which would only be stranded.
 func (p *plan) requestsInOrder(spare bool) (keys []requestKey) {
 	for key, ask := range p.open {
-		if ask.Spare == spare && !p.late[key.node] {
+		if ask.Spare == spare && p.canTakeAnswer(key) {
 			keys = append(keys, key)
 		}
 	}
 	slices.SortFunc(keys, p.compareTurns)
 	return keys
+}
+
+// canTakeAnswer is false for an open request whose node is out of touch, or whose boot is said to have ended.
+// A lease for that would only be stranded, or be freed and made again for good.
+func (p *plan) canTakeAnswer(key requestKey) bool {
+	boot := v1alpha1.Boot{Node: key.node, ID: p.requests[key.node].Spec.Boot}
+	isReplaced := p.nodes[key.node].Exists() && p.isFencedByDeletion(p.open[key].Range, p.holderOfList(p.lists[boot]))
+	return !p.late[key.node] && p.fences[boot] == nil && !isReplaced
 }
 
 func (p *plan) compareTurns(a, b requestKey) int {

@@ -41,8 +41,10 @@ func (p *plan) supplyOf(a asker, i int) *supply {
 	s := &supply{r: a.r, placeholders: map[requestKey]netip.Addr{}}
 	p.supplies[a.shareKey(i)] = s
 	isAsking := map[ownerKey]bool{}
-	for _, ask := range p.open {
-		isAsking[ownerKey{ask.Range, ask.Owner}] = ask.Owner.Kind != lease.Nobody
+	for key, ask := range p.open {
+		if ask.Owner.Kind != lease.Nobody && p.canTakeAnswer(key) {
+			isAsking[ownerKey{ask.Range, ask.Owner}] = true
+		}
 	}
 	// Nothing is free, so the range set is no larger than what the view has.
 	for _, span := range a.share[i].UsableSpans() {

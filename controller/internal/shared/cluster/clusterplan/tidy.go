@@ -68,10 +68,10 @@ func (p *plan) tidyLease(l *v1alpha1.IPAMLease, t *tally) {
 	if l.Spec.Fenced {
 		p.add(MoveFence{l})
 	}
-	p.add(p.release(l, false)...)
 	state, listed := p.stateOf(l), p.listingOf(l.Key(), l.Spec.Holder)
 	t.noteLease(p, l, state)
 	if p.isLeaving(l) {
+		p.add(p.release(l, false)...)
 		if state == v1alpha1.Cooling {
 			p.show(l, state)
 		}
@@ -89,6 +89,8 @@ func (p *plan) tidyLease(l *v1alpha1.IPAMLease, t *tally) {
 		state = t.noteRival(l, rival)
 	}
 	p.show(l, state)
+	// This comes last, since an adopted lease's is tried in vain for as long as its pod runs, and would keep the others from their turn.
+	p.add(p.release(l, false)...)
 	if t != nil {
 		p.guard(t.Range, l)
 	}

@@ -192,3 +192,18 @@ func TestPodGetsOnlyItsZonesAddresses(t *testing.T) {
 		t.Fatal("a node that no range selects has a lease")
 	}
 }
+
+// The node dies before it has written that its request is closed.
+func TestFencedBootsRequestIsNotAnsweredAgain(t *testing.T) {
+	s := tell(t, specOf(1, sticky), 0)
+	s.world = s.after(move{do: func(w *world) {
+		m := w.editMachine(0)
+		m.pods = append(m.pods, w.newPod(m, wish{name: "db-0"}))
+		w.think(0, anyNumber, false)
+		w.publish(0)
+		w.powerOff(0)
+	}})
+	s.rest()
+	s.do(func(w *world) { w.fence(w.machines[0].boot()) })
+	s.want(s.run(1, wish{name: "db-0"}), "[10.0.0.1]")
+}
