@@ -295,7 +295,7 @@ func (p *plan) obtain(a asker, addr netip.Addr) (s source, inUseBy string) {
 	case l == nil:
 		s.isFree = !p.hasOthersPlaceholder(a, addr)
 		return s, ""
-	case p.isLeaving(l):
+	case p.isLeaving(l), p.isOfRestartingPod(l):
 		s.steps = p.release(l, evenIfCooling)
 		return s, ""
 	case u.state == v1alpha1.Occupied:

@@ -207,3 +207,18 @@ func TestFencedBootsRequestIsNotAnsweredAgain(t *testing.T) {
 	s.do(func(w *world) { w.fence(w.machines[0].boot()) })
 	s.want(s.run(1, wish{name: "db-0"}), "[10.0.0.1]")
 }
+
+func TestAdoptedPodThatAsksForItsAddressIsNotRefused(t *testing.T) {
+	s := besideAForeignPod(t, specOf(2, noCooldown))
+	s.world = s.after(move{do: func(w *world) {
+		w.endSandbox(0, 0)
+		w.machines[0].pods[0].need.Addresses = []netip.Addr{firstAddress}
+		w.think(0, anyNumber, false)
+		w.publish(0)
+	}})
+	if plans[SetAnswers](s.monitors[0]) {
+		t.Fatal("the monitor would refuse it")
+	}
+	s.rest()
+	s.want(s.last(0), "[10.0.0.1]")
+}

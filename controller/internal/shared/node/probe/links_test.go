@@ -69,13 +69,14 @@ var linkCases = map[string]func(lan){
 		}
 	},
 	"ipvlan, and a node whose one MAC has many addresses": func(l lan) {
-		l.sh(`ip link add link eth1 name own netns pod type ipvlan; ip -n pod link set own up; ip -n lan link add link wire name pods type ipvlan
+		l.sh(`ip link add link eth1 name own netns pod type ipvlan mode l2; ip -n pod link set own up; ip -n lan link add link wire name pods type ipvlan mode l2
 			for i in $(seq 10 19); do echo addr add 10.0.0.$i/24 dev pods; done | ip -n lan -batch -`)
 		l.addDevice("pods")
 		l.hears(master, deviceMAC)
 	},
 	"vlan, and a master that is one": func(l lan) {
-		l.sh("ip -n lan link add link wire name wire.10 type vlan id 10")
+		// Linux would otherwise answer on wire too, for an address that it has on wire.10.
+		l.sh("ip -n lan link add link wire name wire.10 type vlan id 10; ip netns exec lan sh -c 'echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore'")
 		l.addDevice("wire.10")
 		l.hears(link.Link{Kind: link.Parent, Name: "eth1", VLAN: 10}, deviceMAC)
 		l.hears(link.Link{Kind: link.Parent, Name: "eth1", VLAN: 20}, "")
