@@ -71,7 +71,8 @@ func BenchmarkSharedAsk(b *testing.B) {
 		return from.run("ADD", old)
 	}
 	ms := inTurn(61, breather, h.adding(1, ownRange), h.adding(1, "plain"), h.adding(1, "probed"), move)
-	s.compare("an ADD that must ask", ms[1], ms[0], 12)
+	alone := ms[1]
+	s.compare("an ADD that must ask", alone, ms[0], 12)
 	s.compare("the same with the probe", ms[2], ms[0], 12)
 	s.limit("the ms that the probe adds", ms[2]-ms[1], 20)
 	s.compare("a sticky address that moves, against an ADD that must ask", ms[3], ms[1], 2)
@@ -89,8 +90,8 @@ func BenchmarkSharedAsk(b *testing.B) {
 		s.makeRange(fmt.Sprint("twin-", i), unprobed("10.4.0.0/16"))
 	}
 	s.awaitReady("twin-0", "twin-99")
-	ms = inTurn(61, breather, h.adding(1, "plain"), h.adding(1, "twin-0"))
-	s.compare("an ADD that must ask, of one of 100 ranges that overlap, against one alone", ms[1], ms[0], 2)
+	ms = inTurn(121, 3*breather, h.adding(1, "twin-0"))
+	s.compare("an ADD that must ask, of one of 100 ranges that overlap, against that before there were any", ms[0], alone, 2)
 	b.ReportMetric(0, "ns/op")
 }
 

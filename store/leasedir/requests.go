@@ -34,6 +34,11 @@ type Request struct {
 // RequestsPath is the directory in which they appear.
 func (d Dir) RequestsPath() string { return d.path(requestsName) }
 
+// IsRequest reports whether path is a whole request, and not its FIFO or a file that is being written.
+func (d Dir) IsRequest(path string) bool {
+	return filepath.Dir(path) == d.RequestsPath() && !strings.Contains(filepath.Base(path), ".")
+}
+
 func (d Dir) fileOf(w Waiter) string { return filepath.Join(d.RequestsPath(), string(w)) }
 
 // Asking is an ADD's open request.

@@ -3,6 +3,7 @@
 package allocator
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -28,6 +29,8 @@ const (
 	retryPause, laterPause = 300 * time.Millisecond, 5 * time.Second
 	// tick is how often it plans though nothing has changed, since calls, recalls and cooldowns run out.
 	tick = time.Second
+	// headStart is how long tidying waits after such a step, within one tick.
+	headStart = 50 * time.Millisecond
 	// idleTidy is the same for the plan that reads every lease.
 	idleTidy = 10 * time.Second
 	// longestSleep is how long the process may have been stopped before it distrusts all that it has heard.
@@ -56,10 +59,10 @@ type Allocator struct {
 	view *clusterplan.View
 	// broken has the kinds whose watch is not running, and that no lease is made without.
 	broken map[string]bool
-	// isDirty is whether the view has changed since it was last tidied.
-	isDirty bool
-	// busy has the subjects of the steps that are under way, or that must not be repeated yet.
-	busy           map[string]bool
+	// dirtiedAt is when the view first changed after it was last tidied, or the zero Time.
+	dirtiedAt time.Time
+	// busy has, by subject, the steps that are under way, or that must not be repeated yet.
+	busy           map[string]clusterplan.Step
 	urgent, others int
 	reports        map[ident.RangeName]clusterplan.Report
 	// tidiedAt is when the last tidying was, and tidyFrom when the next may be.
@@ -74,7 +77,7 @@ func New(options Options) *Allocator {
 	return &Allocator{
 		Options: options, api: objects.New(options.Client), wake: make(chan struct{}, 1),
 		view:   clusterplan.NewView(func() string { return strings.ToLower(rand.Text()) }),
-		broken: map[string]bool{}, busy: map[string]bool{},
+		broken: map[string]bool{}, busy: map[string]clusterplan.Step{},
 	}
 }
 
@@ -87,7 +90,9 @@ func (a *Allocator) update(change func()) {
 func (a *Allocator) updateIf(change func() bool) {
 	a.mu.Lock()
 	isNews := change()
-	a.isDirty = a.isDirty || isNews
+	if isNews {
+		a.dirtiedAt = cmp.Or(a.dirtiedAt, time.Now())
+	}
 	a.mu.Unlock()
 	if !isNews {
 		return
@@ -128,12 +133,18 @@ func (a *Allocator) plan(ctx context.Context, now time.Time) (pause, served time
 	if !a.Leads() {
 		return tick, 0
 	}
-	a.isDirty = a.view.Advance(now) || a.isDirty
+	if a.view.Advance(now) {
+		a.dirtiedAt = cmp.Or(a.dirtiedAt, now)
+	}
 	a.startReading(ctx)
 	a.followVMs(ctx)
 	a.start(ctx, a.view.Serve(now))
 	served = time.Since(now)
-	switch isDue := a.isDirty || !a.view.IsServing() || now.Sub(a.tidiedAt) > idleTidy; {
+	// The steps that pods wait for get the API server first.
+	if soon := now.Add(headStart); a.urgent > 0 && soon.After(a.tidyFrom) && now.Sub(a.dirtiedAt) < tick {
+		a.tidyFrom = soon
+	}
+	switch isDue := !a.dirtiedAt.IsZero() || !a.view.IsServing() || now.Sub(a.tidiedAt) > idleTidy; {
 	case !isDue:
 		return tick, served
 	case now.Before(a.tidyFrom):
@@ -141,7 +152,7 @@ func (a *Allocator) plan(ctx context.Context, now time.Time) (pause, served time
 	}
 	var steps []clusterplan.Step
 	steps, a.reports = a.view.Tidy(now)
-	a.isDirty = false
+	a.dirtiedAt = time.Time{}
 	a.start(ctx, steps)
 	// Tidying takes a tenth of the time at most, however many leases there are.
 	a.tidiedAt, a.tidyFrom = now, now.Add(max(10*(time.Since(now)-served), 50*time.Millisecond))
@@ -155,14 +166,14 @@ func (a *Allocator) start(ctx context.Context, steps []clusterplan.Step) {
 		if !isUrgent(step) {
 			count, most = &a.others, mostOthers
 		}
-		if *count >= most || a.busy[step.Subject()] {
+		if *count >= most || a.busy[step.Subject()] != nil {
 			continue
 		}
 		if step = a.view.Begin(step); step == nil {
 			continue
 		}
 		*count++
-		a.busy[step.Subject()] = true
+		a.busy[step.Subject()] = step
 		a.running.Go(func() { a.take(ctx, step, count) })
 	}
 }
@@ -204,12 +215,23 @@ func (a *Allocator) pauseAfter(step clusterplan.Step, err error) time.Duration {
 		return laterPause
 	case err != nil:
 		return retryPause
-	case isStatus: // every leaser watches the ranges
+	case isStatus:
+		// Every leaser watches the ranges, and one lease changes the counts of all that overlap.
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		return max(time.Second, time.Duration(a.nodeCount)*10*time.Millisecond)
+		return max(time.Second, time.Duration(a.nodeCount)*10*time.Millisecond, time.Duration(a.busyStatuses())*200*time.Millisecond)
 	}
 	return 0
+}
+
+// busyStatuses is called with a.mu held.
+func (a *Allocator) busyStatuses() (count int) {
+	for _, step := range a.busy {
+		if _, isStatus := step.(clusterplan.SetStatus); isStatus {
+			count++
+		}
+	}
+	return count
 }
 
 func sleep(ctx context.Context, d time.Duration) {

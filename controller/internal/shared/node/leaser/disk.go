@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
-	"path/filepath"
 	"reflect"
 	"slices"
 	"time"
@@ -96,7 +95,7 @@ func OpenDisk(dir leasedir.Dir, dataDirs []string, identify func() (lease.Identi
 	return d, d.watcher.Add(dir.RequestsPath())
 }
 
-// passEventsOn wakes the leaser at once for an ADD that asks. After a reservation has come or gone it waits
+// passEventsOn wakes the leaser at once for an ADD that asks. After any other change it waits
 // for callEnds, or the leaser would take a processor and the lock from the very call that it has noticed.
 func (d *Disk) passEventsOn() {
 	const callEnds = 10 * time.Millisecond
@@ -113,7 +112,7 @@ func (d *Disk) passEventsOn() {
 			switch {
 			case !event.Has(fsnotify.Create) && !event.Has(fsnotify.Remove):
 				// The leaser's own writes to an ADD, and ADD's to its cursor, are no news.
-			case filepath.Dir(event.Name) == d.dir.RequestsPath():
+			case event.Has(fsnotify.Create) && d.dir.IsRequest(event.Name):
 				wake(d.changed)
 			case later == nil:
 				later = time.After(callEnds)

@@ -120,6 +120,8 @@ func (c *cluster) write(ctx context.Context, old *v1alpha1.IPAMRequest, spec v1a
 	request.Name = c.node
 	if old != nil {
 		request.ObjectMeta, write = *old.ObjectMeta.DeepCopy(), c.api.Requests.Update
+		// This makes the API server stop tracking who has set each field, which is much of the time that an ADD waits for the write.
+		request.ManagedFields = []metav1.ManagedFieldsEntry{{}}
 	}
 	metav1.SetMetaDataLabel(&request.ObjectMeta, v1alpha1.NoBackupLabel, "true")
 	written, err := write(ctx, request)
