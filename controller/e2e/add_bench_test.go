@@ -37,8 +37,8 @@ func BenchmarkSharedSpare(b *testing.B) {
 	s.kubectl("label", "node", h.name, "zone=0")
 	s.awaitReady("plain", "beside", "selecting")
 
-	// A node asks its link about five spares a second at most.
-	ms := inTurn(151, 2*breather, h.adding(1, ownRange), h.adding(1, "plain"), h.adding(1, "beside"), h.adding(1, "selecting"))
+	// A node writes its list a quarter of a second after an ADD.
+	ms := inTurn(101, 3*breather, h.adding(1, ownRange), h.adding(1, "plain"), h.adding(1, "beside"), h.adding(1, "selecting"))
 	s.compare("an ADD from a spare, against one from the node's own range", ms[1], ms[0], 1.1)
 	// Medians of one case differ by some percent.
 	s.compare("the same beside whereabouts, against without", ms[2], ms[1], 1.05)

@@ -166,3 +166,15 @@ func TestSpareGoesOnlyToAnAdmittedNamespace(t *testing.T) {
 	Contains(t, from("").Msg, "this call names no namespace")
 	Equal(t, "an admitted one", from("blue").Addrs, "10.0.0.7")
 }
+
+func TestVMKeepsAnAddressThatIsInRequestOnly(t *testing.T) {
+	n := NewNetwork(t, shared)
+	l := newLeaser(t, n, `,"requestOnly":["10.0.0.7"]`)
+	l.onRequest(func() {
+		requests, _ := leasedir.Default.Requests()
+		for waiter := range requests {
+			l.lend("10.0.0.7", func(held *leasedir.Lease) { held.Waiter = waiter })
+		}
+	})
+	Equal(t, "its address", n.Add(t, "virt-launcher-vm-x7k2p", NewNetNS(t)), "10.0.0.7")
+}

@@ -74,6 +74,8 @@ type ListedLease struct {
 	Owner lease.Owner `json:"owner,omitzero"`
 	// VMI is the UID of the VirtualMachineInstance that the pod is of.
 	VMI types.UID `json:"vmi,omitempty"`
+	// Unconfirmed is set while an address that has an owner is being checked, so that no pod has had it yet.
+	Unconfirmed bool `json:"unconfirmed,omitempty"`
 	// OldMask is the length of the pod's mask, if the range has had another subnet since the pod started.
 	OldMask int `json:"oldMask,omitempty"`
 	// Occupant is the MAC address of something else on the link that answers for the address.

@@ -159,6 +159,11 @@ spec:
                             - Stranded
                             - Conflict
                             type: string
+                          unconfirmed:
+                            description: Unconfirmed is set while an address that
+                              has an owner is being checked, so that no pod has had
+                              it yet.
+                            type: boolean
                           vmi:
                             description: VMI is the UID of the VirtualMachineInstance
                               that the pod is of.

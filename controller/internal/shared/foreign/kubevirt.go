@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -31,7 +32,27 @@ type VMI struct {
 // VMISpec has its networks.
 type VMISpec struct {
 	Networks []VMINetwork `json:"networks"`
+	Domain   Domain       `json:"domain"`
 }
+
+// Domain is the machine that the guest sees.
+type Domain struct {
+	Devices Devices `json:"devices"`
+}
+
+// Devices has an interface for each network.
+type Devices struct {
+	Interfaces []Binding `json:"interfaces"`
+}
+
+// Binding says how the guest is joined to the network of its name.
+type Binding struct {
+	Name   string   `json:"name"`
+	Bridge *Bridged `json:"bridge"`
+}
+
+// Bridged has no keys.
+type Bridged struct{}
 
 // VMINetwork has no Multus if it is the pod network.
 type VMINetwork struct {
@@ -83,6 +104,17 @@ func (v *VMI) networkOf(ifName ident.IfName) (network string, lasting ident.IfNa
 		}
 	}
 	return "", ifName
+}
+
+// GivesToGuest reports whether the guest gets the addresses of one of its pod's interfaces. On the pod network only the
+// binding bridge does that. With masquerade or passt the pod keeps them, and routes for the guest.
+func (v *VMI) GivesToGuest(ifName ident.IfName) bool {
+	for _, n := range v.Spec.Networks {
+		if ifName == "eth0" && (n.Multus == nil || n.Multus.Default) {
+			return slices.ContainsFunc(v.Spec.Domain.Devices.Interfaces, func(b Binding) bool { return b.Name == n.Name && b.Bridge != nil })
+		}
+	}
+	return true
 }
 
 // OwnerOf returns the virtual machine as the owner of what one of its pod's interfaces has.

@@ -135,8 +135,11 @@ func (c *chooser) lackLease() decision {
 func (c *chooser) pickOwned(set iprange.Set) (decision, error) {
 	need := c.add.shared.need
 	for _, addr := range c.leases.addrs {
-		isOwned := need.For.MayBeVM() || c.leases.get(addr).Owner == need.Owner
-		if !set.Usable(addr) || !isOwned || !c.leases.allow(addr) {
+		isOwned := set.Usable(addr) && c.leases.get(addr).Owner == need.Owner
+		if need.For.MayBeVM() { // the monitor has chosen for it, and its address may have been put in requestOnly since
+			isOwned = mayAskFor(set, addr)
+		}
+		if !isOwned || !c.leases.allow(addr) {
 			continue
 		}
 		own, err := c.examine(addr)

@@ -54,13 +54,12 @@ func (v *View) unsetLease(key v1alpha1.Key) {
 	for _, h := range l.Holders() {
 		unindex(v.answering, requestOf(h), l)
 	}
-	unindex(v.owned, ownerKey{key.Range, l.Spec.Owner}, key)
+	unindex(v.owned, l.Spec.Owner, key)
 }
 
 func (v *View) own(key v1alpha1.Key, owner lease.Owner) {
 	if owner.Kind != lease.Nobody {
-		at := ownerKey{key.Range, owner}
-		v.owned[at] = append(v.owned[at], key)
+		v.owned[owner] = append(v.owned[owner], key)
 	}
 	v.hasVMs = v.hasVMs || owner.Kind == lease.VM
 }
@@ -177,6 +176,6 @@ func (v *View) unsetSticky(key v1alpha1.Key) {
 	if s := v.sticky[key]; s != nil {
 		delete(v.sticky, key)
 		v.changePlace(key.Addr(), func(p *place) { p.others = without(p.others, key) })
-		unindex(v.owned, ownerKey{key.Range, s.Spec.Owner}, key)
+		unindex(v.owned, s.Spec.Owner, key)
 	}
 }

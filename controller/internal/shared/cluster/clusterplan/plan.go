@@ -111,8 +111,12 @@ func (p *plan) isOverdue(l *v1alpha1.IPAMLease) bool {
 // release returns the step that takes a holder which has ended off a lease, or none. The last holder takes the lease with it.
 // That waits for the cooldown, unless a pod wants this very address.
 func (p *plan) release(l *v1alpha1.IPAMLease, isWanted bool) []Step {
+	// The targets go first, since the return of an adopted lease stands, and is tried in vain, for as long as its pod runs.
 	holders := l.Holders()
-	at := slices.IndexFunc(holders, func(h v1alpha1.Holder) bool { return p.hasEnded(l, h) })
+	at := len(holders) - 1
+	for at >= 0 && !p.hasEnded(l, holders[at]) {
+		at--
+	}
 	if at < 0 {
 		return nil
 	}
@@ -121,7 +125,8 @@ func (p *plan) release(l *v1alpha1.IPAMLease, isWanted bool) []Step {
 	if p.isFenced(l.Spec.Range, h) && (p.returnOf(l, h) == nil || len(l.Spec.Adopted) > 0) {
 		step.Fence = &fenceToCheck{call: p.doubts[v1alpha1.BootOf(h)].name, restsOnDeletion: p.fences[v1alpha1.BootOf(h)] == nil}
 	} else if p.returnOf(l, h).WasUsed {
-		step.LeavesEcho = true
+		// A guest may live on with an address that its pod never had.
+		step.LeavesEcho = !slices.ContainsFunc(l.Spec.Adopted, func(pod v1alpha1.AdoptedPod) bool { return pod.InGuest })
 	}
 	if at == 0 {
 		step.Unless, step.Entries = p.adoptedPodsToCheck(l, step.Fence != nil), p.entriesOfAdoptedPods(l)

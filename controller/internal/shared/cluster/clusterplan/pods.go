@@ -149,22 +149,20 @@ func (r *Reading) AddVMIs(all map[types.UID]*foreign.VMI) {
 	r.launchers = nil
 }
 
-// add takes a pod with its VMI, which is nil for an ordinary one. If a guest has another address than its pod, as after
-// a migration under another IPAM, the guest's is the virtual machine's.
+// add takes a pod with its VMI, which is nil for an ordinary one.
 func (r *Reading) add(pod *foreign.Pod, vmi *foreign.VMI) {
 	isOfRanges := func(addr netip.Addr) bool { _, found := r.addresses.Find(addr); return found }
 	for _, i := range pod.Interfaces() {
 		s := shown{AdoptedPod: v1alpha1.AdoptedPod{Pod: pod.With(i.Name), Node: pod.Spec.NodeName}, definition: i.Definition}
-		own, ofGuest := i.Addresses(), []netip.Addr(nil)
-		if vmi != nil {
+		own, ofGuest, hasGuest := i.Addresses(), []netip.Addr(nil), vmi != nil && vmi.GivesToGuest(i.Name)
+		if hasGuest {
 			ofGuest = slices.DeleteFunc(vmi.GuestAddresses(i.Name), func(addr netip.Addr) bool { return !isOfRanges(addr) })
 		}
 		all := slices.Concat(own, ofGuest)
 		slices.SortFunc(all, netip.Addr.Compare)
 		for _, addr := range slices.Compact(all) {
 			s.addr, s.InGuest, s.owner, s.vmi = addr, !slices.Contains(own, addr), lease.OwnerOf(s.Pod), ""
-			guestHasFamily := slices.ContainsFunc(ofGuest, func(other netip.Addr) bool { return other.Is4() == addr.Is4() })
-			if vmi != nil && (slices.Contains(ofGuest, addr) || !guestHasFamily) {
+			if hasGuest && isVirtualMachines(addr, own, ofGuest) {
 				s.owner, s.vmi = vmi.OwnerOf(i.Name), vmi.UID
 			}
 			if isOfRanges(addr) {
@@ -172,6 +170,17 @@ func (r *Reading) add(pod *foreign.Pod, vmi *foreign.VMI) {
 			}
 		}
 	}
+}
+
+// isVirtualMachines picks the pod's own addresses, unless the guest has only others of their family, as after a migration
+// under another IPAM. Then it is the guest's first. Any that the guest has added for itself is taken only while this pod runs.
+func isVirtualMachines(addr netip.Addr, own, ofGuest []netip.Addr) bool {
+	ofFamily := slices.DeleteFunc(slices.Clone(ofGuest), func(other netip.Addr) bool { return other.Is4() != addr.Is4() })
+	isOwn := func(addr netip.Addr) bool { return slices.Contains(own, addr) }
+	if len(ofFamily) == 0 || slices.ContainsFunc(ofFamily, isOwn) {
+		return isOwn(addr)
+	}
+	return addr == ofFamily[0]
 }
 
 // SeePods takes a reading that has ended. If it has failed, nothing of it counts.

@@ -242,7 +242,7 @@ func (p *plan) sourceFor(a asker, i int) source {
 			return p.requestedSource(a, wanted.Addr)
 		}
 	}
-	if why := p.whyTargetCannotMove(a, i); why != "" {
+	if why := p.whyTargetCannotMove(a); why != "" {
 		return refusing(lease.Invalid, why)
 	}
 	if owned.IsValid() {

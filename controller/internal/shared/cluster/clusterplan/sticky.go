@@ -3,7 +3,9 @@ package clusterplan
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
@@ -47,8 +49,10 @@ func (p *plan) keptUntil(r *ranges.Range, key v1alpha1.Key) time.Time {
 // monitors each gave it one, or another IPAM did meanwhile. Then it is the one that a sandbox may have, or else the latest.
 func (p *plan) addressOf(r *ranges.Range, part iprange.Set, owner lease.Owner) netip.Addr {
 	var best v1alpha1.Key
-	for _, key := range p.owned[ownerKey{r.Name(), owner}] {
-		isOwned := p.ownerOf(r, key) == owner && (part.Usable(key.Addr()) || (owner.Kind == lease.VM && part.OnRequest(key.Addr())))
+	for _, key := range p.owned[owner] {
+		// A virtual machine keeps its address when its network goes over to another range, as in a rename.
+		counts := key.Range == r.Name() || (owner.Kind == lease.VM && p.isOnLink(r, key.Range))
+		isOwned := counts && p.ownerOf(r, key) == owner && (part.Usable(key.Addr()) || (owner.Kind == lease.VM && part.OnRequest(key.Addr())))
 		if isOwned && (!best.Address.IsValid() || p.compareOwned(key, best) > 0) {
 			best = key
 		}
@@ -101,11 +105,16 @@ func (p *plan) remember(key v1alpha1.Key, owner lease.Owner, until time.Time) St
 }
 
 // rememberOwner writes an owner's address down while its pod runs, so that a move need not wait for that write.
-// If the owner has another address by now, the node gives this one back.
-func (p *plan) rememberOwner(l *v1alpha1.IPAMLease, state v1alpha1.State) {
+// If the owner has another address by now, the node gives this one back. listed is what l's node says of it, and may be nil.
+func (p *plan) rememberOwner(l *v1alpha1.IPAMLease, state v1alpha1.State, listed *v1alpha1.ListedLease) {
 	r := p.ranges[l.Spec.Range]
 	switch {
 	case l.Spec.Owner.Kind == lease.Nobody || !r.IsOpen() || p.open[requestOf(l.Spec.Holder)] != nil:
+	case listed != nil && listed.Unconfirmed: // the link may yet answer for it
+	case state == v1alpha1.Occupied && p.mustRemember(l): // the owner has never had it, and gets another
+		disowned := l.DeepCopy()
+		disowned.Spec.Owner, disowned.Spec.VMI = lease.Owner{}, ""
+		p.add(Update{disowned})
 	case p.mustRemember(l):
 		p.add(p.remember(l.Key(), l.Spec.Owner, time.Time{}))
 	case (state == v1alpha1.SetAside || state == v1alpha1.Cooling) && !p.isOwners(r, l.Key(), l.Spec.Owner):
@@ -117,7 +126,10 @@ func (p *plan) rememberOwner(l *v1alpha1.IPAMLease, state v1alpha1.State) {
 func (p *plan) tidySticky(s *v1alpha1.IPAMStickyAddress) {
 	key, owner, hasClock := s.Spec.Key, s.Spec.Owner, !s.Spec.Until.IsZero()
 	r, l := p.ranges[key.Range], p.leases[key]
-	switch {
+	switch heir, isInherited := p.heirOf(s); {
+	case isInherited:
+		p.add(p.remember(heir, owner, s.Spec.Until.Time))
+		return
 	case r == nil && p.now.Sub(s.CreationTimestamp.Time) < restoreLasts:
 		return
 	case r == nil || r.Object.DeletionTimestamp != nil:
@@ -139,6 +151,22 @@ func (p *plan) tidySticky(s *v1alpha1.IPAMStickyAddress) {
 	case !isNeeded && l != nil && !s.Spec.Until.After(p.now) && !p.isLeaving(l):
 		p.add(p.recall(l, false)...)
 	}
+}
+
+// heirOf returns where a virtual machine's address must be written down, since its range is going and another on its link has the address.
+func (p *plan) heirOf(s *v1alpha1.IPAMStickyAddress) (heir v1alpha1.Key, isNeeded bool) {
+	r, addr := p.ranges[s.Spec.Range], s.Spec.Addr()
+	if s.Spec.Owner.Kind != lease.VM || (r != nil && r.Object.DeletionTimestamp == nil) {
+		return heir, false
+	}
+	for _, name := range slices.Sorted(maps.Keys(p.ranges)) {
+		other := p.ranges[name]
+		isOnLink := other.Link() == "" || (r != nil && ranges.OnOneLink(r, other)) // nothing says which link a range had that has gone
+		if heir = v1alpha1.KeyOf(name, addr); isOnLink && other.IsOpen() && other.SetOf(addr) >= 0 {
+			return heir, p.sticky[heir] == nil && p.leases[heir] == nil && p.isOwners(other, heir, s.Spec.Owner)
+		}
+	}
+	return heir, false
 }
 
 // isGivenByNeighbour reports whether another range on the link had nothing else left, and has taken a pod's set-aside address.

@@ -60,7 +60,7 @@ func specText(spec *v1alpha1.RequestSpec) string {
 	}
 	for _, network := range spec.Networks {
 		for _, l := range network.Leases {
-			text += "=" + l.Address.String() + string(l.Request) + string(l.State) + l.Pod.Name
+			text += "=" + l.Address.String() + string(l.Request) + string(l.State) + l.Pod.Name + flags(l.Unconfirmed)
 		}
 	}
 	return text

@@ -84,7 +84,7 @@ func (p *plan) tidyLease(l *v1alpha1.IPAMLease, t *tally) {
 	if p.needsOwner(l, listed) {
 		p.add(Identify{request: requestOf(l.Spec.Holder), lease: l, pod: listed.Pod})
 	}
-	p.rememberOwner(l, state)
+	p.rememberOwner(l, state, listed)
 	if rival.name != "" && state == v1alpha1.Used {
 		state = t.noteRival(l, rival)
 	}

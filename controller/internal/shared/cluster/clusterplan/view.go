@@ -69,7 +69,7 @@ type indexes struct {
 	places map[netip.Addr]*place
 	// answering has the leases that were made for each request, and owned the addresses of each owner.
 	answering map[requestKey][]*v1alpha1.IPAMLease
-	owned     map[ownerKey][]v1alpha1.Key
+	owned     map[lease.Owner][]v1alpha1.Key
 	// open and returns are from the nodes' requests.
 	open    map[requestKey]*v1alpha1.Ask
 	returns map[v1alpha1.Key][]nodeReturn
@@ -127,7 +127,7 @@ func NewView(newName func() string) *View {
 		roll: newRoll(), readings: newReadings(), vms: newVMs(), echoes: map[netip.Addr]time.Time{}, cursors: map[shareKey]netip.Addr{},
 		users: map[user]bool{},
 		indexes: indexes{
-			places: map[netip.Addr]*place{}, answering: map[requestKey][]*v1alpha1.IPAMLease{}, owned: map[ownerKey][]v1alpha1.Key{},
+			places: map[netip.Addr]*place{}, answering: map[requestKey][]*v1alpha1.IPAMLease{}, owned: map[lease.Owner][]v1alpha1.Key{},
 			open: map[requestKey]*v1alpha1.Ask{}, returns: map[v1alpha1.Key][]nodeReturn{},
 			renamed:       map[v1alpha1.Boot][]v1alpha1.Boot{},
 			nodeAddresses: map[netip.Addr][]string{}, nextHops: map[netip.Addr][]ident.RangeName{},

@@ -77,8 +77,8 @@ func (p *plan) mayExist(s *v1alpha1.IPAMStickyAddress) bool {
 func (v *View) forgetGuests() {
 	maps.DeleteFunc(v.guests, func(key requestKey, _ guest) bool { return v.open[key] == nil })
 	isLeased, isOwner := map[types.UID]bool{}, map[string]bool{}
-	for key, keys := range v.owned {
-		isOwner[key.owner.FullName()] = len(keys) > 0
+	for owner := range v.owned {
+		isOwner[owner.FullName()] = true
 	}
 	if len(v.ordinary) > 0 {
 		for _, l := range v.leases {
@@ -154,11 +154,16 @@ func (p *plan) migrationSource(a asker, addr netip.Addr) (s source, isMigration 
 	return s, true
 }
 
-// whyTargetCannotMove is for a target in a zone that lacks the address which its guest has. Another address would be of no use to that.
-func (p *plan) whyTargetCannotMove(a asker, i int) string {
-	for _, key := range p.owned[ownerKey{a.Range, a.owner}] {
+// whyTargetCannotMove is for a target that could not join a lease which its guest has. Another address would be of no use to
+// the guest, and its own would go to a pod once the source had ended.
+func (p *plan) whyTargetCannotMove(a asker) string {
+	for _, key := range p.owned[a.owner] {
 		l := p.leases[key]
-		if a.isTarget && l != nil && l.Spec.VMI == a.vmi && a.r.SetOf(key.Addr()) == i && a.share.SetOf(key.Addr()) < 0 {
+		switch {
+		case !a.isTarget || l == nil || l.Spec.VMI != a.vmi || !p.isOnLink(a.r, key.Range):
+		case key.Range != a.Range:
+			return fmt.Sprintf("the virtual machine has %s from the IPAMRange %s; restart it, so that it has that from %s, and can migrate", key.Addr(), key.Range, a.Range)
+		case a.share.SetOf(key.Addr()) < 0:
 			return fmt.Sprintf("the virtual machine has %s, and no range of the IPAMRange %s with that address selects node %s", key.Addr(), a.Range, a.node)
 		}
 	}
@@ -218,7 +223,7 @@ func findGuest(ctx context.Context, c Cluster, node string, named lease.Pod) (gu
 		return guest{}, nil
 	}
 	vmi, err := c.GetVMI(ctx, pod.Namespace, controller.Name)
-	if err != nil || vmi.UID != controller.UID {
+	if err != nil || vmi.UID != controller.UID || !vmi.GivesToGuest(named.Interface) {
 		return guest{}, resource.UnlessNotFound(err)
 	}
 	g := guest{owner: vmi.OwnerOf(named.Interface), vmi: vmi.UID, source: vmi.Status.NodeName}

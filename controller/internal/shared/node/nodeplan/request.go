@@ -42,6 +42,7 @@ func (p *planner) list() (networks []v1alpha1.NetworkList) {
 	}
 	for _, h := range p.held {
 		listed := v1alpha1.ListedLease{Address: h.Address, Request: h.Request, State: p.stateOf(h), Owner: h.Owner, VMI: h.VMI, Occupant: h.Occupant}
+		listed.Unconfirmed = h.Standing == Unconfirmed && h.Owner.Kind != lease.Nobody
 		if listed.State == v1alpha1.Used {
 			listed.Pod, listed.OldMask = p.podOf(h), p.oldMaskOf(h)
 		}

@@ -33,7 +33,7 @@ func (p *planner) isUnwanted(h Held) bool {
 		return true
 	}
 	// A guest may live on elsewhere with the address, so only the monitor can say who is next.
-	if h.Owner.Kind == lease.VM || l.Spec.Owner.Kind == lease.VM || h.Pod.MayBeVM() {
+	if h.Standing != Occupied && (h.Owner.Kind == lease.VM || l.Spec.Owner.Kind == lease.VM || h.Pod.MayBeVM()) {
 		return true
 	}
 	// The leaser may never come back. It keeps only the spares, which pods need while it is being upgraded.
