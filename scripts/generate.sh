@@ -8,8 +8,8 @@ generator=$PWD/.tools/controller-gen
 
 digest() { cat deploy/chart/definitions/* $(find controller -name zz_generated.deepcopy.go) | sha256sum; }
 before=$(digest)
-rm -f deploy/chart/definitions/*
 (cd controller && "$generator" object paths='{./api/...,./internal/shared/foreign}')
+rm -f deploy/chart/definitions/*
 (cd controller && "$generator" crd paths=./api/... output:crd:dir=../deploy/chart/definitions)
 if [ "${1:-}" = --check ] && [ "$(digest)" != "$before" ]; then
 	echo "the generated files were stale, and have been made again; commit them" >&2

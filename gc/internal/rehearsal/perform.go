@@ -1,6 +1,7 @@
 package rehearsal
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -143,15 +144,22 @@ func (r request) play(ctx context.Context) error {
 		return errors.New("ADD reserves no address")
 	}
 	if r.Script.Second == BesideTheFirst {
-		if err := startAndEnd(ctx, cni, list, r.Script.call(secondPod, "eth0")); err != nil {
+		second := r.Script.call(secondPod, "eth0")
+		if err := startWithPort(ctx, cni, list, second); err != nil {
 			return fmt.Errorf("a second pod, with a host port: %w", err)
 		}
+		// Most of a DEL is the kernel's wait before it removes an interface, so the two run side by side.
+		ended := make(chan error)
+		go func() { ended <- cni.DelNetworkList(ctx, list, second) }()
+		err = cmp.Or(cni.DelNetworkList(ctx, list, first), <-ended)
+	} else {
+		err = cni.DelNetworkList(ctx, list, first)
 	}
-	if err := cni.DelNetworkList(ctx, list, first); err != nil {
+	if err != nil {
 		return err
 	}
 	if r.Script.Second == AfterTheFirst { // under the first one's ID, so that it need not wait for the cooldown
-		if err := startAndEnd(ctx, cni, list, first); err != nil {
+		if err := cmp.Or(startWithPort(ctx, cni, list, first), cni.DelNetworkList(ctx, list, first)); err != nil {
 			return fmt.Errorf("a pod with a host port: %w", err)
 		}
 	}
@@ -161,13 +169,11 @@ func (r request) play(ctx context.Context) error {
 	return nil
 }
 
-// startAndEnd gives the pod a host port. libcni passes that only to the plugins that declare portMappings.
-func startAndEnd(ctx context.Context, cni libcni.CNI, list *libcni.NetworkConfigList, call *libcni.RuntimeConf) error {
+// startWithPort gives the pod a host port. libcni passes that only to the plugins that declare portMappings.
+func startWithPort(ctx context.Context, cni libcni.CNI, list *libcni.NetworkConfigList, call *libcni.RuntimeConf) error {
 	call.CapabilityArgs["portMappings"] = json.RawMessage(`[{"hostPort":8080,"containerPort":80,"protocol":"tcp"}]`)
-	if _, err := cni.AddNetworkList(ctx, list, call); err != nil {
-		return err
-	}
-	return cni.DelNetworkList(ctx, list, call)
+	_, err := cni.AddNetworkList(ctx, list, call)
+	return err
 }
 
 func hasReservations() bool {
