@@ -225,6 +225,7 @@ func TestNewMonitorHearsTheNodesFirst(t *testing.T) {
 		w.api.requests["b"] = &v1alpha1.IPAMRequest{ObjectMeta: w.api.requests["b"].ObjectMeta, Spec: w.api.requests["b"].Spec}
 		w.monitors[0] = w.newMonitor("next", 0)
 		w.relist(0)
+		w.readPods(0)
 	}})
 	if plans[Grant](s.monitors[0]) {
 		t.Fatal("the monitor grants before the roll call")
