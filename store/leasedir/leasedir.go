@@ -5,11 +5,7 @@
 package leasedir
 
 import (
-	"cmp"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -45,57 +41,6 @@ func (d Dir) path(parts ...string) string {
 func (d Dir) Make() error {
 	return errors.Join(
 		os.MkdirAll(d.path(rangesName), 0o700), os.MkdirAll(d.path(leasesName), 0o700), os.MkdirAll(d.RequestsPath(), 0o700))
-}
-
-// replace renames the new file into place, so that no reader finds a part of it.
-func replace(path string, data []byte) error {
-	staged := filepath.Join(filepath.Dir(path), "."+filepath.Base(path))
-	err := os.WriteFile(staged, data, 0o600)
-	if errors.Is(err, fs.ErrNotExist) {
-		err = cmp.Or(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(staged, data, 0o600))
-	}
-	if err != nil {
-		return err
-	}
-	return os.Rename(staged, path)
-}
-
-type document interface {
-	lease.Identity | Lease | Request
-}
-
-func writeJSON[D document](path string, doc D) error {
-	data, err := json.Marshal(doc)
-	if err != nil {
-		return err
-	}
-	return replace(path, data)
-}
-
-func readJSON[D document](path string) (doc D, _ error) {
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return doc, err
-	}
-	// Only a power cut leaves a part of a file, where /run outlasts a boot. What it said has ended with that boot.
-	if err := json.Unmarshal(data, &doc); err != nil {
-		return doc, fmt.Errorf("%s is cut short: %w", path, fs.ErrNotExist)
-	}
-	return doc, nil
-}
-
-// namesIn leaves out staged files. A directory that is not there has none.
-func namesIn(path string) (names []string, _ error) {
-	entries, err := os.ReadDir(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	for _, e := range entries {
-		if !strings.HasPrefix(e.Name(), ".") {
-			names = append(names, e.Name())
-		}
-	}
-	return names, err
 }
 
 // ThisBoot returns the identity of the machine as this process sees it. Many boards have one firmware UUID, and

@@ -94,9 +94,9 @@ type Locked struct {
 
 // Lock makes the folder if it is not there.
 func (f Folder) Lock(ctx context.Context, patience time.Duration) (*Locked, error) {
-	dir, err := os.Open(f.path)
+	dir, err := open(f.path, os.O_RDONLY)
 	if errors.Is(err, fs.ErrNotExist) && os.MkdirAll(f.path, 0o700) == nil {
-		dir, err = os.Open(f.path)
+		dir, err = open(f.path, os.O_RDONLY)
 	}
 	if err != nil {
 		return nil, err

@@ -11,7 +11,7 @@ import (
 
 // Spec returns the JSON of an IPAMRange's spec as the leaser last saw it, with only the ranges that select this node.
 func (d Dir) Spec(name ident.RangeName) ([]byte, error) {
-	return os.ReadFile(d.path(rangesName, string(name)))
+	return readFile(d.path(rangesName, string(name)))
 }
 
 // SetSpec makes a range known to the plugin.

@@ -98,8 +98,11 @@ func (d Dir) withdraw(w Waiter) {
 
 // IsWaiting reports whether an ADD has yet to withdraw its request.
 func (d Dir) IsWaiting(w Waiter) bool {
+	if w == "" {
+		return false
+	}
 	_, err := os.Lstat(d.fileOf(w))
-	return w != "" && err == nil
+	return err == nil
 }
 
 // Requests returns those of the ADDs that are still there, and removes those of ADDs that were killed.
