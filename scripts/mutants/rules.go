@@ -92,6 +92,8 @@ var rules = []rule{
 		test{kernel, "TestEveryHolderIsFoundAmongMany"}},
 	{"same-link", engine + "/links.go", "if h.relation != link.Apart {", "if false {",
 		test{plugin, "TestRequestedAddressThatIsInUseWithNoFile"}},
+	{"reporter-elsewhere", engine + "/links.go", "other.Owner.ID == s.ID &&", "false &&",
+		test{collector, "TestPodOnAnotherLinkKeepsNoLeakAlive"}},
 	{"cooldown", add + "/pick.go", "through := c.cooling.Through(addr)", "through := (netip.Addr{})",
 		test{plugin, "TestFreedAddressCools"}},
 	{"bridges-own-address", "internal/netconf/gateway.go", "slices.ContainsFunc(sets, isUsable)",

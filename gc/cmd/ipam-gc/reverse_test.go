@@ -162,3 +162,17 @@ func TestRestoreOnFlannelWithASlowShim(t *testing.T) {
 	Must(t, os.RemoveAll(n.DataDir))
 	verdicts(t, RunReport(t, n.Collector(NewRuntime(t, s).Flag(), "--cni-cache-dir", cache)), map[string]string{"10.0.0.2": "missing/restored"})
 }
+
+// A gVisor pod shows its address on no interface, so only its file says which link it is on.
+func TestPodOnAnotherLinkKeepsNoLeakAlive(t *testing.T) {
+	red := NewNetwork(t, subnet).WithTop(`"type":"bridge","bridge":"red0"`)
+	blue := red.WithTop(`"type":"bridge","bridge":"blue0"`)
+	blue.Name = "blue"
+	leak(t, red, "dead")
+	hidden := Sandbox{Pod: "gvisor", Ready: true, Addrs: []string{blue.Add(t, "gvisor", NewNetNS(t))}}
+	Equal(t, "the leak", red.Reserved(t), hidden.Addrs[0])
+
+	RunReport(t, red.Collector(NewRuntime(t, hidden).Flag(), now))
+	Equal(t, "reserved on red", red.Reserved(t), "")
+	Equal(t, "reserved on blue", blue.Reserved(t), hidden.Addrs[0])
+}
