@@ -74,7 +74,7 @@ type Need struct {
 	Wiring
 	// Addresses are those that the pod asks for.
 	Addresses []netip.Addr `json:"addresses,omitempty"`
-	// Owner is set if the range is sticky, and the pod's name may come back.
+	// Owner is set if the range is sticky, and the pod's name may come back. Its key is the one that release 1.1 reads.
 	Owner Owner `json:"pod,omitzero"`
 	// For is the pod that waits.
 	For Pod `json:"for,omitzero"`
@@ -85,6 +85,7 @@ type Outcome string
 
 // The outcomes. All but Waiting are final.
 const (
+	// Granted tells the ADD to read the leases again. Only the leaser sends it. It promises no address, since one may be occupied.
 	Granted Outcome = "Granted"
 	// Waiting says what the request waits for, in case the ADD gives up.
 	Waiting Outcome = "Waiting"

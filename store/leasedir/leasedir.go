@@ -1,5 +1,5 @@
-// Package leasedir is the directory through which the plugin and ipam-leaser talk. It lies under /run, so all
-// in it ends with the boot. docs/store.md has the format.
+// Package leasedir is the directory through which the plugin and ipam-leaser talk. It lies under /run.
+// Some machines keep that across a reboot, so each lease names its boot. docs/store.md has the format.
 //
 // No name here is for other programs.
 package leasedir

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/ipamlocal/ipam-local/internal/dirlock"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/lease"
@@ -30,8 +32,8 @@ type Lease struct {
 	// is set if the leaser has made this file from a reservation. Such a lease stays unconfirmed.
 	Occupant string `json:"occupant,omitempty"`
 	Rebuilt  bool   `json:"rebuilt,omitempty"`
-	// Unasked is set while the link has yet to be asked about an address that ADD may give.
-	Unasked bool `json:"unasked,omitempty"`
+	// NeedsProbe is set while the link has yet to be asked about an address that ADD may give.
+	NeedsProbe bool `json:"needsProbe,omitempty"`
 	// EchoUntil is for how long a switch may still answer for a pod that had the address on another node.
 	EchoUntil time.Time `json:"echoUntil,omitzero"`
 	// VMI is the UID of the running virtual machine that has the address. IsTarget is whether that is migrating to this node.
@@ -45,16 +47,16 @@ type Lease struct {
 
 // Use is a second copy of a record, which outlives the loss of the data directory.
 type Use struct {
-	Record  store.RecordCopy `json:"record"`
-	Uptime  time.Duration    `json:"uptime"`
-	Witness store.Witness    `json:"witness"`
+	Record    store.RecordCopy `json:"record"`
+	Uptime    time.Duration    `json:"uptime"`
+	RecordsID store.RecordsID  `json:"witness"`
 	// Mask is the length of the one that the pod got.
 	Mask int `json:"mask,omitempty"`
 }
 
 // RecordsWereLost reports whether a sandbox may have the address though no file or record says so.
-func (l Lease) RecordsWereLost(now store.Witness) bool {
-	return l.Use != Use{} && (now == "" || l.Use.Witness != now)
+func (l Lease) RecordsWereLost(now store.RecordsID) bool {
+	return l.Use != Use{} && (now == "" || l.Use.RecordsID != now)
 }
 
 // Serves reports whether the lease is this network's, in this boot.
@@ -68,7 +70,7 @@ type Folder struct {
 	path  string
 }
 
-// Folder touches no file.
+// Folder returns where a network's leases are kept. [Folder.Lock] makes the directory.
 func (d Dir) Folder(n lease.Network) Folder {
 	return Folder{n.Range, d.path(leasesName, string(n.Range), string(n.Name))}
 }
@@ -137,6 +139,21 @@ func (f Folder) fileOf(addr netip.Addr) string { return filepath.Join(f.path, ad
 
 // Get fails with fs.ErrNotExist if addr is not leased.
 func (f Folder) Get(addr netip.Addr) (Lease, error) { return readJSON[Lease](f.fileOf(addr)) }
+
+// Version tells a lease's file from the one that it has replaced. No file has the zero Version.
+type Version struct {
+	inode    uint64
+	modified unix.Timespec
+}
+
+// VersionOf is much cheaper than [Folder.Get].
+func (l *Locked) VersionOf(addr netip.Addr) (Version, error) {
+	var st unix.Stat_t
+	if err := unix.Fstatat(int(l.dir.Fd()), addr.String(), &st, 0); err != nil {
+		return Version{}, &fs.PathError{Op: "stat", Path: l.fileOf(addr), Err: err}
+	}
+	return Version{st.Ino, st.Mtim}, nil
+}
 
 // Put writes a lease, new or changed.
 func (l *Locked) Put(held Lease) error { return writeJSON(l.fileOf(held.Address), held) }

@@ -102,7 +102,7 @@ type Ask struct {
 	Spare bool `json:"spare,omitempty"`
 }
 
-// Return gives up a node's hold on a lease.
+// Return tells the monitor that a node no longer has a lease.
 type Return struct {
 	Key `json:",inline"`
 	// UID is the lease's.

@@ -39,7 +39,7 @@ func (p Plugin) Add(ctx context.Context, args *skel.CmdArgs, out io.Writer) erro
 		return a.refuse(err)
 	}
 	if a.shared != nil && a.shared.isTarget && a.conf.Link.Kind == link.Bridge {
-		if err := silence(args.Netns, a.owner.IfName); err != nil {
+		if err := silence(args.Netns, a.attachment.IfName); err != nil {
 			return errors.Join(err, a.undo(ctx, granted, "its interface could not be kept quiet"))
 		}
 	}
@@ -85,13 +85,13 @@ func (a *add) allocate(ctx context.Context) (grant, error) {
 
 // add is one ADD.
 type add struct {
-	plugin Plugin
-	conf   *netconf.Config
-	dns    types.DNS
-	owner  store.Owner
-	pod    store.Pod
-	netns  store.NetNS
-	store  *store.Store
+	plugin     Plugin
+	conf       *netconf.Config
+	dns        types.DNS
+	attachment store.Owner
+	pod        store.Pod
+	netns      store.NetNS
+	store      *store.Store
 	// shared is nil unless the config names a shared range.
 	shared *shared
 
@@ -119,12 +119,12 @@ func (p Plugin) parse(args *skel.CmdArgs) (*add, error) {
 		return nil, netconf.NoRanges()
 	}
 	conf.Requested = append(asked, conf.Requested...)
-	a := &add{plugin: p, conf: conf, owner: ownerOf(args), pod: netconf.PodInArgs(args.Args)}
+	a := &add{plugin: p, conf: conf, attachment: ownerOf(args), pod: netconf.PodInArgs(args.Args)}
 	// Only Kubernetes is known to try again. podman, nerdctl, Nomad and ctr give up on the container.
 	if !conf.PolicyIsSet() && a.pod.Namespace == "" {
 		conf.Policy = netconf.Wait
 	}
-	a.netns = p.Kernel.Identify(args.Netns, a.owner.IfName)
+	a.netns = p.Kernel.Identify(args.Netns, a.attachment.IfName)
 	if err := refuseOwnNetNS(args, a.netns.Inode != 0 && a.netns.Inode == a.netns.SeenFrom.Net); err != nil {
 		return nil, err
 	}
@@ -157,7 +157,7 @@ func (a *add) print(out io.Writer, granted grant) error {
 func (a *add) refuse(err error) error {
 	if cause, ok := counterFor(err); ok {
 		keeping := a.conf.KeepingHistory(a.store.Settings()).Keeping // it may never have had the lock
-		a.store.With(store.Options(keeping)).LogRefusal(a.owner, a.pod, cause)
+		a.store.With(store.Options(keeping)).LogRefusal(a.attachment, a.pod, cause)
 	}
 	return err
 }

@@ -20,6 +20,9 @@ import (
 // askLimit is how long an ADD waits for leases.
 const askLimit = 20 * time.Second
 
+// shortestAsk is the least time that is worth a request. The leaser would not yet have said what that waits for.
+const shortestAsk = time.Second
+
 // coolingPause is how long the policy "wait" sleeps when the cluster has only cooling addresses.
 const coolingPause = time.Second
 
@@ -42,7 +45,7 @@ func (a *add) useSharedRange() error {
 	a.shared = &shared{dir: a.plugin.Leases, need: lease.Need{
 		Network: lease.Network{Range: a.conf.SharedRange, Name: a.conf.Network, DataDir: a.conf.DataDir},
 		Wiring:  lease.Wiring{Link: a.conf.Link, NextHops: a.conf.NextHops()},
-		For:     lease.PodOf(a.pod, a.owner.IfName),
+		For:     lease.PodOf(a.pod, a.attachment.IfName),
 	}}
 	r, err := a.shared.readRange()
 	if errors.Is(err, fs.ErrNotExist) { // the range or the namespace may be new, or the leaser may have only just begun
@@ -94,6 +97,10 @@ func (s *shared) readRange() (netconf.SharedRange, error) {
 func (a *add) ask(request leasedir.Request) (err error) {
 	s, now := a.shared, a.plugin.Clock().Uptime
 	s.deadline = cmp.Or(s.deadline, now+askLimit)
+	if s.deadline-now < shortestAsk {
+		s.denial = denialOf(lease.Answer{Outcome: lease.Waiting, Message: "it could use none of those that it got in time"}, s.need.Range)
+		return nil
+	}
 	s.asking.Close()
 	if s.asking, err = s.dir.Ask(request, now); err != nil {
 		return err

@@ -170,7 +170,7 @@ func (a *add) refuseRepeat(live []store.Reservation, wanted []netip.Addr) *refus
 			continue
 		}
 		msg := fmt.Sprintf("%s has been allocated to %s, duplicate allocation is not allowed",
-			live[at].Addr, a.owner.ID)
+			live[at].Addr, a.attachment.ID)
 		if wanted[i] == live[at].Addr {
 			msg = notAvailable(wanted[i], set)
 		}

@@ -33,10 +33,10 @@ func (a *add) decide(ctx context.Context) (next decision, seen sight, err error)
 }
 
 func (a *add) decideUnderLock(ctx context.Context, tx *store.Tx, holders kernel.Holders) (decision, error) {
-	if tx.IsReplaying(a.owner.ID) {
+	if tx.IsReplaying(a.attachment.ID) {
 		return wait{}, nil
 	}
-	owned, err := tx.Owned(a.owner)
+	owned, err := tx.Owned(a.attachment)
 	if err != nil {
 		return nil, err
 	}

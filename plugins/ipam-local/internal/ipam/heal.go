@@ -150,7 +150,7 @@ func (a *add) runHealer(ctx context.Context, h gc.Healer, call gc.ADD) gc.Healin
 	if a.conf.Reclaim {
 		defer a.store.RecordRun(store.Reclaiming, a.plugin.Clock())
 	}
-	call.Owner, call.NetNS, call.Reclaim = a.owner, a.netns.Path, a.conf.Reclaim
+	call.Owner, call.NetNS, call.Reclaim = a.attachment, a.netns.Path, a.conf.Reclaim
 	return h.Heal(ctx, call)
 }
 

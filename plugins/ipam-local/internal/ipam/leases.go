@@ -12,15 +12,15 @@ import (
 	"github.com/ipamlocal/ipam-local/store/leasedir"
 )
 
-// leases is the fourth check of an address from a shared range: this network has a lease for it.
+// leases is the network's lease files. ADD gives an address of a shared range only if [leases.allow] passes it.
 // It is valid under the network's lock, and is nil for a node's own range, where every address passes.
 type leases struct {
-	shared  *shared
-	folder  *leasedir.Locked
-	addrs   []netip.Addr
-	now     store.Instant
-	witness store.Witness
-	read    map[netip.Addr]leasedir.Lease
+	shared    *shared
+	folder    *leasedir.Locked
+	addrs     []netip.Addr
+	now       store.Instant
+	recordsID store.RecordsID
+	read      map[netip.Addr]leasedir.Lease
 }
 
 func (a *add) lockLeases(ctx context.Context, tx *store.Tx) (*leases, error) {
@@ -31,7 +31,7 @@ func (a *add) lockLeases(ctx context.Context, tx *store.Tx) (*leases, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &leases{shared: a.shared, folder: folder, now: tx.Now(), witness: tx.Witness(), read: map[netip.Addr]leasedir.Lease{}}
+	l := &leases{shared: a.shared, folder: folder, now: tx.Now(), recordsID: tx.RecordsID(), read: map[netip.Addr]leasedir.Lease{}}
 	l.addrs, _ = folder.Addresses() // one that is not listed is not given
 	return l, nil
 }
@@ -58,19 +58,19 @@ func (l *leases) allow(addr netip.Addr) bool {
 		return true
 	}
 	held, s := l.get(addr), l.shared
-	if !held.Serves(s.need.Network, l.now.Boot) || held.RecordsWereLost(l.witness) {
+	if !held.Serves(s.need.Network, l.now.Boot) || held.RecordsWereLost(l.recordsID) {
 		return false
 	}
-	isAnswer := s.asking != nil && s.asking.Waiter == held.Waiter
+	isForThisADD := s.asking != nil && s.asking.Waiter == held.Waiter
 	// Only the monitor knows whose a virtual machine's pod is, and whether its guest still has an address that the pod has had.
 	lastPod := lease.PodOf(held.Use.Record.Decode().Pod, "")
 	if s.need.For.MayBeVM() || held.Owner.Kind == lease.VM || lastPod.MayBeVM() {
-		return isAnswer
+		return isForThisADD
 	}
-	isAwaited := !isAnswer && s.dir.IsWaiting(held.Waiter)
-	isAnothers := held.Owner.Kind != lease.Nobody && held.Owner != s.need.Owner
+	isForAnotherADD := !isForThisADD && s.dir.IsWaiting(held.Waiter)
+	isForAnotherPod := held.Owner.Kind != lease.Nobody && held.Owner != s.need.Owner
 	isRouter := slices.Contains(s.need.NextHops, addr) && !slices.Contains(s.need.Addresses, addr)
-	return !isAwaited && !isAnothers && !isRouter
+	return !isForAnotherADD && !isForAnotherPod && !isRouter
 }
 
 // gapThrough returns the zero Addr if addr is leased. Otherwise it returns the last address before the next that is.
@@ -87,8 +87,8 @@ func (l *leases) gapThrough(addr netip.Addr) netip.Addr {
 	return iprange.SpanOf(netip.PrefixFrom(addr, 0)).Last
 }
 
-// hasOwner reports whether the pod must have the address that the cluster keeps for it, and so takes no spare.
-func (l *leases) hasOwner() bool {
+// needsKeptAddress reports whether the pod must have the address that the cluster keeps for it, and so takes no spare.
+func (l *leases) needsKeptAddress() bool {
 	return l != nil && (l.shared.need.Owner.Kind != lease.Nobody || l.shared.need.For.MayBeVM())
 }
 
@@ -100,7 +100,7 @@ func (l *leases) markUsed(a *add, picks []pick) error {
 	for i, p := range picks {
 		held := l.get(p.Addr)
 		r, _ := a.conf.Sets[i].RangeOf(p.Addr)
-		held.Use = leasedir.Use{Record: store.NewRecordCopy(a.owner, a.netns, a.pod), Uptime: l.now.Uptime, Witness: l.witness, Mask: r.Subnet.Bits()}
+		held.Use = leasedir.Use{Record: store.NewRecordCopy(a.attachment, a.netns, a.pod), Uptime: l.now.Uptime, RecordsID: l.recordsID, Mask: r.Subnet.Bits()}
 		held.Wiring = l.shared.need.Wiring
 		l.shared.isTarget = l.shared.isTarget || held.IsTarget
 		if err := l.folder.Put(held); err != nil {

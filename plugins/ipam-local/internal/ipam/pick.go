@@ -22,7 +22,7 @@ func (c *chooser) pickFrom(i int, wanted netip.Addr, dead []store.Reservation) (
 	if wanted.IsValid() {
 		return c.pickRequested(set, wanted)
 	}
-	if c.leases.hasOwner() {
+	if c.leases.needsKeptAddress() {
 		return c.pickOwned(set)
 	}
 	if next, err := c.pickFormer(i); next != nil || err != nil {
@@ -100,7 +100,7 @@ func (c *chooser) pickRequested(set iprange.Set, addr netip.Addr) (decision, err
 // pickFormer gives a pod its own cooling address, or the one that its name has had. That counts as one that it asks for.
 func (c *chooser) pickFormer(i int) (decision, error) {
 	set := c.add.conf.Sets[i]
-	cooling := usableIn(set, c.cooling.LastHeldBy(c.add.owner.ID, c.add.pod.UID))
+	cooling := usableIn(set, c.cooling.LastHeldBy(c.add.attachment.ID, c.add.pod.UID))
 	sticky := usableIn(set, c.ownSticky())
 	// A pod that has two addresses cooling leaves no third, so one that fails on all of them cannot drain the range.
 	if len(cooling) == 1 && len(sticky) == 0 && c.hasFailedTwice(cooling[0]) {
@@ -137,7 +137,7 @@ const longestTry = time.Minute
 // A whole cooldown may have passed before each of its retries.
 func (c *chooser) hasFailedTwice(addr netip.Addr) bool {
 	lately := c.tx.Cooling(2*c.add.conf.Cooldown + longestTry)
-	return lately.TimesInARow(addr, c.add.owner.ID, c.add.pod.UID) >= 2
+	return lately.TimesInARow(addr, c.add.attachment.ID, c.add.pod.UID) >= 2
 }
 
 // pickAnother is for a pod that may be failing because of its address, which a device on the link may have.

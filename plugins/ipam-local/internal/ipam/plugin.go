@@ -87,7 +87,8 @@ func (p Plugin) healer(s *store.Store, lockTimeout time.Duration, settings *netc
 	}
 }
 
-// Del releases all that it can of what the attachment holds, by owner alone.
+// Del releases all that it can of what the attachment holds, by owner alone. On a shared range it
+// leaves the lease alone: the leaser sees the reservation go, and keeps the lease as a spare or returns it.
 func (p Plugin) Del(ctx context.Context, args *skel.CmdArgs) error {
 	s, where, err := p.locate(args)
 	if err != nil {

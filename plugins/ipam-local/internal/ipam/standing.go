@@ -64,7 +64,7 @@ func (c *chooser) examine(addr netip.Addr, own ...store.Reservation) (candidate,
 // recordsNaming leaves out the records that are of no sandbox or of one that has ended, and the one of this very attachment.
 func (c *chooser) recordsNaming(addr netip.Addr) []*store.Record {
 	return slices.DeleteFunc(c.tx.RecordsNaming(addr), func(r *store.Record) bool {
-		isOwn := r.Owner == c.add.owner && r.NetNS == c.add.netns
+		isOwn := r.Owner == c.add.attachment && r.NetNS == c.add.netns
 		return !r.NetNS.Identified() || includes(c.healed.Ended, r) || isOwn
 	})
 }

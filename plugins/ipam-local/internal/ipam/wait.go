@@ -49,7 +49,7 @@ func (w waiter) limitFrom(conf *netconf.Config, now time.Duration) time.Duration
 
 func (a *add) wait(ctx context.Context, next wait) error {
 	if next.after == nil {
-		return a.store.AwaitReplay(ctx, a.owner.ID, a.conf.LockTimeout)
+		return a.store.AwaitReplay(ctx, a.attachment.ID, a.conf.LockTimeout)
 	}
 	w := &a.waiting
 	if now := a.plugin.Clock().Uptime; next.after.cause == onlyCooling {

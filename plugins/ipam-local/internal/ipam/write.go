@@ -31,7 +31,7 @@ func (a *add) writeGrant(tx *store.Tx, leased *leases, granted grant) (err error
 	}
 	for i, p := range granted.picks {
 		if p.origin != inherited {
-			if granted.picks[i].Reservation, err = tx.Reserve(p.Addr, a.owner); err != nil {
+			if granted.picks[i].Reservation, err = tx.Reserve(p.Addr, a.attachment); err != nil {
 				return err
 			}
 		}
@@ -55,7 +55,7 @@ func (a *add) writeGrant(tx *store.Tx, leased *leases, granted grant) (err error
 		tx.CountLostDEL(eventlog.ByReclaim)
 	}
 	moveCursors(tx, granted.picks)
-	tx.SaveRecord(a.owner, a.netns, a.pod, given)
+	tx.SaveRecord(a.attachment, a.netns, a.pod, given)
 	return nil
 }
 
@@ -87,7 +87,7 @@ func (a *add) undo(ctx context.Context, granted grant, why string) error {
 			_, err := tx.ReleaseAs(store.Ending{By: eventlog.ByAdd, Pod: a.pod, Why: why}, p.Reservation)
 			errs = append(errs, err)
 		}
-		tx.Forget(a.owner)
+		tx.Forget(a.attachment)
 		return errors.Join(errs...)
 	})
 }

@@ -23,15 +23,15 @@ import (
 )
 
 const (
-	// Steps that pods wait for, and the others, have a limit each on how many are under way.
+	// Urgent steps, and the others, have a limit each on how many are under way.
 	mostUrgent, mostOthers = 32, 8
 	// retryPause follows a step that has failed, and laterPause one that must wait for a pod to end.
 	retryPause, laterPause = 300 * time.Millisecond, 5 * time.Second
 	// tick is how often it plans though nothing has changed, since calls, recalls and cooldowns run out.
 	tick = time.Second
-	// headStart is how long tidying waits after such a step, within one tick.
+	// headStart is how long tidying is put off while an urgent step is under way. In all, it is put off for a tick at most.
 	headStart = 50 * time.Millisecond
-	// idleTidy is the same for the plan that reads every lease.
+	// idleTidy is how often it tidies, which reads every lease, though nothing has changed.
 	idleTidy = 10 * time.Second
 	// longestSleep is how long the process may have been stopped before it distrusts all that it has heard.
 	longestSleep = 5 * time.Second
@@ -47,7 +47,7 @@ type Options struct {
 	Events events.EventRecorder
 }
 
-// Allocator is yet to run when [New] returns it.
+// Allocator grants and deletes the leases of all shared ranges.
 type Allocator struct {
 	Options
 	api     objects.API
@@ -112,11 +112,11 @@ func (a *Allocator) Run(ctx context.Context) error {
 		if now.Sub(last) > longestSleep {
 			a.view.Slept()
 		}
-		pause, served := a.plan(ctx, now)
+		pause, serveTook := a.plan(ctx, now)
 		last = time.Now()
 		a.mu.Unlock()
 		// With many pods waiting, each plan then has more news to go by, and the steps get the processor.
-		time.Sleep(2 * served)
+		time.Sleep(2 * serveTook)
 		select {
 		case <-ctx.Done():
 		case <-a.wake:
@@ -129,7 +129,7 @@ func (a *Allocator) Run(ctx context.Context) error {
 }
 
 // plan starts what the view asks for. It returns how soon it must be called again, and how long the serving took.
-func (a *Allocator) plan(ctx context.Context, now time.Time) (pause, served time.Duration) {
+func (a *Allocator) plan(ctx context.Context, now time.Time) (pause, serveTook time.Duration) {
 	if !a.Leads() {
 		return tick, 0
 	}
@@ -139,24 +139,33 @@ func (a *Allocator) plan(ctx context.Context, now time.Time) (pause, served time
 	a.startReading(ctx)
 	a.followVMs(ctx)
 	a.start(ctx, a.view.Serve(now))
-	served = time.Since(now)
-	// The steps that pods wait for get the API server first.
-	if soon := now.Add(headStart); a.urgent > 0 && soon.After(a.tidyFrom) && now.Sub(a.dirtiedAt) < tick {
+	serveTook = time.Since(now)
+	return a.tidyIfDue(ctx, now), serveTook
+}
+
+// tidyIfDue starts the steps that no pod waits for. It returns how soon it must be called again.
+func (a *Allocator) tidyIfDue(ctx context.Context, now time.Time) time.Duration {
+	// The urgent steps get the API server first.
+	soon := now.Add(headStart)
+	if a.urgent > 0 && soon.After(a.tidyFrom) && now.Sub(a.dirtiedAt) < tick {
 		a.tidyFrom = soon
 	}
-	switch isDue := !a.dirtiedAt.IsZero() || !a.view.IsServing() || now.Sub(a.tidiedAt) > idleTidy; {
-	case !isDue:
-		return tick, served
-	case now.Before(a.tidyFrom):
-		return min(tick, a.tidyFrom.Sub(now)), served
+	isDue := !a.dirtiedAt.IsZero() || !a.view.IsServing() || now.Sub(a.tidiedAt) > idleTidy
+	if !isDue {
+		return tick
 	}
+	if now.Before(a.tidyFrom) {
+		return min(tick, a.tidyFrom.Sub(now))
+	}
+	began := time.Now()
 	var steps []clusterplan.Step
 	steps, a.reports = a.view.Tidy(now)
 	a.dirtiedAt = time.Time{}
 	a.start(ctx, steps)
 	// Tidying takes a tenth of the time at most, however many leases there are.
-	a.tidiedAt, a.tidyFrom = now, now.Add(max(10*(time.Since(now)-served), 50*time.Millisecond))
-	return tick, served
+	a.tidiedAt = now
+	a.tidyFrom = now.Add(max(10*time.Since(began), 50*time.Millisecond))
+	return tick
 }
 
 // start is called with a.mu held. A step that it leaves out comes up again in a later plan.
@@ -178,6 +187,7 @@ func (a *Allocator) start(ctx context.Context, steps []clusterplan.Step) {
 	}
 }
 
+// isUrgent is false only for the steps that can be put off for any time.
 func isUrgent(step clusterplan.Step) bool {
 	switch step.(type) {
 	case clusterplan.Show, clusterplan.DropRequest, clusterplan.Forget, clusterplan.DropCall:

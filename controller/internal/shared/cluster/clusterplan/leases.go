@@ -39,7 +39,7 @@ func (v *View) setLease(l *v1alpha1.IPAMLease) {
 	v.leases[l.Key()] = l
 	v.changePlace(l.Addr(), func(p *place) { p.leases = append(p.leases, l) })
 	for _, h := range l.Holders() {
-		v.answering[requestOf(h)] = append(v.answering[requestOf(h)], l)
+		v.leasesFor[requestOf(h)] = append(v.leasesFor[requestOf(h)], l)
 	}
 	v.own(l.Key(), l.Spec.Owner)
 }
@@ -52,7 +52,7 @@ func (v *View) unsetLease(key v1alpha1.Key) {
 	delete(v.leases, key)
 	v.changePlace(l.Addr(), func(p *place) { p.leases = without(p.leases, l) })
 	for _, h := range l.Holders() {
-		unindex(v.answering, requestOf(h), l)
+		unindex(v.leasesFor, requestOf(h), l)
 	}
 	unindex(v.owned, l.Spec.Owner, key)
 }

@@ -32,11 +32,11 @@ func (m *machine) trace(key v1alpha1.Key) nodeplan.Trace {
 	}
 	switch {
 	case slices.ContainsFunc(m.pods, shows):
-		return nodeplan.Present
+		return nodeplan.Reserved
 	case slices.Contains(m.warm, key):
-		return nodeplan.Warm
+		return nodeplan.Cooling
 	}
-	return nodeplan.Absent
+	return nodeplan.Cooled
 }
 
 func (m *machine) isWaiting(name nodeplan.WaiterID) bool {
@@ -58,8 +58,8 @@ func (w *world) choose(m *machine, p pod) (addrs []netip.Addr) {
 				fits, isOwn = fits && h.Addr() == p.need.Addresses[requested], true
 			}
 			trace := m.trace(h.Key)
-			return fits && h.Range == p.need.Range && share.SetOf(h.Addr()) == i && h.Standing == nodeplan.Usable &&
-				(trace == nodeplan.Absent || (trace == nodeplan.Warm && isOwn))
+			return fits && h.Range == p.need.Range && share.SetOf(h.Addr()) == i && h.Readiness == nodeplan.Usable &&
+				(trace == nodeplan.Cooled || (trace == nodeplan.Cooling && isOwn))
 		})
 		if at < 0 {
 			return nil
@@ -194,11 +194,11 @@ func (w *world) leaserMoves(i int) []move {
 		all = append(all, move{m.name, "writes its request", func(w *world) { w.publish(i) }})
 	}
 	for _, h := range nodeplan.InKeyOrder(m.held) {
-		if h.Standing == nodeplan.Unconfirmed {
+		if h.Readiness == nodeplan.Unconfirmed {
 			return append(all, move{m.name, "confirms a lease", func(w *world) { w.confirm(i, h) }})
 		}
-		if h.Standing == nodeplan.Occupied && !w.isAnswered(m, h.Addr()) {
-			return append(all, move{m.name, "finds an address vacated", func(w *world) { h.Standing = nodeplan.Vacated; w.editMachine(i).held[h.Key] = h }})
+		if h.Readiness == nodeplan.Occupied && !w.isAnswered(m, h.Addr()) {
+			return append(all, move{m.name, "finds an address vacated", func(w *world) { h.Readiness = nodeplan.Vacated; w.editMachine(i).held[h.Key] = h }})
 		}
 	}
 	return all
@@ -253,7 +253,7 @@ func (m *machine) rebuild(n nodeplan.Node) {
 	for _, p := range m.pods {
 		for _, addr := range p.addrs {
 			key := v1alpha1.KeyOf(p.need.Range, addr)
-			h := nodeplan.Held{Key: key, Network: p.need.Network, Request: "rebuilt", Standing: nodeplan.Rebuilt, Pod: p.need.For, WasUsed: true}
+			h := nodeplan.Held{Key: key, Network: p.need.Network, Request: "rebuilt", Readiness: nodeplan.Rebuilt, Pod: p.need.For, WasUsed: true}
 			if l := n.Leases[key]; l != nil && l.Spec.Boot == m.Boot {
 				h.Request, h.Owner = l.Spec.Request, l.Spec.Owner
 			}
@@ -305,10 +305,10 @@ func (w *world) confirm(i int, h nodeplan.Held) {
 	if !(nodeplan.Node{Name: m.name, Ranges: w.ranges}).IsConfirmedBy(h, live) {
 		return
 	}
-	h.Standing = nodeplan.Usable
+	h.Readiness = nodeplan.Usable
 	isTarget := len(w.api.leases[h.ObjectName()].Spec.Targets) > 0
 	if w.probes && !h.EchoUntil.After(epoch) && !isTarget && w.isAnswered(m, h.Addr()) {
-		h.Standing, h.Occupant = nodeplan.Occupied, "a MAC"
+		h.Readiness, h.Occupant = nodeplan.Occupied, "a MAC"
 	}
 	m.held[h.Key] = h
 }

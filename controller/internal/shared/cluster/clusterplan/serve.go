@@ -163,11 +163,12 @@ func refusing(outcome lease.Outcome, message string) source {
 }
 
 // serve grants a request an address from every range set that it lacks, or from none.
+// The lease itself tells the node of a grant, so it returns the zero Answer unless it refuses, or has a reason to wait.
 func (p *plan) serve(key requestKey) lease.Answer {
 	isSpoilt := func(l *v1alpha1.IPAMLease) bool {
 		return (l.IsRecalled() && l.Spec.Request == key.id) || slices.Contains(p.promised[l.Addr()], l.Spec.Range)
 	}
-	if slices.ContainsFunc(p.answering[key], isSpoilt) { // the node will ask again
+	if slices.ContainsFunc(p.leasesFor[key], isSpoilt) { // the node will ask again
 		return lease.Answer{}
 	}
 	a, answer := p.askerOf(key)
@@ -195,7 +196,7 @@ func (p *plan) serve(key requestKey) lease.Answer {
 // setsLacking returns the range sets from which a request has no lease yet.
 func (p *plan) setsLacking(a asker) (lacking []int) {
 	for i := range a.share {
-		if !slices.ContainsFunc(p.answering[a.requestKey], func(l *v1alpha1.IPAMLease) bool { return a.share.SetOf(l.Addr()) == i }) {
+		if !slices.ContainsFunc(p.leasesFor[a.requestKey], func(l *v1alpha1.IPAMLease) bool { return a.share.SetOf(l.Addr()) == i }) {
 			lacking = append(lacking, i)
 		}
 	}

@@ -28,7 +28,7 @@ func (p *plan) shrinkSpares(t *tally) {
 func (p *plan) grantSpares(tallies map[ident.RangeName]*tally) {
 	hasWaiters := map[shareKey]bool{}
 	for _, key := range p.podRequests() {
-		if a, answer := p.askerOf(key); answer.Outcome == "" && len(p.answering[key]) == 0 {
+		if a, answer := p.askerOf(key); answer.Outcome == "" && len(p.leasesFor[key]) == 0 {
 			hasWaiters[a.shareKey(0)] = true
 		}
 	}

@@ -135,10 +135,10 @@ func (s Grant) Take(ctx context.Context, c Cluster) (Outcome, error) {
 	written, err := c.CreateLease(ctx, s.Lease)
 	return func(v *View) {
 		guarded(v)
-		switch isAwaited := v.leases[s.Lease.Key()] == s.Lease; {
-		case isAwaited && err == nil:
+		switch isStillPending := v.leases[s.Lease.Key()] == s.Lease; {
+		case isStillPending && err == nil:
 			v.setLease(written)
-		case isAwaited && !isRefusal(err): // the node may have it, and a restore of etcd could hide that from the watch
+		case isStillPending && !isRefusal(err): // the node may have it, and a restore of etcd could hide that from the watch
 			v.miss(s.Lease)
 		}
 	}, err

@@ -120,7 +120,7 @@ func TestLeavingNodeReturnsItsSpares(t *testing.T) {
 func TestLateAnswerThatCannotGoBackCountsAsASpare(t *testing.T) {
 	network, key := networkOf(rangeName), v1alpha1.KeyOf(rangeName, netip.MustParseAddr("10.0.0.1"))
 	late := v1alpha1.NewLease(v1alpha1.LeaseSpec{Key: key, Holder: v1alpha1.Holder{Node: "a", Network: network.Name, Request: "closed"}}, v1alpha1.LeaseStatus{})
-	for trace, want := range map[nodeplan.Trace]int{nodeplan.OnInterface: 1, nodeplan.Absent: 2, nodeplan.Present: 2} {
+	for trace, want := range map[nodeplan.Trace]int{nodeplan.OnInterface: 1, nodeplan.Cooled: 2, nodeplan.Reserved: 2} {
 		n := nodeplan.Node{
 			Name: "a", InTouch: true, NewID: func() lease.RequestID { return "new" }, Facts: foreign.NodeFacts{UID: "a"},
 			Ranges: specOf(50), Spares: map[lease.Network]int{network: 2},
@@ -240,7 +240,7 @@ func TestConflictIsReported(t *testing.T) {
 	key := v1alpha1.KeyOf(rangeName, netip.MustParseAddr("10.0.0.1"))
 	s.world = s.after(move{do: func(w *world) {
 		m := w.editMachine(1)
-		m.held[key] = nodeplan.Held{Key: key, Network: networkOf(rangeName), Request: "lost", Standing: nodeplan.Usable, WasUsed: true}
+		m.held[key] = nodeplan.Held{Key: key, Network: networkOf(rangeName), Request: "lost", Readiness: nodeplan.Usable, WasUsed: true}
 		m.pods = []pod{{name: "old", need: wish{}.need("old"), addrs: []netip.Addr{key.Addr()}, hasFile: true}}
 	}}).rest(nil)
 	s.want(s.condition(v1alpha1.HasConflict), "10.0.0.1 is leased to node a, and node b has it too")

@@ -118,7 +118,7 @@ func (m *machine) String() string {
 		}
 	}
 	text += valuesText(m.held, func(h nodeplan.Held) string {
-		return h.ObjectName() + string(h.Request) + string(h.Waiter) + strconv.Itoa(int(h.Standing)) + h.Pod.Name
+		return h.ObjectName() + string(h.Request) + string(h.Waiter) + strconv.Itoa(int(h.Readiness)) + h.Pod.Name
 	})
 	for _, key := range m.warm {
 		text += "~" + key.Address.String()

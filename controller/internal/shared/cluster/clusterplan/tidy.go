@@ -23,7 +23,8 @@ type Report struct {
 }
 
 // Tidy returns the steps that no pod is waiting for just now, and a report on each range. It reads every
-// lease once. It also drops from the view what that no longer needs, which changes no later plan.
+// lease once. Unlike Serve, it changes the view: it drops what is settled, and marks the nodes
+// that have missed a roll call, whose requests Serve then skips.
 func (v *View) Tidy(now time.Time) ([]Step, map[ident.RangeName]Report) {
 	p := v.newPlan(now)
 	if !v.IsServing() {

@@ -1,5 +1,5 @@
 // Package clusterplan decides who gets which address of a shared range. A [View] is what one monitor knows.
-// [View.Serve] and [View.Tidy] only read it, and return the [Step] values to take, each of which is one small write.
+// [View.Serve] and [View.Tidy] return the [Step] values to take, each of which is one small write.
 // Package allocator feeds the view from its watches, and takes the steps. docs/architecture.md has the rules that keep an address on one pod.
 package clusterplan
 
@@ -67,8 +67,8 @@ type View struct {
 // indexes are worked out from the rest, so that serving a request does not cost more with more leases.
 type indexes struct {
 	places map[netip.Addr]*place
-	// answering has the leases that were made for each request, and owned the addresses of each owner.
-	answering map[requestKey][]*v1alpha1.IPAMLease
+	// leasesFor has the leases that were made for each request, and owned the addresses of each owner.
+	leasesFor map[requestKey][]*v1alpha1.IPAMLease
 	owned     map[lease.Owner][]v1alpha1.Key
 	// open and returns are from the nodes' requests.
 	open    map[requestKey]*v1alpha1.Ask
@@ -127,7 +127,7 @@ func NewView(newName func() string) *View {
 		roll: newRoll(), readings: newReadings(), vms: newVMs(), echoes: map[netip.Addr]time.Time{}, cursors: map[shareKey]netip.Addr{},
 		users: map[user]bool{},
 		indexes: indexes{
-			places: map[netip.Addr]*place{}, answering: map[requestKey][]*v1alpha1.IPAMLease{}, owned: map[lease.Owner][]v1alpha1.Key{},
+			places: map[netip.Addr]*place{}, leasesFor: map[requestKey][]*v1alpha1.IPAMLease{}, owned: map[lease.Owner][]v1alpha1.Key{},
 			open: map[requestKey]*v1alpha1.Ask{}, returns: map[v1alpha1.Key][]nodeReturn{},
 			renamed:       map[v1alpha1.Boot][]v1alpha1.Boot{},
 			nodeAddresses: map[netip.Addr][]string{}, nextHops: map[netip.Addr][]ident.RangeName{},

@@ -46,7 +46,8 @@ type cluster struct {
 	troubledSince time.Time
 	// The last two watches begin only when they are needed.
 	followsNamespaces, followsMigrations bool
-	isAwaited                            bool
+	// hasWaitingADD makes a broken watch try again sooner.
+	hasWaitingADD bool
 	writer
 }
 
@@ -119,7 +120,7 @@ func follow[T resource.Object](ctx context.Context, c *cluster, running *sync.Wa
 				c.update(func() { c.errs[k.Name] = err })
 			}
 		},
-		IsInAHurry: func() bool { c.mu.Lock(); defer c.mu.Unlock(); return c.isAwaited },
+		IsInAHurry: func() bool { c.mu.Lock(); defer c.mu.Unlock(); return c.hasWaitingADD },
 	}
 	running.Go(func() { k.Follow(ctx, watcher) })
 }
@@ -199,7 +200,7 @@ func (c *cluster) putNamespace(n *metav1.PartialObjectMetadata) bool {
 func (c *cluster) noteDemand(ctx context.Context, running *sync.WaitGroup, n nodeplan.Node, hasNewcomers bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.isAwaited = hasNewcomers || len(n.Waiters) > 0
+	c.hasWaitingADD = hasNewcomers || len(n.Waiters) > 0
 	hasSelector, hasVMs := false, false
 	for _, r := range n.Ranges {
 		hasSelector, hasVMs = hasSelector || r.SelectsNamespaces, hasVMs || r.Object.Status.VMs > 0

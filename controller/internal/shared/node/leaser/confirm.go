@@ -20,65 +20,79 @@ import (
 
 // This file has the two checks between taking a lease and letting ADD have it: of the API server, and of the link.
 
-// askEvery is how often the link is asked about a spare, or about an address that is occupied.
-const askEvery = time.Minute
+// probeEvery is how often the link is asked about a spare, or about an address that is occupied.
+const probeEvery = time.Minute
 
 // checks is what the leaser remembers of them. A new process asks the link about every spare again.
 type checks struct {
 	// isChecking has the leases for which a goroutine is at work.
 	isChecking map[v1alpha1.Key]bool
-	// nextAsk is when each is due. silentSince is when an occupied one was first not answered for.
-	nextAsk, silentSince map[v1alpha1.Key]time.Time
-	vacated              map[v1alpha1.Key]bool
-	unprobed             map[lease.Network]string
+	// nextProbe is when each is due. silentSince is when an occupied one was first not answered for.
+	nextProbe, silentSince map[v1alpha1.Key]time.Time
+	vacated                map[v1alpha1.Key]bool
+	unprobed               map[lease.Network]string
 	// confirmErr is why the last confirmation has failed, or nil.
 	confirmErr error
 }
 
 func newChecks() checks {
 	return checks{
-		isChecking: map[v1alpha1.Key]bool{}, nextAsk: map[v1alpha1.Key]time.Time{}, silentSince: map[v1alpha1.Key]time.Time{},
+		isChecking: map[v1alpha1.Key]bool{}, nextProbe: map[v1alpha1.Key]time.Time{}, silentSince: map[v1alpha1.Key]time.Time{},
 		vacated: map[v1alpha1.Key]bool{}, unprobed: map[lease.Network]string{},
 	}
 }
 
-// confirm begins both checks side by side, after the leases have been written. A watch could be showing one that a
-// restore of etcd has wiped out, and that the monitor has given to another node since it last had this node's list.
+// confirm checks each lease in the background, against the API server and the link, and then has the loop settle it.
+// Its file must be written first. A watch could be showing a lease that a restore of etcd has wiped out,
+// and that the monitor has given to another node since it last had this node's list.
 func (l *Leaser) confirm(ctx context.Context, n nodeplan.Node, all []nodeplan.Held) {
 	const mostAtOnce = 100
 	for batch := range slices.Chunk(all, mostAtOnce) {
+		// One read does for the batch. It begins now, so that it runs while the link is being asked.
 		live := sync.OnceValues(func() ([]*v1alpha1.IPAMLease, error) { return l.readLeases(ctx, n, batch) })
-		l.background.Go(func() { _, _ = live() }) // each lease's goroutine gets the result
+		l.background.Go(func() { _, _ = live() })
 		for _, h := range batch {
 			l.isChecking[h.Key] = true
 			question, isAsked := questionAbout(n, h)
 			l.later(ctx, func() func() error {
-				var answer probe.Answer
+				result := checked{wasAsked: isAsked}
 				if isAsked {
-					answer = l.link.Ask(ctx, question)
+					result.answer = l.link.Ask(ctx, question)
 				}
-				leases, err := live()
-				if err != nil {
+				result.live, result.err = live()
+				if result.err != nil {
 					time.Sleep(retryPause)
 				}
-				return func() error { return l.settle(ctx, n, h, leases, answer, isAsked, err) }
+				return func() error { return l.settle(ctx, n, h, result) }
 			})
 		}
 	}
 }
 
-func (l *Leaser) settle(ctx context.Context, n nodeplan.Node, h nodeplan.Held, live []*v1alpha1.IPAMLease, answer probe.Answer, wasAsked bool, err error) error {
+// checked is what the two checks have found of a lease.
+type checked struct {
+	// live are the leases that the API server has, unless err says why they could not be read.
+	live []*v1alpha1.IPAMLease
+	err  error
+	// answer is the link's, if that was asked.
+	answer   probe.Answer
+	wasAsked bool
+}
+
+// settle opens a lease to ADD, marks it as occupied, or drops it. After an error it stays unconfirmed, and is checked again.
+func (l *Leaser) settle(ctx context.Context, n nodeplan.Node, h nodeplan.Held, result checked) error {
 	delete(l.isChecking, h.Key)
-	if l.confirmErr = err; err != nil {
-		return err
+	l.confirmErr = result.err
+	if result.err != nil {
+		return result.err
 	}
-	if !n.IsConfirmedBy(h, live) {
+	if !n.IsConfirmedBy(h, result.live) {
 		return l.host.Drop(ctx, h)
 	}
-	if wasAsked {
-		l.noteAnswer(h, answer)
+	if result.wasAsked {
+		l.noteAnswer(h, result.answer)
 	}
-	return l.host.Confirm(ctx, h, answer)
+	return l.host.Confirm(ctx, h, result.answer)
 }
 
 // readLeases returns the leases of the batch's addresses, in every range.
@@ -140,22 +154,22 @@ func questionAbout(n nodeplan.Node, h nodeplan.Held) (probe.Question, bool) {
 
 func (l *Leaser) noteAnswer(h nodeplan.Held, answer probe.Answer) {
 	if !answer.IsPutOff {
-		l.nextAsk[h.Key], l.unprobed[h.Network] = time.Now().Add(askEvery), answer.Doubt
+		l.nextProbe[h.Key], l.unprobed[h.Network] = time.Now().Add(probeEvery), answer.Doubt
 	}
 }
 
 // askLinkAgain asks about the spares and the occupied addresses that are due, and about any that a pod got unasked.
 // It returns how soon the next is due.
 func (l *Leaser) askLinkAgain(ctx context.Context, n nodeplan.Node) time.Duration {
-	soonest := askEvery
+	soonest := probeEvery
 	for _, h := range n.Held {
-		isWatched := h.Occupant != "" || (h.Standing == nodeplan.Usable && (h.Unasked || n.Traces[h.Key].IsFree()))
-		if !isWatched || l.isChecking[h.Key] || h.Standing == nodeplan.Vacated {
+		isWatched := h.Occupant != "" || (h.Readiness == nodeplan.Usable && (h.NeedsProbe || n.Traces[h.Key].IsFree()))
+		if !isWatched || l.isChecking[h.Key] || h.Readiness == nodeplan.Vacated {
 			continue
 		}
 		// While an ADD waits, its pod may begin to answer at any moment.
 		question, isAsked := questionAbout(n, h)
-		if wait := time.Until(l.nextAsk[h.Key]); !isAsked || question.IsAwaited {
+		if wait := time.Until(l.nextProbe[h.Key]); !isAsked || question.IsAwaited {
 			continue
 		} else if wait > 0 {
 			soonest = min(soonest, wait)
@@ -182,11 +196,11 @@ func (l *Leaser) markAnswer(ctx context.Context, h nodeplan.Held, answer probe.A
 	switch {
 	case answer.HasFailed && h.Occupant != "": // the occupant was not asked, so it has not been silent
 		delete(l.silentSince, h.Key)
-	case h.Standing != nodeplan.Occupied || answer.Occupant != "":
+	case h.Readiness != nodeplan.Occupied || answer.Occupant != "":
 		delete(l.silentSince, h.Key)
 		return l.host.Mark(ctx, h, answer)
 	case !wasSilent:
-		l.silentSince[h.Key], l.nextAsk[h.Key] = time.Now(), time.Now().Add(min(cooldown, askEvery))
+		l.silentSince[h.Key], l.nextProbe[h.Key] = time.Now(), time.Now().Add(min(cooldown, probeEvery))
 	case time.Since(since) >= cooldown:
 		l.vacated[h.Key] = true
 	}
@@ -196,7 +210,7 @@ func (l *Leaser) markAnswer(ctx context.Context, h nodeplan.Held, answer probe.A
 // addWhatTheLinkSaid completes n, and forgets the leases that the node no longer holds.
 func (l *Leaser) addWhatTheLinkSaid(n *nodeplan.Node) {
 	isGone := func(key v1alpha1.Key, _ time.Time) bool { _, isHeld := n.Held[key]; return !isHeld }
-	maps.DeleteFunc(l.nextAsk, isGone)
+	maps.DeleteFunc(l.nextProbe, isGone)
 	maps.DeleteFunc(l.silentSince, isGone)
 	for key := range l.vacated {
 		h, isHeld := n.Held[key]
@@ -204,7 +218,7 @@ func (l *Leaser) addWhatTheLinkSaid(n *nodeplan.Node) {
 			delete(l.vacated, key)
 			continue
 		}
-		h.Standing = nodeplan.Vacated
+		h.Readiness = nodeplan.Vacated
 		n.Held[key] = h
 	}
 	n.Unprobed = l.unprobed

@@ -8,7 +8,7 @@ import (
 )
 
 func TestOnlySilenceVacatesAnAddress(t *testing.T) {
-	occupied := nodeplan.Held{Standing: nodeplan.Occupied, Occupant: "02:00:00:00:00:01"}
+	occupied := nodeplan.Held{Readiness: nodeplan.Occupied, Occupant: "02:00:00:00:00:01"}
 	for answer, isVacated := range map[probe.Answer]bool{{}: true, {Doubt: "no such link", HasFailed: true}: false} {
 		l := &Leaser{checks: newChecks()}
 		for range 2 {

@@ -60,6 +60,8 @@ type Disk struct {
 
 type knownLease struct {
 	leasedir.Lease
+	// version is that of the file, or zero if it must be read again.
+	version leasedir.Version
 	// lastUse is the record of the last ADD that gave the address.
 	lastUse store.Record
 	// leftAt is when the address was first seen with no reservation file. It is zero while there is one.
@@ -231,17 +233,17 @@ func (d *Disk) change(ctx context.Context, h nodeplan.Held, edit func(*leasedir.
 // Confirm lets the plugin use it, unless the link has answered.
 func (d *Disk) Confirm(ctx context.Context, h nodeplan.Held, answer probe.Answer) error {
 	return d.change(ctx, h, func(held *leasedir.Lease) {
-		held.Unconfirmed, held.Occupant, held.Unasked = answer.Occupant != "", answer.Occupant, answer.IsPutOff
+		held.Unconfirmed, held.Occupant, held.NeedsProbe = answer.Occupant != "", answer.Occupant, answer.IsPutOff
 	})
 }
 
-// Mark takes no answer from a pod that has got the address while the link was being asked.
+// Mark writes down the link's answer. If a pod has got the address meanwhile, the answer may be its own, so the link is asked again.
 func (d *Disk) Mark(ctx context.Context, h nodeplan.Held, answer probe.Answer) error {
 	return d.change(ctx, h, func(held *leasedir.Lease) {
 		if held.Use.Uptime == h.UsedAt {
-			held.Occupant, held.Unasked = answer.Occupant, false
+			held.Occupant, held.NeedsProbe = answer.Occupant, false
 		} else if answer.Occupant != "" {
-			held.Unasked = true
+			held.NeedsProbe = true
 		}
 	})
 }
@@ -297,8 +299,13 @@ func (d *Disk) underLocks(ctx context.Context, network lease.Network, do func(*s
 		doErr = d.inFolder(ctx, network, func(folder *leasedir.Locked) error { return do(tx, folder) })
 		return nil // an error would roll back the reservations that were rebuilt before it
 	})
-	if !slices.Contains(d.watcher.WatchList(), s.Dir()) {
-		_ = d.watcher.Add(s.Dir()) // without it, a DEL is noticed some seconds later
-	}
+	d.watchReservations(s)
 	return errors.Join(err, doErr)
+}
+
+// watchReservations is how the leaser hears of a DEL, and of an ADD that has taken a spare.
+func (d *Disk) watchReservations(s *store.Store) {
+	if !slices.Contains(d.watcher.WatchList(), s.Dir()) {
+		_ = d.watcher.Add(s.Dir()) // without it, they are noticed some seconds later
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/node/nodeplan"
@@ -75,7 +76,7 @@ func (n oneLease) add() {
 		netns := store.NetNS{Path: "/run/netns/a", Inode: 1}
 		must(n.T, n.inFolder(n.Context(), n.Network, func(folder *leasedir.Locked) error {
 			held, err := folder.Get(n.Addr())
-			held.Use = leasedir.Use{Record: store.NewRecordCopy(owner, netns, store.Pod{}), Uptime: tx.Now().Uptime, Witness: tx.Witness()}
+			held.Use = leasedir.Use{Record: store.NewRecordCopy(owner, netns, store.Pod{}), Uptime: tx.Now().Uptime, RecordsID: tx.RecordsID()}
 			return errors.Join(err, folder.Put(held))
 		}))
 		r, err := tx.Reserve(n.Addr(), owner)
@@ -112,19 +113,35 @@ func (n oneLease) wantTrace(what string, want nodeplan.Trace) {
 
 func TestFileRecordAndInterfaceEachKeepALease(t *testing.T) {
 	n := newNode(t)
-	n.wantTrace("a spare", nodeplan.Absent)
+	n.wantTrace("a spare", nodeplan.Cooled)
 	n.kernel.holders = kernel.Holders{n.Addr(): {{NSID: 1, Index: 2}}}
 	n.wantTrace("on an interface", nodeplan.OnInterface)
 	n.kernel.holders, n.kernel.err = nil, os.ErrPermission
 	n.wantTrace("with no answer from the kernel", nodeplan.Unknown)
 	n.kernel.err = nil
 	n.add()
-	n.wantTrace("with a file", nodeplan.Present)
+	n.wantTrace("with a file", nodeplan.Reserved)
 	n.del()
-	n.wantTrace("after its DEL", nodeplan.Absent)
+	n.wantTrace("after its DEL", nodeplan.Cooled)
 	n.add()
 	must(t, os.Remove(n.store.Dir()+"/10.0.0.2"))
-	n.wantTrace("with only a record", nodeplan.Present)
+	n.wantTrace("with only a record", nodeplan.Reserved)
+}
+
+func TestEachUseOfALeaseIsSeen(t *testing.T) {
+	n := newNode(t)
+	var earlier time.Duration
+	// The leaser looks neither before the first ADD, nor between the DEL and the second.
+	for i := range 2 {
+		n.add()
+		node, err := n.observe("a")
+		must(t, err)
+		if usedAt := node.Held[n.Key].UsedAt; usedAt == earlier {
+			t.Errorf("the leaser has not seen ADD number %d", i+1)
+		}
+		earlier = node.Held[n.Key].UsedAt
+		n.del()
+	}
 }
 
 func TestLostDataDirectoryIsRebuilt(t *testing.T) {
@@ -132,15 +149,15 @@ func TestLostDataDirectoryIsRebuilt(t *testing.T) {
 		n := newNode(t)
 		n.add()
 		if isSeenFirst {
-			n.wantTrace("with a file", nodeplan.Present)
+			n.wantTrace("with a file", nodeplan.Reserved)
 		}
 		must(t, errors.Join(os.RemoveAll(n.store.Dir()), os.RemoveAll(n.store.SideDir())))
-		n.wantTrace("with neither file nor record", nodeplan.Present)
+		n.wantTrace("with neither file nor record", nodeplan.Reserved)
 		if r, _ := n.store.Get(n.Addr()); r.Owner != owner || r.Record == nil || r.Record.NetNS.Path != "/run/netns/a" {
 			t.Fatalf("got the reservation %+v, want the sandbox's with its record", r)
 		}
 		n.del()
-		n.wantTrace("after its DEL", nodeplan.Absent)
+		n.wantTrace("after its DEL", nodeplan.Cooled)
 	}
 }
 
@@ -151,7 +168,7 @@ func TestADDAfterTheLookKeepsItsLease(t *testing.T) {
 		must(t, err)
 		return gaveUp
 	}
-	n.wantTrace("a spare", nodeplan.Absent)
+	n.wantTrace("a spare", nodeplan.Cooled)
 	n.add()
 	if givesUp() {
 		t.Fatal("gave up a lease that has a file")
@@ -160,7 +177,7 @@ func TestADDAfterTheLookKeepsItsLease(t *testing.T) {
 	if givesUp() {
 		t.Fatal("gave up a lease that was used since the kernel was asked, and may still be on an interface")
 	}
-	n.wantTrace("after its DEL", nodeplan.Absent)
+	n.wantTrace("after its DEL", nodeplan.Cooled)
 	if !givesUp() {
 		t.Fatal("kept a lease that nothing has")
 	}
@@ -170,7 +187,7 @@ func TestPowerCutsDebrisIsRemoved(t *testing.T) {
 	n := newNode(t)
 	debris := string(n.dir) + "/leases/r/net/10.0.0.3"
 	must(t, os.WriteFile(debris, nil, 0o600))
-	n.wantTrace("beside an empty lease", nodeplan.Absent)
+	n.wantTrace("beside an empty lease", nodeplan.Cooled)
 	if _, err := os.Stat(debris); err == nil {
 		t.Error("the file is still there")
 	}
@@ -182,7 +199,7 @@ func TestLostLeaseIsRebuiltAndNeverGivenAgain(t *testing.T) {
 	must(t, os.RemoveAll(string(n.dir)+"/leases/r"))
 	node, err := n.observe("a")
 	must(t, err)
-	if held := node.Held[n.Key]; held.Standing != nodeplan.Rebuilt || held.Request != n.Request {
+	if held := node.Held[n.Key]; held.Readiness != nodeplan.Rebuilt || held.Request != n.Request {
 		t.Fatalf("got %+v, want the lease's own request, as rebuilt", held)
 	}
 }

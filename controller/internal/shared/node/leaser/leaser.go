@@ -65,7 +65,7 @@ const (
 	retryPause = 500 * time.Millisecond
 )
 
-// Leaser is one node's.
+// Leaser gets and returns the leases of one node.
 type Leaser struct {
 	host    Host
 	link    Link
@@ -164,7 +164,7 @@ func (l *Leaser) apply(result func() error) {
 	}
 }
 
-// step looks at the node once, and acts. It returns how long it may be until the next, which is 0 if the node's leases have changed.
+// step looks at the node once, and acts. It returns how long it may be until the next step.
 func (l *Leaser) step(ctx context.Context, isStopping bool) (time.Duration, error) {
 	// The cluster is read before the node, so the list that answers a roll call is from after that call.
 	n, version := l.cluster.snapshot()
@@ -181,10 +181,11 @@ func (l *Leaser) step(ctx context.Context, isStopping bool) (time.Duration, erro
 	next := n.Next()
 	l.open = next.Open
 	l.reply(ctx, n, observed.Newcomers, next.Replies)
-	hasChanged, err := l.act(ctx, n, next)
-	if hasChanged && err == nil {
+	isRequestStale, err := l.act(ctx, n, next)
+	if isRequestStale && err == nil { // the next step follows at once, and lists the return of what was given up
 		return 0, observeErr
 	}
+	// A step that takes leases has planned the request without them. The step after their confirmation publishes it.
 	if len(next.Take) == 0 && n.InTouch {
 		l.cluster.publish(next.Request)
 	}
@@ -204,7 +205,7 @@ func newID() lease.RequestID { return lease.RequestID(strings.ToLower(rand.Text(
 func (l *Leaser) act(ctx context.Context, n nodeplan.Node, next nodeplan.Step) (bool, error) {
 	var unconfirmed []nodeplan.Held
 	for _, h := range n.Held {
-		if h.Standing == nodeplan.Unconfirmed && !l.isChecking[h.Key] && n.InTouch {
+		if h.Readiness == nodeplan.Unconfirmed && !l.isChecking[h.Key] && n.InTouch {
 			unconfirmed = append(unconfirmed, h)
 		}
 	}

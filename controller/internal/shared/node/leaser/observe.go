@@ -89,17 +89,17 @@ func (d *Disk) Observe(ctx context.Context, n *nodeplan.Node) (Observed, error) 
 
 func (k knownLease) asHeld(key v1alpha1.Key, trace nodeplan.Trace) nodeplan.Held {
 	h := nodeplan.Held{
-		Key: key, Network: k.Network, Request: k.Request, Standing: nodeplan.Usable, Owner: k.Owner, VMI: types.UID(k.VMI),
+		Key: key, Network: k.Network, Request: k.Request, Readiness: nodeplan.Usable, Owner: k.Owner, VMI: types.UID(k.VMI),
 		Waiter: nodeplan.WaiterID(k.Waiter), Pod: lease.PodOf(k.lastUse.Pod, k.lastUse.Owner.IfName), WasUsed: k.Use != leasedir.Use{}, UsedAt: k.Use.Uptime,
-		Mask: k.Use.Mask, Occupant: k.Occupant, EchoUntil: k.EchoUntil, Unasked: k.Unasked,
+		Mask: k.Use.Mask, Occupant: k.Occupant, EchoUntil: k.EchoUntil, NeedsProbe: k.NeedsProbe,
 	}
 	switch {
 	case k.Rebuilt:
-		h.Standing = nodeplan.Rebuilt
-	case k.Occupant != "" && trace != nodeplan.Present:
-		h.Standing, h.EchoUntil = nodeplan.Occupied, time.Time{}
+		h.Readiness = nodeplan.Rebuilt
+	case k.Occupant != "" && trace != nodeplan.Reserved:
+		h.Readiness, h.EchoUntil = nodeplan.Occupied, time.Time{}
 	case k.Unconfirmed:
-		h.Standing = nodeplan.Unconfirmed
+		h.Readiness = nodeplan.Unconfirmed
 	case h.WasUsed && !k.leftAt.IsZero():
 		h.EchoUntil = k.leftAt.Add(echoLasts)
 	}
@@ -113,7 +113,7 @@ func (s *survey) noteWiring(network lease.Network, w lease.Wiring, at time.Durat
 	}
 }
 
-// readRequests answers by itself an ADD whose data directory the leaser cannot see.
+// readRequests fills in the ADDs that wait. It refuses one whose data directory the leaser cannot see.
 func (s *survey) readRequests() error {
 	requests, err := s.dir.Requests()
 	s.node.Waiters, s.Newcomers = map[nodeplan.WaiterID]lease.Need{}, map[nodeplan.WaiterID]lease.Need{}
@@ -217,17 +217,17 @@ func (s *survey) readNetwork(ctx context.Context, network lease.Network) error {
 		if err := s.rebuild(tx, folder, network, reserved); err != nil {
 			return err
 		}
-		witness, unreserved := tx.Witness(), s.strays[network]
+		recordsID, unreserved := tx.RecordsID(), s.strays[network]
 		for key, held := range s.known {
 			if held.Network != network {
 				continue
 			}
-			_, hasFile := slices.BinarySearchFunc(reserved, key.Addr(), netip.Addr.Compare)
-			if hasFile, err = s.refresh(tx, folder, key, hasFile, witness); err != nil {
+			_, isReserved := slices.BinarySearchFunc(reserved, key.Addr(), netip.Addr.Compare)
+			if isReserved, err = s.refresh(tx, folder, key, isReserved, recordsID); err != nil {
 				return err
 			}
-			if hasFile {
-				s.node.Traces[key] = nodeplan.Present
+			if isReserved {
+				s.node.Traces[key] = nodeplan.Reserved
 			} else {
 				unreserved = append(unreserved, key)
 			}
@@ -237,37 +237,41 @@ func (s *survey) readNetwork(ctx context.Context, network lease.Network) error {
 	})
 }
 
-// refresh reads a lease again if an ADD may have marked it. If the data directory has lost the reservation, it writes that
-// again from the mark, since the sandbox may have the address on no interface. It reports whether there is a reservation.
-func (s *survey) refresh(tx *store.Tx, folder *leasedir.Locked, key v1alpha1.Key, hasFile bool, witness store.Witness) (bool, error) {
+// refresh brings what is known of a lease up to date, and reports whether its address has a reservation. If the data
+// directory has lost that, it writes it again from the lease, since the sandbox may have the address on no interface.
+func (s *survey) refresh(tx *store.Tx, folder *leasedir.Locked, key v1alpha1.Key, isReserved bool, recordsID store.RecordsID) (bool, error) {
 	held := s.known[key]
-	if hasFile && held.leftAt.IsZero() && !held.RecordsWereLost(witness) {
-		return true, nil
-	}
-	file, err := folder.Get(key.Addr())
+	version, err := folder.VersionOf(key.Addr())
 	if err != nil {
 		return false, err
 	}
-	if file.Use != held.Use { // a pod has come, and may have gone already
-		held = newKnownLease(file)
+	// Reading every running pod's lease would hold the lock too long. One that could be given up is always read.
+	if !isReserved || version != held.version {
+		file, err := folder.Get(key.Addr())
+		if err != nil {
+			return false, err
+		}
+		if file.Use != held.Use { // a pod has come, and may have gone already
+			held = newKnownLease(file)
+		}
+		held.Lease, held.version = file, version
 	}
-	held.Lease = file
-	if held.RecordsWereLost(witness) {
+	if held.RecordsWereLost(recordsID) {
 		if err := tx.Rebuild(key.Addr(), held.Use.Record); err != nil {
 			return false, err
 		}
-		hasFile, held.Use.Witness = true, witness
+		isReserved, held.Use.RecordsID = true, recordsID
 		if err := folder.Put(held.Lease); err != nil {
 			return false, err
 		}
 	}
-	if hasFile {
+	if isReserved {
 		held.leftAt = time.Time{}
 	} else if held.leftAt.IsZero() {
 		held.leftAt = time.Now()
 	}
 	s.known[key] = held
-	return hasFile, nil
+	return isReserved, nil
 }
 
 func (s *survey) traceUnreserved(tx *store.Tx, cooldown time.Duration, keys []v1alpha1.Key) {
@@ -281,12 +285,12 @@ func (s *survey) traceUnreserved(tx *store.Tx, cooldown time.Duration, keys []v1
 	for _, key := range keys {
 		switch {
 		case isNamed(tx, key.Addr()):
-			s.node.Traces[key] = nodeplan.Present
+			s.node.Traces[key] = nodeplan.Reserved
 		case left[key.Addr()] > 0:
-			s.node.Traces[key], s.node.CooledAt[key] = nodeplan.Warm, s.node.Now.Add(left[key.Addr()])
+			s.node.Traces[key], s.node.CooledAt[key] = nodeplan.Cooling, s.node.Now.Add(left[key.Addr()])
 			s.lookAgainIn(left[key.Addr()])
 		default:
-			s.node.Traces[key] = nodeplan.Absent
+			s.node.Traces[key] = nodeplan.Cooled
 		}
 	}
 }
@@ -304,7 +308,7 @@ func (s *survey) askKernel(ctx context.Context) error {
 		sets iprange.Sets
 	)
 	for key, trace := range s.node.Traces {
-		if _, isAwaited := s.node.Waiters[s.node.Held[key].Waiter]; trace != nodeplan.Present && !isAwaited {
+		if _, isAwaited := s.node.Waiters[s.node.Held[key].Waiter]; trace != nodeplan.Reserved && !isAwaited {
 			keys = append(keys, key)
 			sets = append(sets, iprange.Set{Ranges: []iprange.Range{{Span: iprange.One(key.Addr())}}})
 		}
@@ -337,7 +341,7 @@ func (s *survey) unexplained(key v1alpha1.Key, holders []kernel.Holder) []kernel
 	for name, other := range s.node.Ranges {
 		twinKey := v1alpha1.KeyOf(name, key.Addr())
 		netns := s.known[twinKey].lastUse.NetNS
-		if ranges.OnOneLink(other, s.node.Ranges[key.Range]) || s.node.Traces[twinKey] != nodeplan.Present || !netns.HasNSID {
+		if ranges.OnOneLink(other, s.node.Ranges[key.Range]) || s.node.Traces[twinKey] != nodeplan.Reserved || !netns.HasNSID {
 			continue
 		}
 		if at := slices.IndexFunc(holders, func(h kernel.Holder) bool { return h.NSID == netns.NSID }); at >= 0 {

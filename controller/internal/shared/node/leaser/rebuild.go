@@ -86,7 +86,7 @@ func (s *survey) leaseFor(tx *store.Tx, network lease.Network, r store.Reservati
 	if r.Record != nil {
 		record = *r.Record
 	}
-	held.Use = leasedir.Use{Record: store.NewRecordCopy(r.Owner, record.NetNS, record.Pod), Uptime: record.Uptime, Witness: tx.Witness()}
+	held.Use = leasedir.Use{Record: store.NewRecordCopy(r.Owner, record.NetNS, record.Pod), Uptime: record.Uptime, RecordsID: tx.RecordsID()}
 	l := s.node.Leases[v1alpha1.KeyOf(network.Range, r.Addr)]
 	if r.EarlierBoot(tx.Now()) || (l != nil && len(l.Spec.Adopted) > 0) {
 		return held, false

@@ -97,14 +97,14 @@ func (c *cluster) nextWrite() (at time.Time, isNeeded bool) {
 	switch {
 	case old != nil && old.Spec.Boot != c.wanted.Boot:
 		return c.writtenAt.Add(namesakePause), true
-	case old == nil || isAwaited(old.Spec, *c.wanted):
+	case old == nil || mustWriteNow(old.Spec, *c.wanted):
 		return at, true
 	}
 	return c.differsSince.Add(listDelay), true
 }
 
-// isAwaited reports whether a pod or the monitor waits for something that next has and old lacks.
-func isAwaited(old, next v1alpha1.RequestSpec) bool {
+// mustWriteNow reports whether a pod or the monitor waits for something that next has and old lacks.
+func mustWriteNow(old, next v1alpha1.RequestSpec) bool {
 	isNewAsk := func(ask v1alpha1.Ask) bool {
 		return !slices.ContainsFunc(old.Open, func(other v1alpha1.Ask) bool { return other.ID == ask.ID })
 	}

@@ -20,27 +20,27 @@ import (
 type Trace uint8
 
 const (
-	// Unknown is for an address that could not be looked for. It keeps the lease, as Present does.
+	// Unknown is for an address that could not be looked for. It keeps the lease, as Reserved does.
 	Unknown Trace = iota
-	// Present means that a file or a record has the address, and OnInterface that only an interface does.
-	Present
+	// Reserved means that a file or a record has the address, and OnInterface that only an interface does.
+	Reserved
 	OnInterface
-	// Warm means that nothing has it, and that it is cooling.
-	Warm
-	// Absent means that nothing has it, and that it has cooled.
-	Absent
+	// Cooling means that nothing has it, and that it is cooling.
+	Cooling
+	// Cooled means that nothing has it, and that it has cooled.
+	Cooled
 )
 
 // IsFree reports whether nothing on the node has the address.
-func (t Trace) IsFree() bool { return t == Warm || t == Absent }
+func (t Trace) IsFree() bool { return t == Cooling || t == Cooled }
 
-// Standing is whether ADD may give a held lease's address.
-type Standing uint8
+// Readiness is whether ADD may give a held lease's address.
+type Readiness uint8
 
 const (
 	// Unconfirmed lasts until the leaser has seen that the IPAMLease outlasted its taking, and has asked the link.
-	Unconfirmed Standing = iota
-	// Usable is the only standing in which ADD gives it.
+	Unconfirmed Readiness = iota
+	// Usable is the only state in which ADD gives it.
 	Usable
 	// Occupied is for as long as something on the link answers for it.
 	Occupied
@@ -56,9 +56,9 @@ type WaiterID string
 // Held is a lease that the node has taken.
 type Held struct {
 	v1alpha1.Key
-	Network  lease.Network
-	Request  lease.RequestID
-	Standing Standing
+	Network   lease.Network
+	Request   lease.RequestID
+	Readiness Readiness
 	// Owner is the pod's name or the virtual machine that it is kept for, and VMI that machine's present run.
 	Owner lease.Owner
 	VMI   types.UID
@@ -71,9 +71,9 @@ type Held struct {
 	Mask int
 	// Occupant is the MAC address of something else that has answered for the address.
 	Occupant string
-	// EchoUntil is for how long the link is not asked about it. Unasked is whether that is overdue.
-	EchoUntil time.Time
-	Unasked   bool
+	// EchoUntil is for how long the link is not asked about it. NeedsProbe is whether that is overdue.
+	EchoUntil  time.Time
+	NeedsProbe bool
 }
 
 // Open is a request that is open, with the ADD that it is for. A spare's has none.
@@ -106,7 +106,7 @@ type Node struct {
 	Held         map[v1alpha1.Key]Held
 	Traces       map[v1alpha1.Key]Trace
 	Waiters      map[WaiterID]lease.Need
-	// CooledAt has a time for each address that is Warm. Released has those that pods have had within the hour.
+	// CooledAt has a time for each address that is Cooling. Released has those that pods have had within the hour.
 	CooledAt map[v1alpha1.Key]time.Time
 	Released map[v1alpha1.Key]time.Time
 	Wirings  map[lease.Network]lease.Wiring
@@ -171,11 +171,14 @@ func (n Node) Next() Step {
 			p.shares[name], p.refusals[name] = r.ShareOf(n.Name, n.Facts)
 		}
 	}
-	p.takeAnswers()
+	// Leases are taken first, so that an ADD whose lease has come opens no second request.
+	p.takeLeases()
 	p.serveWaiters()
 	p.giveUp()
+	// Spares are asked for only while no ADD waits, so every request that is then open is a spare's.
 	p.askForSpares()
-	p.writeRequest()
+	// The IPAMRequest comes last, since it lists what the other steps have left open.
+	p.buildRequest()
 	return p.Step
 }
 

@@ -8,9 +8,9 @@ import (
 	"github.com/ipamlocal/ipam-local/internal/lease"
 )
 
-// This file writes the node's IPAMRequest, which is all that the cluster ever hears from it.
+// This file works out what the node's IPAMRequest should say, which is all that the cluster ever hears from it.
 
-func (p *planner) writeRequest() {
+func (p *planner) buildRequest() {
 	p.Request = v1alpha1.RequestSpec{
 		Identity: p.Identity, EarlierNames: p.EarlierNames, ListsLeases: true,
 		RollCalls: p.answeredCalls(), Networks: p.list(), Returns: p.returns(),
@@ -42,7 +42,7 @@ func (p *planner) list() (networks []v1alpha1.NetworkList) {
 	}
 	for _, h := range p.held {
 		listed := v1alpha1.ListedLease{Address: h.Address, Request: h.Request, State: p.stateOf(h), Owner: h.Owner, VMI: h.VMI, Occupant: h.Occupant}
-		listed.Unconfirmed = h.Standing == Unconfirmed && h.Owner.Kind != lease.Nobody
+		listed.Unconfirmed = h.Readiness == Unconfirmed && h.Owner.Kind != lease.Nobody
 		if listed.State == v1alpha1.Used {
 			listed.Pod, listed.OldMask = p.podOf(h), p.oldMaskOf(h)
 		}
@@ -58,11 +58,11 @@ func (p *planner) list() (networks []v1alpha1.NetworkList) {
 
 func (p *planner) stateOf(h Held) v1alpha1.State {
 	switch trace := p.Traces[h.Key]; {
-	case h.Standing == Occupied || h.Standing == Vacated:
+	case h.Readiness == Occupied || h.Readiness == Vacated:
 		return v1alpha1.Occupied
 	case !p.isFree(h):
 		return v1alpha1.Used
-	case trace == Warm:
+	case trace == Cooling:
 		return v1alpha1.Cooling
 	case h.Owner.Kind != lease.Nobody:
 		return v1alpha1.SetAside
@@ -93,7 +93,7 @@ func (p *planner) podOf(h Held) lease.Pod {
 	return pod
 }
 
-// returns lists the holds on this node's name that the node does not have, and can never take since their requests are closed.
+// returns lists the leases that the cluster has for this node, and that the monitor may now take back.
 func (p *planner) returns() (all []v1alpha1.Return) {
 	written := map[v1alpha1.Key][]v1alpha1.Return{}
 	for _, r := range p.Written.Spec.Returns {
@@ -116,6 +116,8 @@ func (p *planner) returns() (all []v1alpha1.Return) {
 	return all
 }
 
+// mayReturn requires that the lease's request is closed, so that the node can never take it, that the node has
+// no file of that lease, and that nothing on the node has the address or waits for it.
 func (p *planner) mayReturn(l *v1alpha1.IPAMLease, h v1alpha1.Holder) bool {
 	isOpen := slices.ContainsFunc(p.Open, func(o Open) bool { return o.ID == h.Request })
 	held, isHeld := p.Held[l.Key()]
@@ -139,8 +141,8 @@ func (p *planner) returnOf(l *v1alpha1.IPAMLease, h v1alpha1.Holder) v1alpha1.Re
 		return r
 	}
 	_, wasReleased := p.Released[l.Key()]
-	r.WasUsed = wasReleased || p.Traces[l.Key()] == Warm
-	if p.Traces[l.Key()] == Warm {
+	r.WasUsed = wasReleased || p.Traces[l.Key()] == Cooling
+	if p.Traces[l.Key()] == Cooling {
 		r.CooledAt = v1alpha1.At(p.CooledAt[l.Key()])
 	}
 	return r

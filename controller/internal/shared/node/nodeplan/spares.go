@@ -11,7 +11,7 @@ import (
 
 // This file decides which leases the node keeps while no pod has them.
 
-// SparesFor returns how many a network should have. recent is how many pods have started on it in the last minute.
+// SparesFor returns how many a network asks for. It keeps up to twice that. recent is how many pods have started on it in the last minute.
 func SparesFor(recent int, isInUse bool) int {
 	const fewest, most = 2, 8
 	if recent == 0 && !isInUse {
@@ -29,21 +29,21 @@ func (p *planner) isUnwanted(h Held) bool {
 	if l == nil || l.IsRecalled() || r.IsGoing() || p.Facts.IsLeaving {
 		return true
 	}
-	if _, isHolder := l.HolderFor(p.Name, h.Request); !isHolder || h.Standing == Vacated || h.Standing == Rebuilt {
+	if _, isHolder := l.HolderFor(p.Name, h.Request); !isHolder || h.Readiness == Vacated || h.Readiness == Rebuilt {
 		return true
 	}
 	// A guest may live on elsewhere with the address, so only the monitor can say who is next.
-	if h.Standing != Occupied && (h.Owner.Kind == lease.VM || l.Spec.Owner.Kind == lease.VM || h.Pod.MayBeVM()) {
+	if h.Readiness != Occupied && (h.Owner.Kind == lease.VM || l.Spec.Owner.Kind == lease.VM || h.Pod.MayBeVM()) {
 		return true
 	}
 	// The leaser may never come back. It keeps only the spares, which pods need while it is being upgraded.
-	if p.IsStopping && (p.Traces[h.Key] == Warm || h.Owner.Kind != lease.Nobody || h.Standing != Usable) {
+	if p.IsStopping && (p.Traces[h.Key] == Cooling || h.Owner.Kind != lease.Nobody || h.Readiness != Usable) {
 		return true
 	}
 	if r.Err != nil { // a slip in the spec is no reason to give spares away
 		return false
 	}
-	if h.Standing == Occupied {
+	if h.Readiness == Occupied {
 		return !r.Probes() || p.shares[h.Range].SetOf(h.Addr()) < 0
 	}
 	isRouter := slices.Contains(p.Wirings[h.Network].NextHops, h.Addr())
@@ -60,7 +60,7 @@ type slot struct {
 // one too, or a pod that put the range on a link of its own would draw all of it to this node.
 func (p *planner) slotOf(h Held) (at slot, isSpare bool) {
 	share := p.shares[h.Range]
-	isKept := h.Owner.Kind != lease.Nobody || p.isWaiting(h.Waiter) || h.Standing == Occupied
+	isKept := h.Owner.Kind != lease.Nobody || p.isWaiting(h.Waiter) || h.Readiness == Occupied
 	isInUse := h.WasUsed && !p.isFree(h) && p.Traces[h.Key] != OnInterface
 	return slot{h.Network, share.SetOf(h.Addr())}, share != nil && !isKept && !isInUse && !p.isUnwanted(h)
 }
@@ -70,14 +70,16 @@ func (p *planner) giveUp() {
 	if !p.InTouch {
 		return
 	}
-	spares := map[slot]int{}
+	ready := map[slot]int{}
 	for _, h := range p.held {
+		// A spare that is cooling does not count, or a scale-down would leave the node with none that it can give.
 		at, isSpare := p.slotOf(h)
-		if isSpare {
-			spares[at]++
+		isReady := isSpare && p.Traces[h.Key] == Cooled
+		if isReady {
+			ready[at]++
 		}
-		// With this slack, a pod that comes and goes costs no write.
-		isSurplus := isSpare && spares[at] > 2*p.Spares[h.Network] && p.Traces[h.Key] == Absent
+		// With this slack, no lease is made or deleted for a pod that comes and goes.
+		isSurplus := isReady && ready[at] > 2*p.Spares[h.Network]
 		if p.isFree(h) && (isSurplus || p.isUnwanted(h)) {
 			p.GiveUp = append(p.GiveUp, h)
 		}
@@ -85,6 +87,7 @@ func (p *planner) giveUp() {
 }
 
 // sparesLacking returns how many more each network should have, in the range set that has the fewest.
+// Those that are cooling count here, since they will soon be ready and the cluster would have to give others.
 func (p *planner) sparesLacking() map[lease.Network]int {
 	spares := map[slot]int{}
 	for _, h := range p.held {

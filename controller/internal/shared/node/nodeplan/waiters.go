@@ -13,21 +13,21 @@ import (
 
 // This file turns each waiting ADD into a request, and the leases that answer a request into the ADD's reply.
 
-// takeAnswers closes each request that is answered in full, or that nobody needs, and leaves the others open.
+// takeLeases closes each request that is answered in full, or that nobody needs, and leaves the others open.
 // The node takes a lease only here, so a stale watch or a restored etcd cannot revive one.
-func (p *planner) takeAnswers() {
-	answering := map[lease.RequestID][]Taking{}
+func (p *planner) takeLeases() {
+	leasesFor := map[lease.RequestID][]Taking{}
 	for _, l := range p.leases {
 		for _, h := range l.Holders() {
 			if h.Node == p.Name && h.Boot == p.Boot {
-				answering[h.Request] = append(answering[h.Request], Taking{Lease: l, Holder: h})
+				leasesFor[h.Request] = append(leasesFor[h.Request], Taking{Lease: l, Holder: h})
 			}
 		}
 	}
 	// A recalled answer goes back, since an older request needs it. A new request then takes this one's place.
 	isSpoilt := func(t Taking) bool { return (t.Lease.IsRecalled() && !t.Holder.IsTarget) || p.holds(t.Lease.Key()) }
 	for _, o := range p.WasOpen {
-		answers, share := answering[o.ID], p.shares[o.Range]
+		answers, share := leasesFor[o.ID], p.shares[o.Range]
 		isNeeded := p.isWaiting(o.Waiter) || (o.Spare && !p.Facts.IsLeaving)
 		if !isNeeded || p.IsStopping || share == nil || slices.ContainsFunc(answers, isSpoilt) {
 			continue
@@ -63,7 +63,7 @@ func (p *planner) serveWaiters() {
 	hasLeases, hasUnconfirmed := map[WaiterID]bool{}, map[WaiterID]bool{}
 	for _, h := range p.held {
 		hasLeases[h.Waiter] = true
-		hasUnconfirmed[h.Waiter] = hasUnconfirmed[h.Waiter] || h.Standing == Unconfirmed
+		hasUnconfirmed[h.Waiter] = hasUnconfirmed[h.Waiter] || h.Readiness == Unconfirmed
 	}
 	for _, t := range p.Take {
 		hasUnconfirmed[t.Waiter] = true

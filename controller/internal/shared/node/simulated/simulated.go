@@ -73,7 +73,7 @@ func (n *Node) Observe(_ context.Context, node *nodeplan.Node) (leaser.Observed,
 	node.Identity, node.Held, node.Spares = n.Identity(), maps.Clone(n.held), map[lease.Network]int{n.network: n.spares}
 	node.Traces, node.Waiters = map[v1alpha1.Key]nodeplan.Trace{}, map[nodeplan.WaiterID]lease.Need{}
 	for _, key := range slices.AppendSeq(slices.Collect(maps.Keys(n.held)), maps.Keys(node.Leases)) {
-		node.Traces[key] = map[bool]nodeplan.Trace{true: nodeplan.Present, false: nodeplan.Absent}[n.inUse[key]]
+		node.Traces[key] = map[bool]nodeplan.Trace{true: nodeplan.Reserved, false: nodeplan.Cooled}[n.inUse[key]]
 	}
 	for w := range n.waiters {
 		node.Waiters[w] = lease.Need{Network: n.network}
@@ -88,7 +88,7 @@ func (n *Node) Take(_ context.Context, t nodeplan.Taking) error {
 func (n *Node) Confirm(_ context.Context, h nodeplan.Held, _ probe.Answer) error {
 	return n.change(func() {
 		h = n.held[h.Key]
-		h.Standing = nodeplan.Usable
+		h.Readiness = nodeplan.Usable
 		n.held[h.Key] = h
 	})
 }
@@ -133,7 +133,7 @@ func (n *Node) StartPod(ctx context.Context) (got v1alpha1.Key) {
 		_ = n.change(func() {
 			delete(n.waiters, w)
 			for key, h := range n.held {
-				if !n.inUse[key] && h.Standing == nodeplan.Usable && n.waiters[h.Waiter] == nil {
+				if !n.inUse[key] && h.Readiness == nodeplan.Usable && n.waiters[h.Waiter] == nil {
 					h.WasUsed, got = true, key
 					n.held[key], n.inUse[key], n.spares = h, true, nodeplan.SparesFor(n.started, true)
 					return
@@ -165,7 +165,7 @@ func (n *Node) Hold(addr netip.Addr, pod lease.Pod, owner lease.Owner, vmi types
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	key, id := v1alpha1.KeyOf(n.network.Range, addr), lease.RequestID(fmt.Sprintf("%026x", addr.As4()))
-	n.held[key] = nodeplan.Held{Key: key, Network: n.network, Request: id, Standing: nodeplan.Usable, Pod: pod, Owner: owner, VMI: vmi, WasUsed: true}
+	n.held[key] = nodeplan.Held{Key: key, Network: n.network, Request: id, Readiness: nodeplan.Usable, Pod: pod, Owner: owner, VMI: vmi, WasUsed: true}
 	n.inUse[key] = true
 	holder := v1alpha1.Holder{Node: n.Name, NodeUID: n.UID, Identity: n.Identity(), Network: n.network.Name, DataDir: n.network.DataDir, Request: id}
 	status := v1alpha1.LeaseStatus{State: v1alpha1.Used, UsedBy: pod.FullName()}

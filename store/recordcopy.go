@@ -11,26 +11,26 @@ import (
 // A release removes an address's file and its record, and so does the loss of the data directory. On a shared range
 // the two must be told apart, since only a released address may go back to the cluster.
 
-const witnessName = "witness"
+const recordsIDName = "witness"
 
-// Witness is a text that lies among a network's records, and so is lost whenever they are. It is "" if none can be written.
-type Witness string
+// RecordsID is a text that lies among a network's records, and so is lost whenever they are. It is "" if none can be written.
+type RecordsID string
 
-// Witness returns the network's, and writes a new one if there is none.
-func (tx *Tx) Witness() Witness {
+// RecordsID returns the network's, and writes a new one if there is none.
+func (tx *Tx) RecordsID() RecordsID {
 	const longest = 64
 	d := tx.side.recordsDir(true)
 	if d == nil {
 		return ""
 	}
-	if text, _, _ := d.read(witnessName, longest); len(text) > 0 {
-		return Witness(text)
+	if text, _, _ := d.read(recordsIDName, longest); len(text) > 0 {
+		return RecordsID(text)
 	}
 	text := strconv.FormatInt(tx.now.Wall.UnixNano(), 16) + "-" + strconv.FormatInt(tx.now.Uptime.Nanoseconds(), 16)
-	if d.recreate(witnessName, []byte(text)) != nil {
+	if d.recreate(recordsIDName, []byte(text)) != nil {
 		return ""
 	}
-	return Witness(text)
+	return RecordsID(text)
 }
 
 // RecordCopy is a record as its file has it, to be kept outside the data directory.
