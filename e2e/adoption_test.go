@@ -22,6 +22,8 @@ func TestAdoption(t *testing.T) {
 		{"a network that has no pool yet", p.noPoolYet},
 		{"ranges that cannot be adopted", p.unadoptable},
 		{"an operator's definition", p.operated},
+		{"two links with one subnet", p.twoLinks},
+		{"a pod that asks for an excluded address", p.excludedRequest},
 		{"whereabouts before 0.8", p.oldSchema},
 	})
 }
@@ -115,6 +117,24 @@ func (p pair) operated() {
 	Contains(p.t, p.adopt("operated"), "exit 0")
 	p.awaitIn(leasesOf("operated"), "default/meanwhile")
 	Contains(p.t, p.adopt("operated --undo"), `its ipam must be {"type":"whereabouts","range":"10.6.0.0/24"} again`, "exit 1")
+}
+
+func (p pair) twoLinks() {
+	p.define("red", theirs(`"range":"10.21.0.0/24","network_name":"red"`))
+	p.define("blue", theirs(`"range":"10.21.0.0/24","network_name":"blue"`))
+	p.a.foreignPod("red-0", "red", "10.21.0.1")
+	p.b.foreignPod("blue-0", "blue", "10.21.0.9")
+	Contains(p.t, p.adopt("red"), "on another link", "to their nodes: 1", "exit 0")
+	p.awaitIn(leasesOf("red"), "default/red-0")
+}
+
+func (p pair) excludedRequest() {
+	p.define("fixed", theirs(`"range":"10.22.0.0/24","exclude":["10.22.0.8/30"]`))
+	pod := p.a.foreignPod("fixed-0", "fixed", "10.22.0.9")
+	Contains(p.t, p.adopt("fixed"), "moves from exclude to requestOnly", "to their nodes: 1", "exit 0")
+	pod.endSandbox()
+	pod.args = ";IP=" + pod.addrs
+	Equal(p.t, "the address of its next sandbox", p.a.run(*pod).addrs, "10.22.0.9")
 }
 
 func (p pair) oldSchema() {

@@ -30,6 +30,7 @@ const (
 )
 
 var (
+	namingTheLink       = test{cluster, "TestNamingTheLinkFreesWhatOtherLinksPodsHave"}
 	nodesNeverOverlap   = test{controller, "TestNoOverlapAndNoLeak"}
 	monitorModel        = test{monitor, "TestTaintDoesNotFlapAndNoStartedPodIsEvicted"}
 	hostileModel        = test{add, "TestModelWithAHostileKernel"}
@@ -272,8 +273,20 @@ var rules = []rule{
 		"if (isSurplus", test{nodeplan, "TestOnlyAFreeLeaseIsGivenUp"}},
 	{"late-answer-is-a-spare", nodeplan + "/spares.go", "!p.holds(key) && p.Traces[key] == OnInterface",
 		"false", test{cluster, "TestLateAnswerThatCannotGoBackCountsAsASpare"}},
-	{"own-boot-only", nodeplan + "/request.go", "(h.Boot == n.Boot || len(l.Spec.Adopted) > 0)",
-		"true", test{nodeplan, "TestNodeReturnsOnlyItsOwnBootsLeases"}},
+	{"own-boot-only", nodeplan + "/request.go", "h.Boot == n.Boot ||", "true ||", test{nodeplan, "TestNodeReturnsOnlyItsOwnBootsLeases"}},
+	{"adopted-own-boot-only", nodeplan + "/request.go", `h.Boot == "" && `, "", test{nodeplan, "TestNodeReturnsOnlyItsOwnBootsLeases"}},
+	{"adopted-definitions-count", cluster + "/pods.go", " || isAdopted\n", " || (isAdopted && false)\n", test{cluster, "TestRangeWithALinkCountsItsOwnDefinitionsPods"}},
+	{"other-link-is-known", cluster + "/adopted.go", `d.Name != ""`, "true", namingTheLink},
+	{"renamed-range-is-on-link", cluster + "/adopted.go", `d.Range != "" &&`, "false &&", namingTheLink},
+	{"other-link-takes-nothing", cluster + "/tidy.go", "if p.isOfAnotherLink(l) {", "if false {", namingTheLink},
+	{"duplicate-ends", cluster + "/tidy.go", "if isDuplicate(l) {", "if false {", test{cluster, "TestDuplicateEndsWithOneOfItsPods"}},
+	{"no-leaser-no-return", cluster + "/plan.go", "isAdopted && v.hasNoLeaser(h)", "isAdopted && false", test{cluster, "TestAdoptedLeaseEndsOnANodeWithNoLeaser"}},
+	{"only-the-silent-are-dropped", cluster + "/fences.go", "isFenced := p.isSilent(boot) &&", "isFenced :=", test{cluster, "TestStaleAnnotationCostsALiveNodeNoRequest"}},
+	{"node-is-nobodys", cluster + "/sticky.go", `p.fixedHolder(r, key.Addr()) != "" ||`, "", test{cluster, "TestStickyPodDoesNotWaitForANodesAddress"}},
+	{"router-is-nobodys", cluster + "/sticky.go", "|| p.isNextHop(r, key.Addr())", "", test{cluster, "TestStickyPodDoesNotWaitForItsRouter"}},
+	{"ready-spares-stay", nodeplan + "/spares.go", "if isReady {", "if isSpare {", test{nodeplan, "TestScaleDownKeepsTheSparesThatAreReady"}},
+	{"each-use-is-seen", leaser + "/observe.go", "|| version != held.version", "", test{leaser, "TestEachUseOfALeaseIsSeen"}},
+	{"switch-is-read", cluster + "/view.go", "delete(v.read, s.Range)", "", test{cluster, "TestRangeWithALinkCountsItsOwnDefinitionsPods"}},
 	{"silence-is-no-fence", cluster + "/fences.go", "node.IsOutOfService && node.Boot",
 		"!node.IsReady && node.Boot", test{cluster, "TestModelWithNodesThatFail"}},
 	{"deleted-node-is-no-fence", cluster + "/fences.go", " && r.Object.Spec.FenceDeletedNodes",
@@ -323,7 +336,7 @@ var rules = []rule{
 	{"pods-are-read-first", cluster + "/serve.go", `p.whyUnread(r); why != ""`, "p.whyUnread(r); false", test{cluster, "TestNewRangeWaitsUntilThePodsAreRead"}},
 	{"only-admitted-pods-count", cluster + "/pods.go", ` && r.WhyNotFor(s.Namespace, namespaceLabels) == ""`, "",
 		test{cluster, "TestPodThatARangeDoesNotAdmitTakesNothing"}},
-	{"own-annotation-is-stale", cluster + "/pods.go", " || p.isRestarting(l, pod)", "", test{cluster, "TestAdoptedPodDoesNotWaitForItsOwnAnnotation"}},
+	{"own-annotation-is-stale", cluster + "/adopted.go", " || p.isRestarting(l, pod)", "", test{cluster, "TestAdoptedPodDoesNotWaitForItsOwnAnnotation"}},
 	{"any-pool-counts", shared + "/cluster/pools/beside.go", `if isNamed || r.Link() == "" {`, "if isNamed {", test{cluster, "TestPoolThatTheRangeDoesNotNameCounts"}},
 	{"echo-is-not-asked", cluster + "/steps.go", "v.noteEcho(l.Addr(), now)", "", test{cluster, "TestLinkIsNotAskedAboutWhatAPodHasJustGivenUp"}},
 	{"fence-ends-the-echo", cluster + "/steps.go", "delete(v.echoes, l.Addr())", "", test{cluster, "TestLinkIsAskedAfterAFence"}},

@@ -90,6 +90,8 @@ type AdoptedPod struct {
 	// Node is the one that it runs on.
 	// +optional
 	Node string `json:"node"`
+	// Definition is NAMESPACE/NAME of the NetworkAttachmentDefinition on which it has the address.
+	Definition string `json:"definition,omitempty"`
 	// Sandbox is the container ID in whereabouts' entry for the address, if there is one.
 	Sandbox string `json:"sandbox,omitempty"`
 	// InGuest is set if the pod's virtual machine has the address, and the pod itself has another.

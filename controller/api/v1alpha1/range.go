@@ -1,6 +1,8 @@
 package v1alpha1
 
 import (
+	"encoding/json"
+
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 )
@@ -12,6 +14,9 @@ const (
 	ClosedAnnotation = Group + "/closed"
 	// ReadPodsAnnotation makes the monitor read the Pods again whenever its value changes. `kubectl ipam adopt` sets it.
 	ReadPodsAnnotation = Group + "/read-pods"
+	// BeforeAnnotation keeps the ipam object that `kubectl ipam adopt` replaces in a definition. The IPAMRange has it
+	// too, for each definition by NAMESPACE/NAME, since an operator that owns a definition overwrites its annotations.
+	BeforeAnnotation = Group + "/ipam-before"
 )
 
 // IPAMRange is addresses that all nodes share. A network uses it with the key ipam.sharedRange.
@@ -160,4 +165,11 @@ type Whereabouts struct {
 	// +kubebuilder:default=""
 	// +kubebuilder:validation:MaxLength=200
 	NetworkName string `json:"networkName"`
+}
+
+// AdoptedDefinitions returns what [BeforeAnnotation] says: the earlier ipam object of each, by NAMESPACE/NAME.
+func (r *IPAMRange) AdoptedDefinitions() map[string]string {
+	before := map[string]string{}
+	_ = json.Unmarshal([]byte(r.Annotations[BeforeAnnotation]), &before) // a range that was not adopted has none
+	return before
 }

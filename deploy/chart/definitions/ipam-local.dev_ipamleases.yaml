@@ -79,6 +79,10 @@ spec:
                   description: AdoptedPod has an address that it got from another
                     IPAM, or whose lease was lost.
                   properties:
+                    definition:
+                      description: Definition is NAMESPACE/NAME of the NetworkAttachmentDefinition
+                        on which it has the address.
+                      type: string
                     inGuest:
                       description: InGuest is set if the pod's virtual machine has
                         the address, and the pod itself has another.

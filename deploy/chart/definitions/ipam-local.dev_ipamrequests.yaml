@@ -281,7 +281,8 @@ spec:
                 description: Returns are leases that the node does not hold, and will
                   never take.
                 items:
-                  description: Return gives up a node's hold on a lease.
+                  description: Return tells the monitor that a node no longer has
+                    a lease.
                   properties:
                     address:
                       description: Address is one of that range's.

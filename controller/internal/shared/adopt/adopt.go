@@ -140,9 +140,7 @@ func (a Adoption) prepare(ctx context.Context, first network, all []*foreign.Def
 		a.Say("note: " + note)
 	}
 	requested, lines := found.requested()
-	if len(requested) > 0 {
-		p.object.Spec.RequestOnly, p.isChanged = append(p.object.Spec.RequestOnly, requested...), true
-	}
+	lines = append(lines, p.giveOnRequest(requested)...)
 	for _, line := range append(lines, found.findings(f)...) {
 		a.Say(line)
 	}
@@ -176,7 +174,7 @@ func (a Adoption) print(r *v1alpha1.IPAMRange, edits []*foreign.Definition) erro
 
 // makeRange also notes in the range what the definitions have now, for a later run and for an undo.
 func (a Adoption) makeRange(ctx context.Context, p *plan) (err error) {
-	api, before := a.api().Ranges, beforeOf(p.object)
+	api, before := a.api().Ranges, p.object.AdoptedDefinitions()
 	switch {
 	case p.object.UID == "":
 		if _, err = api.Create(ctx, p.object); err == nil {
@@ -191,9 +189,9 @@ func (a Adoption) makeRange(ctx context.Context, p *plan) (err error) {
 	for _, m := range p.members {
 		before[m.FullName()] = string(m.before.IPAM())
 	}
-	if err == nil && !maps.Equal(before, beforeOf(p.object)) {
+	if err == nil && !maps.Equal(before, p.object.AdoptedDefinitions()) {
 		text, _ := json.Marshal(before) // it has only text
-		_, err = api.Annotate(ctx, p.object.Name, beforeKey, new(string(text)))
+		_, err = api.Annotate(ctx, p.object.Name, v1alpha1.BeforeAnnotation, new(string(text)))
 	}
 	return err
 }
@@ -264,7 +262,7 @@ func (a Adoption) Undo(ctx context.Context) error {
 		if err != nil || n.now.SharedRange() != first.now.SharedRange() {
 			continue
 		}
-		if d.Annotations[beforeKey] == "" || (keeperOf(d) != "" && a.DryRun == nil) {
+		if d.Annotations[v1alpha1.BeforeAnnotation] == "" || (keeperOf(d) != "" && a.DryRun == nil) {
 			a.Say("note: " + d.FullName() + " goes on using the shared range, since adopt has not changed it")
 			continue
 		}
@@ -285,8 +283,8 @@ func (a Adoption) Undo(ctx context.Context) error {
 
 // checkUndo makes sure that whereabouts would pass over the addresses that we have given.
 func (a Adoption) checkUndo(ctx context.Context, n network) error {
-	if n.Annotations[beforeKey] == "" {
-		return fmt.Errorf("it has no annotation %s, so its earlier config is unknown", beforeKey)
+	if n.Annotations[v1alpha1.BeforeAnnotation] == "" {
+		return fmt.Errorf("it has no annotation %s, so its earlier config is unknown", v1alpha1.BeforeAnnotation)
 	}
 	if !n.usedWhereabouts() {
 		return nil

@@ -133,7 +133,7 @@ func TestDefinitionsThatShareTheRange(t *testing.T) {
 		define("apart", theirs(`"range":"10.1.0.0/24"`)), define("broken", "{"),
 	}})
 	want(t, got, "default/same has the same range, and is adopted", "\nsame: {", "default/half shares addresses with it, and is not adopted",
-		"the SriovNetwork s would put it back", "default/vlan has some of the same addresses, and is left alone")
+		"the SriovNetwork s would put it back", "default/vlan has some of the same addresses on another link", `"link":"default"`, "set spec.fenceDeletedNodes")
 	if strings.Count(got, "sharedRange") != 2 || strings.Contains(got, "default/apart") {
 		t.Errorf("got:\n%s\nwant two definitions edited", got)
 	}
@@ -268,4 +268,29 @@ func TestAddressesThatPodsAskedForStayTheirs(t *testing.T) {
 	p, _ := planOf(facts{definitions: []*foreign.Definition{define("storage", theirs(`"range":"10.0.0.10-10.0.0.20/24"`))}})
 	entries, lines := p.censusOf([]*foreign.Pod{podWith("near", "n1", "10.0.0.5"), podWith("far", "n1", "10.7.0.5")}).requested()
 	want(t, fmt.Sprint(entries, lines), "[10.0.0.5] ", "default/near has 10.0.0.5", "outside: default/far has 10.7.0.5")
+}
+
+func TestExcludedAddressThatAPodHasAskedForStaysItsOwn(t *testing.T) {
+	p, _ := planOf(facts{definitions: []*foreign.Definition{define("storage", theirs(`"range":"10.0.0.0/24","exclude":["10.0.0.8/30","10.0.0.1"]`))}})
+	pods := []*foreign.Pod{podWith("fixed", "n1", "10.0.0.9")}
+	addrs, _ := p.censusOf(pods).requested()
+	want(t, fmt.Sprint(p.giveOnRequest(addrs), specText(p)), "10.0.0.8/30, so that moves", `"exclude":["10.0.0.1/32"]`)
+	if c := p.censusOf(pods); len(c.outside) > 0 || c.r.GivesInTurn(addrs[0].Next()) {
+		t.Errorf("got %s, want that it gives the excluded addresses only on request", specText(p))
+	}
+}
+
+func TestRangeNamesItsLinkOnlyBesideAnother(t *testing.T) {
+	own := macvlan(`"type":"host-local","subnet":"10.0.0.0/24"`)
+	for pair, link := range map[[2]string]string{
+		{own, strings.Replace(own, "eth1", "eth2", 1)}:                                          "eth1",
+		{theirs(`"range":"10.0.0.0/24","network_name":"red"`), theirs(`"range":"10.0.0.0/24"`)}: "red",
+		{own, theirs(`"range":"10.0.0.0/24"`)}:                                                  "",
+		{own, strings.Replace(own, `"master":"eth1",`, "", 1)}:                                  "",
+	} {
+		p, err := planOf(facts{definitions: []*foreign.Definition{define("a", pair[0]), define("b", pair[1])}})
+		if err != nil || p.object.Spec.Link != link {
+			t.Errorf("%s: got %+v (%v), want the link %q", pair, p, err, link)
+		}
+	}
 }

@@ -2,7 +2,6 @@ package adopt
 
 import (
 	"bytes"
-	"encoding/json"
 	"fmt"
 	"maps"
 	"strings"
@@ -16,17 +15,6 @@ import (
 )
 
 // This file reads and edits a NetworkAttachmentDefinition.
-
-// beforeKey is the annotation that keeps the ipam object which an adoption has replaced. The IPAMRange has it
-// too, for each definition by NAMESPACE/NAME, since an operator that owns a definition overwrites its annotations.
-const beforeKey = v1alpha1.Group + "/ipam-before"
-
-// beforeOf returns what a range remembers of the definitions' earlier configs.
-func beforeOf(r *v1alpha1.IPAMRange) map[string]string {
-	before := map[string]string{}
-	_ = json.Unmarshal([]byte(r.Annotations[beforeKey]), &before) // a range that was not adopted has none
-	return before
-}
 
 // keeperOf names what would put the config back after an edit, or returns "".
 func keeperOf(d *foreign.Definition) string {
@@ -61,9 +49,9 @@ func readNetwork(d *foreign.Definition) (n network, err error) {
 		return n, err
 	}
 	n.before = n.now
-	if earlier := d.Annotations[beforeKey]; earlier != "" && n.isAdopted() {
+	if earlier := d.Annotations[v1alpha1.BeforeAnnotation]; earlier != "" && n.isAdopted() {
 		if n.before, err = definitions.SoleUsage(ident.Network(d.Name), n.configWith([]byte(earlier))); err != nil {
-			return n, fmt.Errorf("with the annotation %s in place, %w", beforeKey, err)
+			return n, fmt.Errorf("with the annotation %s in place, %w", v1alpha1.BeforeAnnotation, err)
 		}
 	}
 	return n, nil
@@ -84,9 +72,9 @@ func (n network) edited(ipam []byte, earlier string) *foreign.Definition {
 	d.Annotations = map[string]string{}
 	d.Spec.Config = string(n.configWith(ipam))
 	maps.Copy(d.Annotations, n.Annotations)
-	delete(d.Annotations, beforeKey)
+	delete(d.Annotations, v1alpha1.BeforeAnnotation)
 	if earlier != "" {
-		d.Annotations[beforeKey] = earlier
+		d.Annotations[v1alpha1.BeforeAnnotation] = earlier
 	}
 	return d
 }

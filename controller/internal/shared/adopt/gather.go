@@ -42,10 +42,10 @@ func (a Adoption) find(ctx context.Context) (network, []*foreign.Definition, err
 		return network{}, nil, err
 	}
 	for _, r := range existing {
-		before := beforeOf(r)
+		before := r.AdoptedDefinitions()
 		for _, d := range all {
-			if ipam := before[d.FullName()]; ipam != "" && d.Annotations[beforeKey] == "" && definitions.Summarise(d).Range == ident.RangeName(r.Name) {
-				metav1.SetMetaDataAnnotation(&d.ObjectMeta, beforeKey, ipam)
+			if ipam := before[d.FullName()]; ipam != "" && d.Annotations[v1alpha1.BeforeAnnotation] == "" && definitions.Summarise(d).Range == ident.RangeName(r.Name) {
+				metav1.SetMetaDataAnnotation(&d.ObjectMeta, v1alpha1.BeforeAnnotation, ipam)
 			}
 		}
 	}

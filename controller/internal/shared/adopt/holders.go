@@ -82,20 +82,20 @@ func (c census) addVMI(vmi *foreign.VMI) {
 }
 
 // requested sorts the addresses outside the range into those that requestOnly can take, and a line for each of the others.
-func (c census) requested() (entries []v1alpha1.AddressOrCIDR, lines []string) {
+func (c census) requested() (addrs []netip.Addr, lines []string) {
 	for _, addr := range slices.SortedFunc(maps.Keys(c.outside), netip.Addr.Compare) {
 		isHost := func(set iprange.Set) bool {
 			return slices.ContainsFunc(set.Ranges, func(r iprange.Range) bool { return iprange.HostsOf(r.Subnet).Contains(addr) && addr != r.Gateway })
 		}
 		pod := c.outside[addr][0].FullName()
 		if slices.ContainsFunc(c.r.Sets, isHost) {
-			entries = append(entries, v1alpha1.AddressOrCIDR(addr.String()))
+			addrs = append(addrs, addr)
 			lines = append(lines, fmt.Sprintf("note: %s has %s, which is outside the range, so that goes into requestOnly", pod, addr))
 		} else {
 			lines = append(lines, fmt.Sprintf("outside: %s has %s, which no subnet of the range gives; if it asks for that, it cannot restart", pod, addr))
 		}
 	}
-	return entries, lines
+	return addrs, lines
 }
 
 // adopted counts the leases that the monitor has made for running pods.

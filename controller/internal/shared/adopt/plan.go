@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/ranges"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
+	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/whereabouts"
 )
 
@@ -40,6 +42,14 @@ type member struct {
 	translation
 }
 
+// linkName is the same for all networks whose addresses have been kept apart so far, so that their ranges go on doing that.
+func (m member) linkName() string {
+	if m.usedWhereabouts() {
+		return cmp.Or(m.networkName, "default")
+	}
+	return m.now.Attachment().Link.GatewayLink()
+}
+
 // plan is an adoption's.
 type plan struct {
 	// object is the IPAMRange as it should be. It has a UID if it exists.
@@ -50,6 +60,8 @@ type plan struct {
 	// sharing has every definition whose pods have addresses of the range, by NAMESPACE/NAME.
 	sharing map[string]network
 	notes   []string
+	// link is for spec.link. It is set if a network on another link has some of the same addresses.
+	link string
 }
 
 func (p *plan) name() ident.RangeName { return ident.RangeName(p.object.Name) }
@@ -78,6 +90,35 @@ func (p *plan) edits() (all []*foreign.Definition) {
 	return all
 }
 
+// giveOnRequest puts addresses into requestOnly. whereabouts lets a pod ask for one that is excluded, and we do not,
+// so an entry of exclude that covers one moves there too. It returns a note for each of those.
+func (p *plan) giveOnRequest(addrs []netip.Addr) (notes []string) {
+	spec := &p.object.Spec
+	for _, addr := range addrs {
+		spec.RequestOnly = append(spec.RequestOnly, v1alpha1.AddressOrCIDR(addr.String()))
+		p.isChanged = true
+	}
+	var stillExcluded []v1alpha1.AddressOrCIDR
+	for _, entry := range spec.Exclude {
+		if !slices.ContainsFunc(addrs, prefixOf(entry).Contains) {
+			stillExcluded = append(stillExcluded, entry)
+			continue
+		}
+		spec.RequestOnly = append(spec.RequestOnly, entry)
+		notes = append(notes, fmt.Sprintf("note: a pod has an address of %s, so that moves from exclude to requestOnly", entry))
+	}
+	spec.Exclude = stillExcluded
+	return notes
+}
+
+func prefixOf(entry v1alpha1.AddressOrCIDR) netip.Prefix {
+	if addr, err := netip.ParseAddr(string(entry)); err == nil {
+		return netip.PrefixFrom(addr, addr.BitLen())
+	}
+	cidr, _ := netip.ParsePrefix(string(entry)) // the range has been checked
+	return cidr
+}
+
 func (a Adoption) plan(f facts, first network) (*plan, error) {
 	t, err := first.translate(f.flatFile)
 	if err != nil {
@@ -92,6 +133,9 @@ func (a Adoption) plan(f facts, first network) (*plan, error) {
 	spec := maps.Clone(t.spec)
 	if a.Sticky > 0 {
 		spec["sticky"] = encode(a.Sticky.String())
+	}
+	if p.link != "" {
+		spec["link"] = encode(fmt.Sprintf("%.63s", p.link))
 	}
 	if first.usedWhereabouts() {
 		scope, err := a.findScope(f, t)
@@ -112,7 +156,13 @@ func (a Adoption) plan(f facts, first network) (*plan, error) {
 		return nil, fmt.Errorf("as an IPAMRange it would be invalid: %w", err)
 	}
 	p.object.Name = string(cmp.Or(name, ident.RangeNameFor(first.Name)))
-	return p, a.fitAmong(p, f.ranges)
+	if err := a.fitAmong(p, f.ranges); err != nil {
+		return nil, err
+	}
+	if !p.object.Spec.FenceDeletedNodes {
+		p.note("a node that vanishes keeps its addresses until it is fenced; if a Node is only ever deleted after its machine, set spec.fenceDeletedNodes")
+	}
+	return p, nil
 }
 
 func shareAddresses(a, b iprange.Sets) bool {
@@ -137,6 +187,13 @@ func (p *plan) consider(d *foreign.Definition, flatFile whereabouts.Keys, isDryR
 	}
 	isOneScope := first.usedWhereabouts() && n.usedWhereabouts() && t.networkName == first.networkName
 	isOneLink := !first.usedWhereabouts() && !n.usedWhereabouts() && n.now.Attachment().Link == first.now.Attachment().Link
+	isOtherScope := first.usedWhereabouts() && n.usedWhereabouts() && !isOneScope
+	isApart := link.Compare(n.now.Attachment().Link, first.now.Attachment().Link) == link.Apart
+	if isOtherScope || (isApart && !isOneScope) {
+		p.link = first.linkName()
+		p.note(n.FullName() + " has some of the same addresses on another link, and is left alone; the range needs a spec.link, or it counts that one's pods too")
+		return
+	}
 	if !isOneScope && !isOneLink {
 		p.note(n.FullName() + " has some of the same addresses, and is left alone; on one link with this, two pods can get one")
 		return
@@ -198,7 +255,7 @@ func (a Adoption) fitAmong(p *plan, existing []*v1alpha1.IPAMRange) error {
 		other := ranges.Parse(object)
 		isOneScope := scope != nil && object.Spec.Whereabouts != nil && *scope == *object.Spec.Whereabouts
 		if object.Name != p.object.Name {
-			if shareAddresses(wanted.Sets, other.Sets) && !isOneScope {
+			if shareAddresses(wanted.Sets, other.Sets) && !isOneScope && ranges.OnOneLink(wanted, other) {
 				p.note("the IPAMRange " + object.Name + " has some of the same addresses, so each goes to one pod among both; if they are on different links, give each a spec.link")
 			}
 			continue

@@ -190,7 +190,7 @@ func (a *Allocator) start(ctx context.Context, steps []clusterplan.Step) {
 // isUrgent is false only for the steps that can be put off for any time.
 func isUrgent(step clusterplan.Step) bool {
 	switch step.(type) {
-	case clusterplan.Show, clusterplan.DropRequest, clusterplan.Forget, clusterplan.DropCall:
+	case clusterplan.Show, clusterplan.EndDuplicate, clusterplan.DropRequest, clusterplan.Forget, clusterplan.DropCall:
 		return false
 	default:
 		return true
@@ -222,7 +222,10 @@ func (a *Allocator) take(ctx context.Context, step clusterplan.Step, count *int)
 func (a *Allocator) pauseAfter(step clusterplan.Step, err error) time.Duration {
 	switch _, isStatus := step.(clusterplan.SetStatus); {
 	case errors.Is(err, clusterplan.ErrNotYet):
-		return laterPause
+		// However many wait for their pods to end, they make about 20 requests a second in all.
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		return max(laterPause, time.Duration(len(a.busy))*50*time.Millisecond)
 	case err != nil:
 		return retryPause
 	case isStatus:

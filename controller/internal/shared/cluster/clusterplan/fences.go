@@ -129,7 +129,8 @@ func (p *plan) tidyRequests() {
 	for name, request := range p.requests {
 		boot := v1alpha1.Boot{Node: name, ID: request.Spec.Boot}
 		isGone := !p.nodes[name].Exists() && !p.holding[boot] && p.now.Sub(request.CreationTimestamp.Time) > keptFor
-		if !p.leasedNodes[name] && (isGone || (p.holding[boot] && p.isWhollyFenced(p.lists[boot]))) {
+		isFenced := p.isSilent(boot) && p.isWhollyFenced(p.lists[boot])
+		if !p.leasedNodes[name] && (isGone || (p.holding[boot] && isFenced)) {
 			p.add(DropRequest{request})
 		}
 	}

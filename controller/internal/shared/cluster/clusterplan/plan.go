@@ -38,9 +38,10 @@ func (v *View) newPlan(now time.Time) *plan {
 
 func (p *plan) add(steps ...Step) { p.steps = append(p.steps, steps...) }
 
-// hasEnded reports whether a holder has returned the lease, or is fenced.
+// hasEnded reports whether a holder has returned the lease, is fenced, or has no leaser that could return an adopted one.
 func (v *View) hasEnded(l *v1alpha1.IPAMLease, h v1alpha1.Holder) bool {
-	return v.returnOf(l, h) != nil || v.isFenced(l.Spec.Range, h)
+	isAdopted := len(l.Spec.Adopted) > 0 && h == l.Spec.Holder
+	return v.returnOf(l, h) != nil || v.isFenced(l.Spec.Range, h) || (isAdopted && v.hasNoLeaser(h))
 }
 
 // isLeaving reports whether l is about to be deleted. An adopted one is not until its pods have been looked at.
@@ -121,10 +122,10 @@ func (p *plan) release(l *v1alpha1.IPAMLease, isWanted bool) []Step {
 		return nil
 	}
 	h := holders[at]
-	step := Release{Lease: l, Holder: h}
-	if p.isFenced(l.Spec.Range, h) && (p.returnOf(l, h) == nil || len(l.Spec.Adopted) > 0) {
+	step, returned := Release{Lease: l, Holder: h}, p.returnOf(l, h)
+	if p.isFenced(l.Spec.Range, h) && (returned == nil || len(l.Spec.Adopted) > 0) {
 		step.Fence = &fenceToCheck{call: p.doubts[v1alpha1.BootOf(h)].name, restsOnDeletion: p.fences[v1alpha1.BootOf(h)] == nil}
-	} else if p.returnOf(l, h).WasUsed {
+	} else if returned != nil && returned.WasUsed {
 		// A guest may live on with an address that its pod never had.
 		step.LeavesEcho = !slices.ContainsFunc(l.Spec.Adopted, func(pod v1alpha1.AdoptedPod) bool { return pod.InGuest })
 	}

@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
-	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/ranges"
 	"github.com/ipamlocal/ipam-local/internal/ident"
@@ -84,13 +83,12 @@ type Reading struct {
 // shown is one address on one interface of a running pod.
 type shown struct {
 	v1alpha1.AdoptedPod
-	addr       netip.Addr
-	definition string
-	owner      lease.Owner
-	vmi        types.UID
+	addr  netip.Addr
+	owner lease.Owner
+	vmi   types.UID
 }
 
-// NewReading returns nil unless some range has changed since the Pods were read for it, or `kubectl ipam adopt` has asked.
+// NewReading returns nil unless some range has changed or gained a definition since the Pods were read for it, or `kubectl ipam adopt` has asked.
 func (v *View) NewReading() *Reading {
 	if !v.isListed {
 		return nil
@@ -153,7 +151,7 @@ func (r *Reading) AddVMIs(all map[types.UID]*foreign.VMI) {
 func (r *Reading) add(pod *foreign.Pod, vmi *foreign.VMI) {
 	isOfRanges := func(addr netip.Addr) bool { _, found := r.addresses.Find(addr); return found }
 	for _, i := range pod.Interfaces() {
-		s := shown{AdoptedPod: v1alpha1.AdoptedPod{Pod: pod.With(i.Name), Node: pod.Spec.NodeName}, definition: i.Definition}
+		s := shown{AdoptedPod: v1alpha1.AdoptedPod{Pod: pod.With(i.Name), Node: pod.Spec.NodeName, Definition: i.Definition}}
 		own, ofGuest, hasGuest := i.Addresses(), []netip.Addr(nil), vmi != nil && vmi.GivesToGuest(i.Name)
 		if hasGuest {
 			ofGuest = slices.DeleteFunc(vmi.GuestAddresses(i.Name), func(addr netip.Addr) bool { return !isOfRanges(addr) })
@@ -191,7 +189,7 @@ func (v *View) SeePods(reading *Reading, err error) {
 	v.vouchForServedRanges()
 	for _, s := range reading.shown {
 		// The range that the pod's definition uses comes first, and the others on its link then find the address taken.
-		used := v.definitions[s.definition].Range
+		used := v.definitions[s.Definition].Range
 		for _, isUsed := range []bool{true, false} {
 			for _, r := range reading.ranges {
 				if (r.Name() == used) == isUsed && v.counts(r, s, reading.Namespaces[s.Namespace]) {
@@ -209,8 +207,16 @@ func (v *View) SeePods(reading *Reading, err error) {
 
 // counts reports whether what a pod shows is taken in r. A pod's author can write the annotation, so only the selected namespaces count.
 func (v *View) counts(r *ranges.Range, s shown, namespaceLabels map[string]string) bool {
-	isOnLink := r.Link() == "" || v.definitions[s.definition].Range == r.Name()
-	return r.SetOf(s.addr) >= 0 && isOnLink && r.WhyNotFor(s.Namespace, namespaceLabels) == ""
+	return r.SetOf(s.addr) >= 0 && v.countsDefinition(r, s.Definition) && r.WhyNotFor(s.Namespace, namespaceLabels) == ""
+}
+
+// countsDefinition is true of all, unless r names its link. Then it is of those that use r, or are being adopted into it.
+func (v *View) countsDefinition(r *ranges.Range, name string) bool {
+	if r.Link() == "" {
+		return true
+	}
+	_, isAdopted := r.Object.AdoptedDefinitions()[name]
+	return v.definitions[name].Range == r.Name() || isAdopted
 }
 
 // expectLease notes the lease that a pod's address should have, unless the view has it or expects it already.
@@ -239,7 +245,7 @@ func (s shown) isSamePod(other v1alpha1.AdoptedPod) bool { return other.UID == s
 
 // holderOfShown takes the pod's node to be in the boot that its Node names, or else the last that is known under its name.
 func (v *View) holderOfShown(s shown) v1alpha1.Holder {
-	node, d := v.nodes[s.Node], v.definitions[s.definition]
+	node, d := v.nodes[s.Node], v.definitions[s.Definition]
 	h := v1alpha1.Holder{
 		Node: s.Node, NodeUID: node.UID, GoesWithNode: node.GoesWithMachine, Identity: lease.Identity{Boot: node.Boot},
 		Network: d.Name, DataDir: d.DataDir, Request: lease.RequestID("adopted-" + s.UID),
@@ -261,7 +267,7 @@ func (v *View) holderOfShown(s shown) v1alpha1.Holder {
 
 // isStillShown reports whether an adopted lease that is missing still tells the view something.
 func (v *View) isStillShown(m *missingLease) bool {
-	if v.isFenced(m.Spec.Range, m.Spec.Holder) {
+	if v.isFenced(m.Spec.Range, m.Spec.Holder) || len(v.adoptedOnLink(m.IPAMLease)) == 0 {
 		return false
 	}
 	for _, l := range v.leasesOnLink(v.ranges[m.Spec.Range], m.Addr()) {
@@ -324,43 +330,4 @@ func (s Recheck) Take(ctx context.Context, c Cluster) (Outcome, error) {
 		return func(*View) { s.missing.isChecked = true }, ErrNotYet
 	}
 	return func(v *View) { v.stopMissing(s.missing) }, nil
-}
-
-// anyPodHas asks the API server whether one of the pods still shows the address.
-func anyPodHas(ctx context.Context, c Cluster, pods []v1alpha1.AdoptedPod, addr netip.Addr) (bool, error) {
-	for _, adopted := range pods {
-		pod, err := c.GetPod(ctx, adopted.Namespace, adopted.Name)
-		if err == nil && string(pod.UID) == string(adopted.UID) && (pod.Has(addr) || (adopted.InGuest && !pod.HasEnded())) {
-			return true, nil
-		}
-		if resource.UnlessNotFound(err) != nil {
-			return false, err
-		}
-	}
-	return false, nil
-}
-
-// isRestarting reports whether an adopted pod asks for a new address on the same boot. Its earlier sandbox
-// has ended then, though the annotation stays until the new one has its addresses.
-func (p *plan) isRestarting(l *v1alpha1.IPAMLease, pod v1alpha1.AdoptedPod) bool {
-	request := p.requests[pod.Node]
-	if request == nil || pod.Node != l.Spec.Node || request.Spec.Boot != l.Spec.Boot {
-		return false
-	}
-	return slices.ContainsFunc(request.Spec.Open, func(ask v1alpha1.Ask) bool {
-		isSamePod := ask.For.FullName() == pod.FullName() && (ask.For.UID == "" || ask.For.UID == pod.UID)
-		return isSamePod && (pod.Interface == "" || ask.For.Interface == pod.Interface)
-	})
-}
-
-// adoptedPodsToCheck returns those that must be seen not to have an adopted address, before its lease goes.
-func (p *plan) adoptedPodsToCheck(l *v1alpha1.IPAMLease, isFenced bool) []v1alpha1.AdoptedPod {
-	return slices.DeleteFunc(slices.Clone(l.Spec.Adopted), func(pod v1alpha1.AdoptedPod) bool {
-		return (isFenced && pod.Node == l.Spec.Node) || p.isRestarting(l, pod)
-	})
-}
-
-// isOfRestartingPod reports whether nothing but a stale annotation keeps an adopted lease, which is then about to go.
-func (p *plan) isOfRestartingPod(l *v1alpha1.IPAMLease) bool {
-	return len(l.Spec.Adopted) > 0 && p.returnOf(l, l.Spec.Holder) != nil && len(p.adoptedPodsToCheck(l, false)) == 0
 }

@@ -95,6 +95,14 @@ func TestModelWithAnAdoptedPod(t *testing.T) {
 	explore(t, s)
 }
 
+func TestModelWithAnAdoptedPodOnAReplacedMachine(t *testing.T) {
+	t.Parallel()
+	s := small(namesakes, 1)
+	s.foreign, s.hasMultus = &wish{on: "a", address: "10.0.0.1"}, true
+	s.pods = []wish{{on: "b"}}
+	explore(t, s)
+}
+
 func TestModelWithAnUntrueFenceAndTheLink(t *testing.T) {
 	t.Parallel()
 	s := begun(partitions|untrueFences, 2)

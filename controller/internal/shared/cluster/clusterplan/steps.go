@@ -86,6 +86,10 @@ func (v *View) Begin(step Step) Step {
 		if s.Lease.UID == "" {
 			return nil
 		}
+	case EndDuplicate:
+		if s.Lease.UID == "" {
+			return nil
+		}
 	case Release:
 		if s.Lease.UID == "" {
 			return nil
@@ -174,7 +178,7 @@ type Show struct{ Update }
 type Release struct {
 	Lease  *v1alpha1.IPAMLease
 	Holder v1alpha1.Holder
-	// Fence is nil if the holder has returned the lease. LeavesEcho is then whether a pod had the address lately.
+	// Fence is nil unless the holder is fenced. LeavesEcho is then whether a pod had the address lately.
 	Fence      *fenceToCheck
 	LeavesEcho bool
 	// Unless are pods that must first be seen not to have the address. Entries are whereabouts', and go first.

@@ -30,6 +30,10 @@ func (p *plan) ownerOf(r *ranges.Range, key v1alpha1.Key) (owner lease.Owner) {
 	if owner.Kind != lease.PodName {
 		return owner
 	}
+	// Another IPAM may have given the pod a Node's address or a router's, for which it would wait in vain.
+	if p.fixedHolder(r, key.Addr()) != "" || p.isNextHop(r, key.Addr()) {
+		return lease.Owner{}
+	}
 	// whereabouts knows nothing of names that we remember, and may have given the address to another pod.
 	if pod := p.beside(r).Holder(key.Addr()); r.Sticky == 0 || (pod != "" && pod != owner.FullName()) {
 		return lease.Owner{}
@@ -183,8 +187,10 @@ func (p *plan) describeOwnersWait(a asker, addr netip.Addr, holder string) strin
 	message := fmt.Sprintf("%s %s, and may still be in use %s", addr, subject, holder)
 	u := p.useOf(a.r, addr)
 	switch l := u.lease; {
-	case l == nil || u.state == v1alpha1.Occupied:
+	case l == nil:
 		return message
+	case u.state == v1alpha1.Occupied:
+		return message + "; for another address, run: kubectl delete ipamstickyaddress " + v1alpha1.KeyOf(a.Range, addr).ObjectName()
 	case l.Spec.Range != a.Range:
 		return message + ", through the IPAMRange " + string(l.Spec.Range) + "; " + linkAdvice
 	case l.Spec.Node == a.node && p.absenceOf(l.Spec.Holder) == isPresent:

@@ -78,6 +78,13 @@ func (p *plan) tidyLease(l *v1alpha1.IPAMLease, t *tally) {
 		}
 		return
 	}
+	if p.isOfAnotherLink(l) {
+		p.add(p.dropStranger(l))
+		return
+	}
+	if isDuplicate(l) {
+		p.add(EndDuplicate{l, p.adoptedOnLink(l)})
+	}
 	rival := p.rivalOf(l, listed)
 	if p.mustGoBack(l, state, rival) {
 		p.add(p.recall(l, l.Spec.Owner.Kind == lease.VM)...)
@@ -141,7 +148,7 @@ func (p *plan) rivalOf(l *v1alpha1.IPAMLease, listed *v1alpha1.ListedLease) riva
 	switch {
 	case listed != nil && listed.Occupant != "" && listed.State == v1alpha1.Used:
 		return rival{name: listed.Occupant + " on the link"}
-	case len(l.Spec.Adopted) > 1 && l.Spec.VMI == "":
+	case isDuplicate(l):
 		return rival{name: "the pod " + l.Spec.Adopted[1].FullName()}
 	case r == nil:
 		return rival{}

@@ -262,8 +262,11 @@ func (v *View) ReplaceNodes(all map[string]foreign.NodeFacts) {
 
 // PutDefinition adds a NetworkAttachmentDefinition, or a new version of one.
 func (v *View) PutDefinition(d *foreign.Definition) {
-	v.RemoveDefinition(d)
 	s := definitions.Summarise(d)
+	if s.Range != v.definitions[d.FullName()].Range { // its earlier IPAM has gone on starting pods since the last reading
+		delete(v.read, s.Range)
+	}
+	v.RemoveDefinition(d)
 	v.definitions[d.FullName()] = s
 	for _, hop := range s.NextHops {
 		if s.Range != "" {
@@ -288,11 +291,15 @@ func (v *View) removeDefinition(name string) {
 
 // ReplaceDefinitions takes a whole list.
 func (v *View) ReplaceDefinitions(all []*foreign.Definition) {
-	for name := range v.definitions {
-		v.removeDefinition(name)
-	}
+	isListed := map[string]bool{}
 	for _, d := range all {
+		isListed[d.FullName()] = true
 		v.PutDefinition(d)
+	}
+	for name := range v.definitions {
+		if !isListed[name] {
+			v.removeDefinition(name)
+		}
 	}
 }
 

@@ -142,12 +142,18 @@ func (a *monitor) clone() *monitor {
 	v := NewView(c.newName)
 	c.View = v
 	v.ranges, v.whereabouts = a.ranges, a.whereabouts
-	v.whereabouts.Pools = maps.Clone(a.whereabouts.Pools)
+	v.whereabouts.Pools, v.whereabouts.Networks = maps.Clone(a.whereabouts.Pools), maps.Clone(a.whereabouts.Networks)
 	v.nodes, v.nodeAddresses = maps.Clone(a.nodes), maps.Clone(a.nodeAddresses)
 	v.fences, v.deleted, v.echoes = maps.Clone(a.fences), maps.Clone(a.deleted), maps.Clone(a.echoes)
 	v.roll, v.readings, v.vms = a.roll, a.readings, a.vms
 	v.calls, v.ownCalls, v.late, v.doubts = maps.Clone(a.calls), maps.Clone(a.ownCalls), maps.Clone(a.late), maps.Clone(a.doubts)
 	v.read, v.vouched, v.guests, v.ordinary = maps.Clone(a.read), maps.Clone(a.vouched), maps.Clone(a.guests), maps.Clone(a.ordinary)
+	v.definitions = maps.Clone(a.definitions)
+	for _, d := range a.definitions {
+		for _, hop := range d.NextHops {
+			v.nextHops[hop] = append(v.nextHops[hop], d.Range)
+		}
+	}
 	for _, l := range inOrder(a.leases, v1alpha1.Key.Compare) {
 		v.setLease(l)
 	}

@@ -27,14 +27,16 @@ func TestOnlyAFreeLeaseIsGivenUp(t *testing.T) {
 
 func TestNodeReturnsOnlyItsOwnBootsLeases(t *testing.T) {
 	for boot, want := range map[string]int{"this": 1, "a clone's": 0} {
-		holder := v1alpha1.Holder{Node: "a", Identity: lease.Identity{Boot: boot}}
-		l := v1alpha1.NewLease(v1alpha1.LeaseSpec{Key: key, Holder: holder}, v1alpha1.LeaseStatus{})
-		n := Node{
-			Name: "a", Identity: lease.Identity{Boot: "this"}, InTouch: true,
-			Leases: map[v1alpha1.Key]*v1alpha1.IPAMLease{key: l}, Traces: map[v1alpha1.Key]Trace{key: Cooled},
-		}
-		if got := len(n.Next().Request.Returns); got != want {
-			t.Errorf("the node returns %d leases of %s boot, want %d", got, boot, want)
+		for _, adopted := range [][]v1alpha1.AdoptedPod{nil, {{Node: "a"}}} {
+			holder := v1alpha1.Holder{Node: "a", Identity: lease.Identity{Boot: boot}}
+			l := v1alpha1.NewLease(v1alpha1.LeaseSpec{Key: key, Holder: holder, Adopted: adopted}, v1alpha1.LeaseStatus{})
+			n := Node{
+				Name: "a", Identity: lease.Identity{Boot: "this"}, InTouch: true,
+				Leases: map[v1alpha1.Key]*v1alpha1.IPAMLease{key: l}, Traces: map[v1alpha1.Key]Trace{key: Cooled},
+			}
+			if got := len(n.Next().Request.Returns); got != want {
+				t.Errorf("the node returns %d leases of %s boot with %d adopted pods, want %d", got, boot, len(adopted), want)
+			}
 		}
 	}
 }

@@ -129,10 +129,10 @@ func (p *planner) mayReturn(l *v1alpha1.IPAMLease, h v1alpha1.Holder) bool {
 }
 
 // CanSpeakFor reports whether what this node shows of an address says anything of a lease's holder. Another
-// machine may have this node's name and still be running, so it speaks only for its own boot, and for an adopted
-// lease, whose pod the monitor also looks at.
+// machine may have this node's name and still be running, so it speaks only for its own boot. An adopted
+// lease may name none, if the pod's Node did not.
 func (n Node) CanSpeakFor(l *v1alpha1.IPAMLease, h v1alpha1.Holder) bool {
-	return h.Node == n.Name && (h.Boot == n.Boot || len(l.Spec.Adopted) > 0)
+	return h.Node == n.Name && (h.Boot == n.Boot || (h.Boot == "" && len(l.Spec.Adopted) > 0))
 }
 
 func (p *planner) returnOf(l *v1alpha1.IPAMLease, h v1alpha1.Holder) v1alpha1.Return {
