@@ -371,6 +371,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: ipam-monitor}
 rules:
+  - {apiGroups: [ipam-local.dev], resources: [ipamranges/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list, watch, create, patch]}

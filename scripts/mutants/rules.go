@@ -30,6 +30,7 @@ const (
 )
 
 var (
+	linkCounts          = test{cluster, "TestRangeWithALinkCountsItsOwnDefinitionsPods"}
 	namingTheLink       = test{cluster, "TestNamingTheLinkFreesWhatOtherLinksPodsHave"}
 	nodesNeverOverlap   = test{controller, "TestNoOverlapAndNoLeak"}
 	monitorModel        = test{monitor, "TestTaintDoesNotFlapAndNoStartedPodIsEvicted"}
@@ -275,7 +276,7 @@ var rules = []rule{
 		"false", test{cluster, "TestLateAnswerThatCannotGoBackCountsAsASpare"}},
 	{"own-boot-only", nodeplan + "/request.go", "h.Boot == n.Boot ||", "true ||", test{nodeplan, "TestNodeReturnsOnlyItsOwnBootsLeases"}},
 	{"adopted-own-boot-only", nodeplan + "/request.go", `h.Boot == "" && `, "", test{nodeplan, "TestNodeReturnsOnlyItsOwnBootsLeases"}},
-	{"adopted-definitions-count", cluster + "/pods.go", " || isAdopted\n", " || (isAdopted && false)\n", test{cluster, "TestRangeWithALinkCountsItsOwnDefinitionsPods"}},
+	{"adopted-definitions-count", cluster + "/pods.go", " || isAdopted\n", " || (isAdopted && false)\n", linkCounts},
 	{"other-link-is-known", cluster + "/adopted.go", `d.Name != ""`, "true", namingTheLink},
 	{"renamed-range-is-on-link", cluster + "/adopted.go", `d.Range != "" &&`, "false &&", namingTheLink},
 	{"other-link-takes-nothing", cluster + "/tidy.go", "if p.isOfAnotherLink(l) {", "if false {", namingTheLink},
@@ -286,7 +287,12 @@ var rules = []rule{
 	{"router-is-nobodys", cluster + "/sticky.go", "|| p.isNextHop(r, key.Addr())", "", test{cluster, "TestStickyPodDoesNotWaitForItsRouter"}},
 	{"ready-spares-stay", nodeplan + "/spares.go", "if isReady {", "if isSpare {", test{nodeplan, "TestScaleDownKeepsTheSparesThatAreReady"}},
 	{"each-use-is-seen", leaser + "/observe.go", "|| version != held.version", "", test{leaser, "TestEachUseOfALeaseIsSeen"}},
-	{"switch-is-read", cluster + "/view.go", "delete(v.read, s.Range)", "", test{cluster, "TestRangeWithALinkCountsItsOwnDefinitionsPods"}},
+	{"switch-awaits-the-reading", cluster + "/view.go", "delete(v.vouched, s.Range)", "", linkCounts},
+	{"pod-stays-on-its-link", cluster + "/pods.go", `spec.Adopted[0].Definition = ""`, "", linkCounts},
+	{"late-leaser-is-awaited", cluster + "/adopted.go", " && !v.WantsLeaser(h.Node, node)", "", test{cluster, "TestAdoptedLeaseEndsOnANodeWithNoLeaser"}},
+	{"proxy-is-tested-again", shared + "/node/probe/probe.go", "bits.OnesCount(t.answers[m]) == 1", "bits.OnesCount(t.answers[m]-1) == 0",
+		test{shared + "/node/probe", "TestProxyThatHasMissedADecoyIsFoundOut"}},
+	{"switch-is-read", cluster + "/view.go", "delete(v.read, s.Range)", "", linkCounts},
 	{"silence-is-no-fence", cluster + "/fences.go", "node.IsOutOfService && node.Boot",
 		"!node.IsReady && node.Boot", test{cluster, "TestModelWithNodesThatFail"}},
 	{"deleted-node-is-no-fence", cluster + "/fences.go", " && r.Object.Spec.FenceDeletedNodes",

@@ -90,7 +90,8 @@ type AdoptedPod struct {
 	// Node is the one that it runs on.
 	// +optional
 	Node string `json:"node"`
-	// Definition is NAMESPACE/NAME of the NetworkAttachmentDefinition on which it has the address.
+	// Definition is NAMESPACE/NAME of the NetworkAttachmentDefinition on which it has the address. It is kept
+	// only while that may be on another link, so that the pod stops counting once the range names its own.
 	Definition string `json:"definition,omitempty"`
 	// Sandbox is the container ID in whereabouts' entry for the address, if there is one.
 	Sandbox string `json:"sandbox,omitempty"`

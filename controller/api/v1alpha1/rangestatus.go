@@ -128,6 +128,7 @@ const (
 	InvalidSpec    = "InvalidSpec"
 	BeingDeleted   = "BeingDeleted"
 	BeingRemoved   = "Closed"
+	Listing        = "Listing"
 	AwaitingNodes  = "AwaitingNodes"
 	ReadingPods    = "ReadingPods"
 	AwaitingPools  = "AwaitingPools"

@@ -80,8 +80,9 @@ spec:
                     IPAM, or whose lease was lost.
                   properties:
                     definition:
-                      description: Definition is NAMESPACE/NAME of the NetworkAttachmentDefinition
-                        on which it has the address.
+                      description: |-
+                        Definition is NAMESPACE/NAME of the NetworkAttachmentDefinition on which it has the address. It is kept
+                        only while that may be on another link, so that the pod stops counting once the range names its own.
                       type: string
                     inGuest:
                       description: InGuest is set if the pod's virtual machine has

@@ -1,7 +1,9 @@
 {{- include "ipam.defaults" . -}}
 {{- if and .Values.agent.enabled .Values.monitor.enabled -}}
 {{- with .Values.monitor -}}
+{{- /* A rollback changes the roles first, and the monitor that it ends must still mark the ranges as not ready. */ -}}
 {{- $cluster := list
+  `{apiGroups: [ipam-local.dev], resources: [ipamranges/status], verbs: [patch]}`
   `{apiGroups: [""], resources: [nodes], verbs: [list, watch]}`
   `{apiGroups: [""], resources: [nodes/status], verbs: [patch]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamnodes], verbs: [list, watch, create, patch]}` -}}
@@ -16,7 +18,7 @@
 {{- if $.Values.sharedRanges.enabled -}}
 {{- $cluster = concat $cluster (list
   `{apiGroups: [ipam-local.dev], resources: [ipamranges], verbs: [list, watch, patch]}`
-  `{apiGroups: [ipam-local.dev], resources: [ipamranges/status, ipamrequests/status], verbs: [patch]}`
+  `{apiGroups: [ipam-local.dev], resources: [ipamrequests/status], verbs: [patch]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamleases], verbs: [get, list, watch, create, update, delete]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamfences, ipamrollcalls], verbs: [list, watch, create, delete]}`
   `{apiGroups: [ipam-local.dev], resources: [ipamrequests], verbs: [get, list, watch, delete]}`

@@ -280,13 +280,12 @@ func TestExcludedAddressThatAPodHasAskedForStaysItsOwn(t *testing.T) {
 	}
 }
 
-func TestRangeNamesItsLinkOnlyBesideAnother(t *testing.T) {
+func TestRangeNamesItsLinkOnlyBesideAnotherNetworkName(t *testing.T) {
 	own := macvlan(`"type":"host-local","subnet":"10.0.0.0/24"`)
 	for pair, link := range map[[2]string]string{
-		{own, strings.Replace(own, "eth1", "eth2", 1)}:                                          "eth1",
+		{own, strings.Replace(own, "eth1", "eth2", 1)}:                                          "",
 		{theirs(`"range":"10.0.0.0/24","network_name":"red"`), theirs(`"range":"10.0.0.0/24"`)}: "red",
 		{own, theirs(`"range":"10.0.0.0/24"`)}:                                                  "",
-		{own, strings.Replace(own, `"master":"eth1",`, "", 1)}:                                  "",
 	} {
 		p, err := planOf(facts{definitions: []*foreign.Definition{define("a", pair[0]), define("b", pair[1])}})
 		if err != nil || p.object.Spec.Link != link {

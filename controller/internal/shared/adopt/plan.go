@@ -19,7 +19,6 @@ import (
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/ranges"
 	"github.com/ipamlocal/ipam-local/internal/ident"
 	"github.com/ipamlocal/ipam-local/internal/iprange"
-	"github.com/ipamlocal/ipam-local/internal/link"
 	"github.com/ipamlocal/ipam-local/internal/whereabouts"
 )
 
@@ -40,14 +39,6 @@ type facts struct {
 type member struct {
 	network
 	translation
-}
-
-// linkName is the same for all networks whose addresses have been kept apart so far, so that their ranges go on doing that.
-func (m member) linkName() string {
-	if m.usedWhereabouts() {
-		return cmp.Or(m.networkName, "default")
-	}
-	return m.now.Attachment().Link.GatewayLink()
 }
 
 // plan is an adoption's.
@@ -187,15 +178,15 @@ func (p *plan) consider(d *foreign.Definition, flatFile whereabouts.Keys, isDryR
 	}
 	isOneScope := first.usedWhereabouts() && n.usedWhereabouts() && t.networkName == first.networkName
 	isOneLink := !first.usedWhereabouts() && !n.usedWhereabouts() && n.now.Attachment().Link == first.now.Attachment().Link
-	isOtherScope := first.usedWhereabouts() && n.usedWhereabouts() && !isOneScope
-	isApart := link.Compare(n.now.Attachment().Link, first.now.Attachment().Link) == link.Apart
-	if isOtherScope || (isApart && !isOneScope) {
-		p.link = first.linkName()
+	// Another network_name is how an admin tells whereabouts that two networks are on different links.
+	if first.usedWhereabouts() && n.usedWhereabouts() && !isOneScope {
+		p.link = cmp.Or(first.networkName, "default")
 		p.note(n.FullName() + " has some of the same addresses on another link, and is left alone; the range needs a spec.link, or it counts that one's pods too")
 		return
 	}
 	if !isOneScope && !isOneLink {
-		p.note(n.FullName() + " has some of the same addresses, and is left alone; on one link with this, two pods can get one")
+		p.note(n.FullName() + " has some of the same addresses, and is left alone; on one link with this, two pods can get one; " +
+			"if it is on another, give the range a spec.link")
 		return
 	}
 	p.sharing[n.FullName()] = n

@@ -7,6 +7,8 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -27,6 +29,8 @@ const (
 	mostUrgent, mostOthers = 32, 8
 	// retryPause follows a step that has failed, and laterPause one that must wait for a pod to end.
 	retryPause, laterPause = 300 * time.Millisecond, 5 * time.Second
+	// betweenPodReads is the mean time between two such steps, however many there are.
+	betweenPodReads = 50 * time.Millisecond
 	// tick is how often it plans though nothing has changed, since calls, recalls and cooldowns run out.
 	tick = time.Second
 	// headStart is how long tidying is put off while an urgent step is under way. In all, it is put off for a tick at most.
@@ -59,12 +63,16 @@ type Allocator struct {
 	view *clusterplan.View
 	// broken has the kinds whose watch is not running, and that no lease is made without.
 	broken map[string]bool
+	// brokenSince is when a plan first found any, or the zero Time.
+	brokenSince time.Time
 	// dirtiedAt is when the view first changed after it was last tidied, or the zero Time.
 	dirtiedAt time.Time
 	// busy has, by subject, the steps that are under way, or that must not be repeated yet.
 	busy           map[string]clusterplan.Step
 	urgent, others int
-	reports        map[ident.RangeName]clusterplan.Report
+	// podsDueAt has, by subject, when tidying may again read pods that still had their address.
+	podsDueAt map[string]time.Time
+	reports   map[ident.RangeName]clusterplan.Report
 	// tidiedAt is when the last tidying was, and tidyFrom when the next may be.
 	tidiedAt, tidyFrom time.Time
 	// nodeCount is how many there were when they were last listed.
@@ -77,7 +85,7 @@ func New(options Options) *Allocator {
 	return &Allocator{
 		Options: options, api: objects.New(options.Client), wake: make(chan struct{}, 1),
 		view:   clusterplan.NewView(func() string { return strings.ToLower(rand.Text()) }),
-		broken: map[string]bool{}, busy: map[string]clusterplan.Step{},
+		broken: map[string]bool{}, busy: map[string]clusterplan.Step{}, podsDueAt: map[string]time.Time{},
 	}
 }
 
@@ -136,6 +144,7 @@ func (a *Allocator) plan(ctx context.Context, now time.Time) (pause, serveTook t
 	if a.view.Advance(now) {
 		a.dirtiedAt = cmp.Or(a.dirtiedAt, now)
 	}
+	a.showBrokenWatches(ctx, now)
 	a.startReading(ctx)
 	a.followVMs(ctx)
 	a.start(ctx, a.view.Serve(now))
@@ -161,7 +170,9 @@ func (a *Allocator) tidyIfDue(ctx context.Context, now time.Time) time.Duration 
 	var steps []clusterplan.Step
 	steps, a.reports = a.view.Tidy(now)
 	a.dirtiedAt = time.Time{}
-	a.start(ctx, steps)
+	maps.DeleteFunc(a.podsDueAt, func(_ string, at time.Time) bool { return at.Before(now) })
+	isPutOff := func(step clusterplan.Step) bool { return onlyAwaitsPods(step) && !a.podsDueAt[step.Subject()].IsZero() }
+	a.start(ctx, slices.DeleteFunc(steps, isPutOff))
 	// Tidying takes a tenth of the time at most, however many leases there are.
 	a.tidiedAt = now
 	a.tidyFrom = now.Add(max(10*time.Since(began), 50*time.Millisecond))
@@ -197,6 +208,18 @@ func isUrgent(step clusterplan.Step) bool {
 	}
 }
 
+// onlyAwaitsPods reports whether a step reads Pods in vain for as long as they run.
+func onlyAwaitsPods(step clusterplan.Step) bool {
+	switch s := step.(type) {
+	case clusterplan.Release:
+		return s.Fence == nil && len(s.Unless) > 0
+	case clusterplan.Recheck, clusterplan.EndDuplicate:
+		return true
+	default:
+		return false
+	}
+}
+
 // take makes a step's write, and frees its place under count. Its subject stays busy for as long as the step must not be repeated.
 func (a *Allocator) take(ctx context.Context, step clusterplan.Step, count *int) {
 	outcome, err := step.Take(ctx, cluster{a.api})
@@ -209,6 +232,9 @@ func (a *Allocator) take(ctx context.Context, step clusterplan.Step, count *int)
 	a.update(func() {
 		*count--
 		a.view.Finish(step, outcome, err, time.Now())
+		if errors.Is(err, clusterplan.ErrNotYet) && onlyAwaitsPods(step) {
+			a.podsDueAt[step.Subject()] = time.Now().Add(time.Duration(len(a.podsDueAt)) * betweenPodReads)
+		}
 		if pause == 0 {
 			delete(a.busy, step.Subject())
 		}
@@ -222,10 +248,7 @@ func (a *Allocator) take(ctx context.Context, step clusterplan.Step, count *int)
 func (a *Allocator) pauseAfter(step clusterplan.Step, err error) time.Duration {
 	switch _, isStatus := step.(clusterplan.SetStatus); {
 	case errors.Is(err, clusterplan.ErrNotYet):
-		// However many wait for their pods to end, they make about 20 requests a second in all.
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		return max(laterPause, time.Duration(len(a.busy))*50*time.Millisecond)
+		return laterPause
 	case err != nil:
 		return retryPause
 	case isStatus:

@@ -255,3 +255,23 @@ func TestLeaseThatHasGainedAHolderIsNotDeleted(t *testing.T) {
 		t.Fatalf("got %v, want a conflict", err)
 	}
 }
+
+func TestRangeIsNotReadyWhileAKindCannotBeListed(t *testing.T) {
+	r := newRig(t)
+	r.addRange(1)
+	var isMended atomic.Bool
+	r.addAllocator(leadsAlways, func(w http.ResponseWriter, request *http.Request, server http.Handler) {
+		if strings.HasSuffix(request.URL.Path, "/ipamfences") && !isMended.Load() {
+			panic(http.ErrAbortHandler)
+		}
+		server.ServeHTTP(w, request)
+	})
+	status := func() v1alpha1.RangeStatus {
+		object, err := r.api.Ranges.Get(r.ctx, "r")
+		r.must(err)
+		return object.Status
+	}
+	r.await("the message", func() bool { return strings.Contains(status().Message, "has yet to list each IPAMFence") })
+	isMended.Store(true)
+	r.await("a range that is ready", func() bool { return status().Ready })
+}

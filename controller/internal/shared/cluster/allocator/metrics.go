@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
+	"github.com/ipamlocal/ipam-local/internal/ident"
 )
 
 func rangeGauge(name, help string, labels ...string) *prometheus.Desc {
@@ -28,11 +29,15 @@ func (a *Allocator) Describe(to chan<- *prometheus.Desc) {
 	}
 }
 
-// Collect implements prometheus.Collector. Only a monitor that leads and serves has any series.
+// Collect implements prometheus.Collector. Only a monitor that leads has any series, and while that serves nobody it has only "ready".
 func (a *Allocator) Collect(to chan<- prometheus.Metric) {
 	a.mu.Lock()
-	reports := a.reports
+	reports, all := a.reports, a.view.Ranges()
 	a.mu.Unlock()
+	for _, r := range all {
+		isReady := reports[ident.RangeName(r.Name)].Status.Ready
+		to <- prometheus.MustNewConstMetric(ready, prometheus.GaugeValue, map[bool]float64{true: 1}[isReady], r.Name)
+	}
 	for name, report := range reports {
 		gauge := func(desc *prometheus.Desc, value float64, labels ...string) {
 			// A node could list a namespace whose name is not text. That series is left out.
@@ -60,6 +65,5 @@ func (a *Allocator) Collect(to chan<- prometheus.Metric) {
 			gauge(byNamespace, float64(count), namespace)
 		}
 		gauge(conflicts, float64(report.Status.Conflicts))
-		gauge(ready, map[bool]float64{true: 1}[report.Status.Ready])
 	}
 }

@@ -1,9 +1,11 @@
 package allocator
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -15,6 +17,7 @@ import (
 	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
+	"github.com/ipamlocal/ipam-local/controller/internal/shared/cluster/clusterplan"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
 )
 
@@ -71,6 +74,27 @@ func needed[T resource.Object](ctx context.Context, a *Allocator, c resource.Col
 		IsInAHurry: func() bool { return true }, // every pod that must ask waits for this
 	}
 	a.running.Go(func() { c.Follow(ctx, watcher) })
+}
+
+// showBrokenWatches keeps the ranges from being shown as Ready while one kind cannot be listed, as when its definition has gone.
+func (a *Allocator) showBrokenWatches(ctx context.Context, now time.Time) {
+	// That is longer than a list of 50,000 leases takes.
+	const patience = 20 * time.Second
+	// If the ranges cannot be watched either, no status could be written.
+	if len(a.broken) == 0 || a.broken[a.api.Ranges.Name] {
+		a.brokenSince = time.Time{}
+		return
+	}
+	a.brokenSince = cmp.Or(a.brokenSince, now)
+	if now.Sub(a.brokenSince) < patience {
+		return
+	}
+	message := "no lease is made and the counts are stale, since the monitor has yet to list each " + slices.Min(slices.Collect(maps.Keys(a.broken))) + "; see its log"
+	for _, r := range a.view.Ranges() {
+		if r.Status.Message != message {
+			a.start(ctx, []clusterplan.Step{clusterplan.SetStatus{Range: r, Status: clusterplan.NotReady(r, v1alpha1.Listing, message, now)}})
+		}
+	}
 }
 
 func (a *Allocator) replaceNodes(all []*foreign.Node) {

@@ -51,9 +51,10 @@ func (p *plan) isOfRestartingPod(l *v1alpha1.IPAMLease) bool {
 	return len(l.Spec.Adopted) > 0 && p.returnOf(l, l.Spec.Holder) != nil && len(p.adoptedPodsToCheck(l, false)) == 0
 }
 
-// hasNoLeaser reports whether a boot runs, and has never said anything. Only the Pod can then tell that an adopted lease has ended.
+// hasNoLeaser reports whether a boot runs on a node that the chart leaves out. Only the Pod can then tell that an adopted lease has ended.
 func (v *View) hasNoLeaser(h v1alpha1.Holder) bool {
-	return v.lists[v1alpha1.BootOf(h)] == nil && v.nodes[h.Node].Runs(h.Boot)
+	node := v.nodes[h.Node]
+	return v.lists[v1alpha1.BootOf(h)] == nil && node.Runs(h.Boot) && !v.WantsLeaser(h.Node, node)
 }
 
 // adoptedOnLink leaves out the pods that are known to be on another link. They were adopted before the range named its own.

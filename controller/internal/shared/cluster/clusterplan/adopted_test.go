@@ -39,10 +39,21 @@ func TestRangeWithALinkCountsItsOwnDefinitionsPods(t *testing.T) {
 	adopting[rangeName].Object.Annotations = map[string]string{v1alpha1.BeforeAnnotation: `{"default/net":"{}"}`}
 	besideAForeignPod(t, adopting).wantNext("[10.0.0.2]")
 
-	switched := besideAForeignPod(t, linked())
-	switched.want(fmt.Sprint(len(switched.api.leases), " leases"), "0 leases")
-	switched.do(func(w *world) { w.editMonitor(0).PutDefinition(definition(`"type":"ipam-local","sharedRange":"r"`)) })
-	switched.wantNext("[10.0.0.2]")
+	own, ours := definition(`"type":"host-local","subnet":"10.0.0.0/24"`), definition(`"type":"ipam-local","sharedRange":"r"`)
+	s := besideAForeignPod(t, linked())
+	s.do(func(w *world) { w.editMonitor(0).PutDefinition(own) })
+	s.want(fmt.Sprint(len(s.api.leases), " leases"), "0 leases")
+	s.world = s.after(move{do: func(w *world) {
+		w.editMonitor(0).PutDefinition(ours)
+		m := w.editMachine(1)
+		m.pods = append(m.pods, w.newPod(m, wish{}))
+	}}).rest([]string{"reads the Pods"})
+	s.want(s.last(1), "until the monitor has read")
+	s.rest()
+	s.want(s.last(1), "[10.0.0.2]")
+	// The change is reverted, and the first pod runs on.
+	s.do(func(w *world) { w.editMonitor(0).PutDefinition(own) })
+	s.wantNext("Full")
 }
 
 // An upgrade adopts the pods of another link before the admin can name the range's own.
@@ -96,6 +107,10 @@ func TestAdoptedLeaseEndsOnANodeWithNoLeaser(t *testing.T) {
 	})
 	s.wantNext("Full")
 	s.do(func(w *world) { w.deletePod(p) })
+	s.want(s.last(1), "Full") // its leaser may only be late
+	s.do(func(w *world) {
+		w.editMonitor(0).WantsLeaser = func(name string, _ foreign.NodeFacts) bool { return name != bare.name }
+	})
 	s.want(s.last(1), "[10.0.0.1]")
 }
 

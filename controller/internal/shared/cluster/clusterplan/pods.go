@@ -56,7 +56,7 @@ func wasReading(object *v1alpha1.IPAMRange) bool {
 	return ready != nil && ready.Reason == v1alpha1.ReadingPods
 }
 
-// whyUnread says why a range that is new, or has been widened, makes no lease yet. Otherwise it returns "".
+// whyUnread says why a range that is new, has been widened or has gained a network makes no lease yet. Otherwise it returns "".
 func (v *View) whyUnread(r *ranges.Range) string {
 	vouched := v.vouched[r.Name()]
 	if vouched.uid == r.Object.UID && (slices.Equal(r.Addresses, vouched.addresses) || len(iprange.Difference(r.Addresses, vouched.addresses)) == 0) {
@@ -235,6 +235,9 @@ func (v *View) expectLease(r *ranges.Range, s shown) {
 	}
 	spec := v1alpha1.LeaseSpec{
 		Key: v1alpha1.KeyOf(r.Name(), s.addr), Holder: v.holderOfShown(s), Owner: s.owner, VMI: s.vmi, Adopted: []v1alpha1.AdoptedPod{s.AdoptedPod},
+	}
+	if r.Link() != "" || v.definitions[s.Definition].Range == r.Name() { // the pod is on r's link, whatever becomes of its definition
+		spec.Adopted[0].Definition = ""
 	}
 	if l := v1alpha1.NewLease(spec, v1alpha1.LeaseStatus{}); v.isStillShown(&missingLease{IPAMLease: l}) {
 		v.miss(l)

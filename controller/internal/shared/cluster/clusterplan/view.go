@@ -263,8 +263,12 @@ func (v *View) ReplaceNodes(all map[string]foreign.NodeFacts) {
 // PutDefinition adds a NetworkAttachmentDefinition, or a new version of one.
 func (v *View) PutDefinition(d *foreign.Definition) {
 	s := definitions.Summarise(d)
-	if s.Range != v.definitions[d.FullName()].Range { // its earlier IPAM has gone on starting pods since the last reading
+	// Its earlier IPAM may have started pods since the last reading, so the range makes no lease until the next.
+	if old, isKnown := v.definitions[d.FullName()]; s.Range != old.Range {
 		delete(v.read, s.Range)
+		if isKnown { // to a monitor that starts, every definition is new
+			delete(v.vouched, s.Range)
+		}
 	}
 	v.RemoveDefinition(d)
 	v.definitions[d.FullName()] = s

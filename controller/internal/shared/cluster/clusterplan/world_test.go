@@ -148,7 +148,7 @@ func (a *monitor) clone() *monitor {
 	v.roll, v.readings, v.vms = a.roll, a.readings, a.vms
 	v.calls, v.ownCalls, v.late, v.doubts = maps.Clone(a.calls), maps.Clone(a.ownCalls), maps.Clone(a.late), maps.Clone(a.doubts)
 	v.read, v.vouched, v.guests, v.ordinary = maps.Clone(a.read), maps.Clone(a.vouched), maps.Clone(a.guests), maps.Clone(a.ordinary)
-	v.definitions = maps.Clone(a.definitions)
+	v.definitions, v.WantsLeaser = maps.Clone(a.definitions), a.WantsLeaser
 	for _, d := range a.definitions {
 		for _, hop := range d.NextHops {
 			v.nextHops[hop] = append(v.nextHops[hop], d.Range)

@@ -8,6 +8,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"math/bits"
 	"net"
 	"net/netip"
 	"slices"
@@ -65,8 +66,9 @@ type subnetOnLink struct {
 // trust is what the decoys have shown of one subnet.
 type trust struct {
 	until time.Time
-	// isProxy has each MAC that has been tested.
+	// isProxy is set for each MAC that a test has found out, and answers counts how often it has been heard.
 	isProxy map[mac]bool
+	answers map[mac]uint
 	// answersAll is set if something answers for any address, under one MAC or many.
 	answersAll bool
 }
@@ -91,16 +93,21 @@ func (p *Prober) Ask(ctx context.Context, q Question) Answer {
 	if len(heard) == 0 {
 		return Answer{}
 	}
-	heard, doubt := p.believed(ctx, q, ports, withoutOwn(heard))
-	// A pod on a bridge answers the host for its own address. One on macvlan or ipvlan does not.
-	if len(heard) == 0 || (q.HasPod && q.Link.Kind == link.Bridge && len(heard) == 1) {
+	askDecoy := func(decoy netip.Addr) []mac {
+		answered, _ := askPorts(ports, decoy, longListening) // silence proves no proxy
+		return answered
+	}
+	heard, doubt := p.believed(ctx, q, askDecoy, withoutOwn(heard))
+	// A pod on a bridge answers the host for its own address. One on macvlan or ipvlan does not, and in a VLAN only the trunks are asked.
+	ownPodAnswers := q.HasPod && q.Link.Kind == link.Bridge && q.Link.VLAN == 0
+	if len(heard) == 0 || (ownPodAnswers && len(heard) == 1) {
 		return Answer{Doubt: doubt}
 	}
 	return Answer{Occupant: string(heard[len(heard)-1]), Doubt: doubt} // the node's own pod is the quickest to answer
 }
 
 // believed leaves out the answers of a proxy, which would make every address look taken.
-func (p *Prober) believed(ctx context.Context, q Question, ports []port, heard []mac) (rest []mac, doubt string) {
+func (p *Prober) believed(ctx context.Context, q Question, askDecoy func(netip.Addr) []mac, heard []mac) (rest []mac, doubt string) {
 	const trustLasts = time.Minute
 	p.testing.Lock()
 	defer p.testing.Unlock()
@@ -110,12 +117,17 @@ func (p *Prober) believed(ctx context.Context, q Question, ports []port, heard [
 	}
 	t := p.trust[key]
 	if t == nil || time.Now().After(t.until) {
-		t = &trust{until: time.Now().Add(trustLasts), isProxy: map[mac]bool{}}
+		t = &trust{until: time.Now().Add(trustLasts), isProxy: map[mac]bool{}, answers: map[mac]uint{}}
 		p.trust[key] = t
 	}
-	isUntested := func(m mac) bool { _, isTested := t.isProxy[m]; return !isTested }
-	if !t.answersAll && slices.ContainsFunc(heard, isUntested) {
-		p.test(ctx, t, q, ports, heard)
+	// One lost frame lets a proxy pass its test. So a MAC is tested at its first answer, its second, its fourth, and so on.
+	isDue := false
+	for _, m := range heard {
+		t.answers[m]++
+		isDue = isDue || (!t.isProxy[m] && bits.OnesCount(t.answers[m]) == 1)
+	}
+	if isDue && !t.answersAll {
+		p.test(ctx, t, q, askDecoy, heard)
 	}
 	for _, m := range heard {
 		switch {
@@ -132,7 +144,7 @@ func (p *Prober) believed(ctx context.Context, q Question, ports []port, heard [
 
 // test asks about decoys: some addresses of the subnet at random, and its first, which no host has.
 // A MAC that answers for each of the random ones is a proxy. A node with ipvlan has many addresses too, but hardly all of those.
-func (p *Prober) test(ctx context.Context, t *trust, q Question, ports []port, heard []mac) {
+func (p *Prober) test(ctx context.Context, t *trust, q Question, askDecoy func(netip.Addr) []mac, heard []mac) {
 	const randomDecoys = 4
 	answers := make([][]mac, randomDecoys+1)
 	var asking sync.WaitGroup
@@ -142,7 +154,7 @@ func (p *Prober) test(ctx context.Context, t *trust, q Question, ports []port, h
 			decoy = randomIn(q.Subnet, q.Addr)
 		}
 		if p.turns.await(ctx, mostInASecond, time.Minute) {
-			asking.Go(func() { answers[i], _ = askPorts(ports, decoy, longListening) }) // silence proves no proxy
+			asking.Go(func() { answers[i] = askDecoy(decoy) })
 		}
 	}
 	asking.Wait()
@@ -150,7 +162,7 @@ func (p *Prober) test(ctx context.Context, t *trust, q Question, ports []port, h
 		return !slices.ContainsFunc(answers[:randomDecoys], func(answered []mac) bool { return !slices.Contains(answered, m) })
 	}
 	for _, m := range heard {
-		t.isProxy[m] = answersEach(m)
+		t.isProxy[m] = t.isProxy[m] || answersEach(m)
 	}
 	// Beside a proxy that keeps to one MAC, a device that answers too is still believed.
 	isUnanswered := func(answered []mac) bool { return len(answered) == 0 }

@@ -3,6 +3,7 @@ package probe
 import (
 	"net"
 	"net/netip"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -83,5 +84,25 @@ func TestSparesLeaveHalfOfTheTurnsToPods(t *testing.T) {
 	}
 	if spares, pods := granted(mostInASecond/2), granted(mostInASecond); spares != 5 || pods != 5 {
 		t.Fatalf("got %d turns for spares and then %d for pods, want 5 and 5", spares, pods)
+	}
+}
+
+func TestProxyThatHasMissedADecoyIsFoundOut(t *testing.T) {
+	var (
+		p      Prober
+		decoys atomic.Int32
+	)
+	gateway := []mac{"02:00:00:00:00:01"}
+	q := Question{Addr: asked, Subnet: netip.MustParsePrefix("10.0.0.0/24")}
+	askDecoy := func(decoy netip.Addr) []mac {
+		if decoy != q.Subnet.Addr() && decoys.Add(1) == 1 {
+			return nil
+		}
+		return gateway
+	}
+	first, _ := p.believed(t.Context(), q, askDecoy, gateway)
+	second, doubt := p.believed(t.Context(), q, askDecoy, gateway)
+	if len(first) != 1 || len(second) != 0 || doubt == "" {
+		t.Fatalf("got %q believed, and then %q with the doubt %q; want the gateway believed only once", first, second, doubt)
 	}
 }
