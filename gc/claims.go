@@ -22,11 +22,11 @@ const (
 	ownRecord claimSource = iota
 	cacheEntry
 	runtimesReport
-	cachedPID // a cache entry that leads to its netns through a PID
+	doubtfulEntry // a cache entry whose PID or path may lead to a later sandbox's netns by now
 )
 
 // byTrust has the most trusted source first.
-var byTrust = [...]claimSource{ownRecord, cacheEntry, runtimesReport, cachedPID}
+var byTrust = [...]claimSource{ownRecord, cacheEntry, runtimesReport, doubtfulEntry}
 
 func (s claimSource) rank() int { return slices.Index(byTrust[:], s) }
 
@@ -149,8 +149,10 @@ func (p *pass) claimsByNetwork() [][]claim {
 	}
 	for _, entry := range p.cacheEntries {
 		source := cacheEntry
-		if isProcessPath(entry.NetNS) && !p.sandboxes[entry.Owner.ID].live() {
-			source = cachedPID
+		// After a reboot, Nomad makes a sandbox again with the same ID and path, and that has yet to get its address.
+		isOfEarlierBoot := !entry.Written.IsZero() && entry.Written.Before(p.bootTime())
+		if isOfEarlierBoot || (isProcessPath(entry.NetNS) && !p.sandboxes[entry.Owner.ID].live()) {
+			source = doubtfulEntry
 		}
 		for _, i := range p.report.networksFor(entry, named[entry.Network]) {
 			for _, addr := range entry.Addrs {

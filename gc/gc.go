@@ -12,6 +12,7 @@ package gc
 import (
 	"context"
 	"net/netip"
+	"time"
 
 	"github.com/ipamlocal/ipam-local/gc/kernel"
 	"github.com/ipamlocal/ipam-local/internal/ident"
@@ -65,8 +66,9 @@ func describe(id store.ContainerID, pod store.Pod) string {
 // CacheEntry is libcni's note of a finished ADD. It outlives reboots and failed
 // DELs, so it proves neither life nor death; it only says where to look.
 type CacheEntry struct {
-	// File is the entry's path.
+	// File is the entry's path, and Written its mtime, which may be the zero Time.
 	File    string
+	Written time.Time
 	Network store.Network
 	Owner   store.Owner
 	Pod     store.Pod

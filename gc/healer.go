@@ -153,10 +153,12 @@ func (h Healer) Heal(ctx context.Context, add ADD) Healing {
 	if add.Needs != nil {
 		ctx, cancel := context.WithTimeout(ctx, timeForHostPorts)
 		defer cancel()
+		// A sandbox with both families may have lost only the file of the address that is needed.
+		namesNeeded := func(r *store.Record) bool { return r != nil && slices.ContainsFunc(r.Addresses(), add.Needs) }
 		c.removeHostPorts(ctx, report, portWork{
 			by:      eventlog.ByReclaim,
-			frees:   func(f *Finding) bool { return mayFree(f) && add.Needs(f.Addr) },
-			forgets: func(r *store.Record) bool { return slices.ContainsFunc(r.Addresses(), add.Needs) },
+			frees:   func(f *Finding) bool { return mayFree(f) && (add.Needs(f.Addr) || namesNeeded(f.Record)) },
+			forgets: namesNeeded,
 		})
 	}
 	return report.healingFor(add)

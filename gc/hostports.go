@@ -29,7 +29,7 @@ type Replay struct {
 // errChanged means that a container's files are no longer as the survey found them.
 var errChanged = errors.New("its reservations have changed")
 
-// mostHanging is how many replays may time out in one run. The rest are left to the next, which first frees the plain leaks.
+// mostHanging is how many replays may time out on one network in one run. The rest of that network's are not tried.
 const mostHanging = 3
 
 var errOthersHang = errors.New("it was not tried, since others had timed out")
@@ -115,7 +115,7 @@ type portWork struct {
 // removeHostPorts frees the chosen reservations that a host port points to, each after its rule has gone.
 // Call it after the plain leaks have been freed, since a plugin may hang.
 func (c *Collector) removeHostPorts(ctx context.Context, report *Report, work portWork) {
-	hanging := 0
+	hanging := map[*NetworkReport]int{}
 	for _, owner := range report.containersWithHostPorts() {
 		isKept := func(f findingInNetwork) bool { return !f.mapped || !work.frees(f.Finding) }
 		ending := slices.DeleteFunc(slices.Clone(owner.files), isKept)
@@ -135,13 +135,13 @@ func (c *Collector) removeHostPorts(ctx context.Context, report *Report, work po
 			noteOn(ending, WouldRelease, "; its host ports would be removed first")
 			report.addReplay(owner, WouldReplay, nil)
 			continue
-		case hanging == mostHanging:
+		case hanging[owner.networks[0]] == mostHanging:
 			err = errOthersHang
 		default:
 			err = c.replay(ctx, report, owner, ending, work.by)
 		}
 		if errors.Is(err, context.DeadlineExceeded) {
-			hanging++
+			hanging[owner.networks[0]]++
 		}
 		report.noteOutcome(owner, ending, err)
 	}

@@ -85,9 +85,17 @@ func (o *observations) findSharing() {
 }
 
 func (o *observations) sharingOf(networks []*NetworkReport) (sharing Sharing) {
+	// The histories also have the pods that have ended since, on any of the networks. They tell only boots apart.
+	logged := map[store.BootID]bool{}
+	isLogged := func(boot store.BootID) bool {
+		if _, asked := logged[boot]; !asked && boot != o.now.Boot {
+			logged[boot] = slices.ContainsFunc(networks, func(n *NetworkReport) bool { return o.ranAt(n.Store.LastLogged(boot)) })
+		}
+		return logged[boot]
+	}
 	for _, n := range networks {
 		sharing.OnNetworkFS = sharing.OnNetworkFS || n.onNetworkFS
-		n.newWriters = o.findNewWriters(n)
+		n.newWriters = o.findNewWriters(n, isLogged)
 		for _, m := range slices.Concat(n.writers, n.newWriters) {
 			if m != o.machine {
 				sharing.Writers = withName(sharing.Writers, m.Hostname)
@@ -115,13 +123,12 @@ func withName(names []string, name string) []string {
 	return slices.Insert(names, at, name)
 }
 
-// findNewWriters returns the other machines that have written to a network since this one started,
+// findNewWriters returns the other machines that have a record in a network, have written since this one started,
 // and that the network's note lacks. A machine that was only renamed cannot have written during its own next boot.
-func (o *observations) findNewWriters(n *NetworkReport) (writers []store.Machine) {
+func (o *observations) findNewWriters(n *NetworkReport, isLogged func(store.BootID) bool) (writers []store.Machine) {
 	if o.view.Here.Inode == 0 { // the look failed, so we do not know when or where we run
 		return nil
 	}
-	isLogged := map[store.BootID]bool{}
 	for _, record := range n.records {
 		made := record.NetNS.Machine
 		// Within one boot, a rootless engine gets a new netns at each start, and its machine may get a new name.
@@ -130,11 +137,7 @@ func (o *observations) findNewWriters(n *NetworkReport) (writers []store.Machine
 		if !made.Known() || mayBeUs || isKnown || o.isSurelyOurs(record.Owner.ID, record) {
 			continue
 		}
-		// The history also has the pods that have ended since. It tells only boots apart.
-		if _, asked := isLogged[record.Boot]; !asked && record.Boot != o.now.Boot {
-			isLogged[record.Boot] = o.ranAt(n.Store.LastLogged(record.Boot))
-		}
-		if o.ranAt(record.Written()) || isLogged[record.Boot] {
+		if o.ranAt(record.Written()) || isLogged(record.Boot) {
 			writers = append(writers, made)
 		}
 	}

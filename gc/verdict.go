@@ -337,7 +337,7 @@ func judgeClaim(f *facts) ruling {
 		return ruling{needs: kernel.Pins}
 	case hidesIt && len(f.holders) == 0 && f.rival == nil:
 		return ruling{verdict: Missing, reason: "its sandbox is live and was given the address, but the file is gone"}
-	case !hasIt, f.rival != nil && f.source == cachedPID: // the PID may have been reused
+	case !hasIt, f.rival != nil && f.source == doubtfulEntry: // its PID or path may have been reused
 		return ruling{}
 	case f.rival != nil && f.rival.Reserved():
 		return ruling{verdict: Conflict, reason: reservedForAnother(claimant, f.rival)}

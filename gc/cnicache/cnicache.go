@@ -91,7 +91,11 @@ func (r *reading) readFile(path string) {
 		r.followMultus(netconf.MultusCacheDir(f.Config))
 	}
 	if r.wanted == nil || r.wanted[f.ContainerID] {
-		r.entries = append(r.entries, entryOf(f, path, r.ipams[key]))
+		entry := entryOf(f, path, r.ipams[key])
+		if info, err := os.Stat(path); err == nil { // else its DEL has just removed it
+			entry.Written = info.ModTime()
+		}
+		r.entries = append(r.entries, entry)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -54,6 +55,17 @@ func TestAddRestoresAnAddressThatIsOnNoInterface(t *testing.T) {
 	Equal(t, "the restored file", n.Files(t)[addr], Owned("hidden"))
 	ns.Destroy()
 	Equal(t, "once it has ended", asking(n.Call(Add, "next", nil), addr).Must(t).Addrs, addr)
+}
+
+// Nomad starts both again side by side, each with its old ID and path. One has its interface, and no address yet.
+func TestCacheOfAnEarlierBootRestoresNothingForASandboxThatIsStarting(t *testing.T) {
+	UseDefaultPaths(t)
+	n, starting := NewNetwork(t, small+noCool), NewNetNS(t)
+	starting.Plug()
+	n.Cache(t, "/var/lib/cni", "x", starting.Path, "10.0.0.5")
+	Must(t, os.Chtimes("/var/lib/cni/results/net-"+ID("x")+"-eth0", time.Time{}, time.Now().AddDate(-1, 0, 0)))
+	n.Add(t, "y", NewNetNS(t))
+	Equal(t, "the address of the other", n.Add(t, "x", starting), "10.0.0.3")
 }
 
 func TestRequestedAddressThatIsInUseWithNoFile(t *testing.T) {

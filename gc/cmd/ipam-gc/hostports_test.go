@@ -106,6 +106,42 @@ func TestADDRemovesOnlyTheRuleThatIsInItsWay(t *testing.T) {
 	Equal(t, "the other's file", m.Files(t)["10.0.0.2"], Owned("first"))
 }
 
+func TestADDRemovesARuleThoughAnotherAddressCools(t *testing.T) {
+	m := newMappedNode(t, "")
+	m.IPAM = `"subnet":"10.0.0.0/29","rangeEnd":"10.0.0.3"`
+	web := m.start("web")
+	m.Add(t, "job", nil)
+	m.Del(t, "job")
+	web.Destroy()
+	m.call(m.Call(Add, "next", nil))
+	Equal(t, "reserved, and what portmap met", m.Reserved(t)+m.log(), "DEL [] 10.0.0.2")
+}
+
+func TestRuleGoesThoughOnlyOneFamilysFileWasRemoved(t *testing.T) {
+	m, ns := newMappedNode(t, ""), NewNetNS(t)
+	m.IPAM = `"ranges":[[{"subnet":"10.0.0.0/24"}],[{"subnet":"fd00::/64"}]]`
+	m.Add(t, "web", ns)
+	m.cache("web", ns, "10.0.0.2")
+	ns.Destroy()
+	Must(t, os.Remove(m.Dir()+"/10.0.0.2"))
+	requests := m.Call(Add, "replacement", nil)
+	requests.Args += ";IP=10.0.0.2"
+	Contains(t, m.call(requests).Addrs, "10.0.0.2")
+	Equal(t, "what portmap met", m.log(), "DEL []")
+}
+
+func TestReplaysThatHangHoldUpNoOtherNetwork(t *testing.T) {
+	m := newMappedNode(t, `if grep -q '"name":"net"' stdin; then exec sleep 60; fi`)
+	m.IPAM = subnet
+	for i := range 3 {
+		m.start(fmt.Sprint("web", i)).Destroy()
+	}
+	other := m
+	other.Name, other.IPAM = "other", `"subnet":"10.0.1.0/30"`
+	other.start("sound").Destroy()
+	Equal(t, "verdict", m.collect(now, "--timeout=1s").Of("10.0.1.2"), "leaked/released")
+}
+
 func TestADDKeepsAnAddressWhoseRuleStays(t *testing.T) {
 	m := newMappedNode(t, `echo '{"code":999,"msg":"no iptables"}'; exit 1`)
 	m.start("web").Destroy()

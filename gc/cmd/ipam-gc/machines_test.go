@@ -122,6 +122,17 @@ func TestClonesShareADataDirectory(t *testing.T) {
 		n.Del(t, "job")
 		verdicts(t, RunReport(t, n.Collector("--no-runtime", now)), map[string]string{"10.0.0.2": "foreign"})
 	})
+	t.Run("that pod was on another network", func(t *testing.T) {
+		n, then := NewNetwork(t, twoAddresses), beforeThisBoot()
+		writeAs(t, clone, then, n, "theirs", "10.0.0.2")
+		other := n.With(`"subnet":"10.1.0.0/29"`)
+		other.Name, then.Wall = "other", time.Now()
+		writeAs(t, clone, then, other, "job", "10.1.0.2")
+		other.Del(t, "job")
+		Equal(t, "our address", n.Add(t, "ours", nil), "10.0.0.3")
+		Contains(t, n.Call(Add, "one too many", nil).Run(t).Msg, "no IP addresses available")
+		verdicts(t, RunReport(t, n.Collector("--no-runtime", now)), map[string]string{"10.0.0.2": "foreign"})
+	})
 }
 
 func TestOwnEvidenceOutranksNames(t *testing.T) {

@@ -44,8 +44,9 @@ func (c *chooser) pickFromFull(i int, passedOver []candidate) (decision, error) 
 	if slices.ContainsFunc(others, isUnjudged) {
 		return heal{purpose: toJudge}, nil
 	}
-	// An address that is freed now would cool for longer than one that is cooling already.
-	if !slices.ContainsFunc(cooling, candidate.mayBeAskedFor) {
+	// An address that is freed now would cool for longer than one that is cooling already. So while
+	// one is, only an ADD that has just done the healing goes on to the leaks with host ports.
+	if c.healed.hasJudged || !slices.ContainsFunc(cooling, candidate.mayBeAskedFor) {
 		if next := c.toFree(set.Usable); next != nil {
 			return next, nil
 		}
