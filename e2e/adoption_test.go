@@ -22,7 +22,7 @@ func TestAdoption(t *testing.T) {
 		{"a network that has no pool yet", p.noPoolYet},
 		{"ranges that cannot be adopted", p.unadoptable},
 		{"an operator's definition", p.operated},
-		{"two links with one subnet", p.twoLinks},
+		{"two links with one subnet", p.twoNetworkNames},
 		{"a pod that asks for an excluded address", p.excludedRequest},
 		{"whereabouts before 0.8", p.oldSchema},
 	})
@@ -119,7 +119,7 @@ func (p pair) operated() {
 	Contains(p.t, p.adopt("operated --undo"), `its ipam must be {"type":"whereabouts","range":"10.6.0.0/24"} again`, "exit 1")
 }
 
-func (p pair) twoLinks() {
+func (p pair) twoNetworkNames() {
 	p.define("red", theirs(`"range":"10.21.0.0/24","network_name":"red"`))
 	p.define("blue", theirs(`"range":"10.21.0.0/24","network_name":"blue"`))
 	p.a.foreignPod("red-0", "red", "10.21.0.1")
