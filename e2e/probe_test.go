@@ -107,7 +107,7 @@ func (p pair) lateDevice() {
 	p.awaitRow("later", "20 +1 +2 ")
 	p.a.await("! grep -r unconfirmed /run/ipam-local/leases/later")
 	p.a.kill(p.a.leaser)
-	p.a.sh(`sed -i 's/^{/{"unasked":true,/' /run/ipam-local/leases/later/later/` + pod.addrs)
+	p.a.sh(`sed -i 's/^{/{"needsProbe":true,/' /run/ipam-local/leases/later/later/` + pod.addrs)
 	p.sh("for i in 1 2 3; do ip addr add 10.6.0.$i/32 dev eth1; done")
 	p.a.startLeaser()
 	p.awaitRow("later", "20 +1 +2 .* true +10.6.0.1 is leased to node n1, and .* on the link has it too.* 1 +2 +0$")
