@@ -76,7 +76,8 @@ func (h *hostile) reboot(t *rapid.T) {
 	if h.otherIsUnseen && h.Identity.Is(h.other.Identity, false) {
 		h.collect(h)
 	}
-	h.Now.Boot, h.Now.Uptime = store.BootID(fmt.Sprint("boot", h.counts["operations"])), time.Minute
+	// The history has only the first eight characters of a boot ID, in which real ones differ too.
+	h.Now.Boot, h.Now.Uptime = store.BootID(fmt.Sprintf("%08x-boot", h.counts["operations"])), time.Minute
 	h.Now.Wall = h.Now.Wall.Add(2 * time.Minute)
 	clear(h.Running)
 	clear(h.ports)
