@@ -71,6 +71,9 @@ func (h *hostile) withFault(do func()) (healthy bool) {
 }
 
 func (h *hostile) add(t *rapid.T) {
+	if !h.forgetful {
+		h.collectWhatWasKept()
+	}
 	id, name := fmt.Sprint("s", h.Serial), fmt.Sprint("web-", rapid.IntRange(0, 7).Draw(t, "name"))
 	parent := rapid.SampledFrom([]string{"red", "red", "red", "blue"}).Draw(t, "parent")
 	namesake := slices.ContainsFunc(slices.Collect(maps.Keys(h.Running)), func(other string) bool { return h.names[other] == name })

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"slices"
 	"time"
 
 	"pgregory.net/rapid"
@@ -89,6 +90,18 @@ func (h *hostile) collectUnderEarlierNames() {
 	if len(h.underEarlierNames()) > 0 {
 		h.counts["booted under a new name"]++
 		h.collect(h)
+	}
+}
+
+// collectWhatWasKept runs that timer again while such a reservation is left, as when an interface had its address the first time.
+func (h *hostile) collectWhatWasKept() {
+	for _, id := range h.underEarlierNames() {
+		for _, n := range h.networks {
+			if slices.Contains(slices.Collect(maps.Values(n.Reservations(h.tb()))), Owned(id)) {
+				h.collect(h)
+				return
+			}
+		}
 	}
 }
 
