@@ -298,6 +298,8 @@ var rules = []rule{
 	{"late-leaser-is-awaited", cluster + "/adopted.go", " && !v.WantsLeaser(h.Node, node)", "", test{cluster, "TestAdoptedLeaseEndsOnANodeWithNoLeaser"}},
 	{"proxy-is-tested-again", shared + "/node/probe/probe.go", "bits.OnesCount(t.answers[m]) == 1", "bits.OnesCount(t.answers[m]-1) == 0",
 		test{shared + "/node/probe", "TestProxyThatHasMissedADecoyIsFoundOut"}},
+	{"target-does-not-queue", cluster + "/vms.go", `isFree: l.UID != "",`, `isFree: l.UID != "" && !p.isPromised(a.r, addr),`,
+		test{cluster, "TestFailedMigrationsTargetHoldsUpNoOther"}},
 	{"switch-is-read", cluster + "/view.go", "delete(v.read, s.Range)", "", linkCounts},
 	{"silence-is-no-fence", cluster + "/fences.go", "node.IsOutOfService && node.Boot",
 		"!node.IsReady && node.Boot", test{cluster, "TestModelWithNodesThatFail"}},

@@ -257,8 +257,10 @@ func (w *world) recoveries() (all []move) {
 		deletionFences := w.ranges[rangeName].Object.Spec.FenceDeletedNodes || w.hasKarpenter
 		add(!m.isOn && hasNode && isCurrent && deletionFences, "has its Node deleted", func(w *world) { delete(w.editAPI().nodes, m.name) })
 		add(!m.isOn && node.Runs(m.Boot), "is found to be silent", func(w *world) { w.markSilent(m) })
-		for _, boot := range w.unfencedBootsOf(m) {
-			add(!m.isOn && !node.Runs(boot.ID), "is fenced", func(w *world) { w.fence(boot) })
+		for _, h := range w.unfencedHoldersOf(m) {
+			// A pod that is adopted while its Node still names the earlier boot gets a lease with no machine, which no reboot ends.
+			needsAdmin := !m.isOn || (h.Machine == "" && h.Boot != m.Boot)
+			add(needsAdmin && !node.Runs(h.Boot), "is fenced", func(w *world) { w.fence(v1alpha1.BootOf(h)) })
 		}
 	}
 	for i, a := range w.monitors {
@@ -272,16 +274,17 @@ func (w *world) recoveries() (all []move) {
 	return all
 }
 
-// unfencedBootsOf returns those of a machine that leases name.
-func (w *world) unfencedBootsOf(m *machine) (boots []v1alpha1.Boot) {
+// unfencedHoldersOf returns one for each boot of a machine that leases name.
+func (w *world) unfencedHoldersOf(m *machine) (holders []v1alpha1.Holder) {
+	var boots []v1alpha1.Boot
 	for _, l := range byName(w.api.leases) {
 		for _, h := range l.Holders() {
 			boot := v1alpha1.BootOf(h)
 			isItsOwn := strings.TrimRight(h.Boot, "+") == strings.TrimRight(m.Boot, "+")
 			if isItsOwn && w.api.fences[v1alpha1.NewFence(boot, "").Name] == nil && !slices.Contains(boots, boot) {
-				boots = append(boots, boot)
+				boots, holders = append(boots, boot), append(holders, h)
 			}
 		}
 	}
-	return boots
+	return holders
 }

@@ -224,8 +224,21 @@ func (w *world) settle() (*world, error) {
 			return w, err
 		}
 		w.passTime()
+		w.deleteLostPods()
 	}
 	return w, fmt.Errorf("the faults have stopped, and %s is never served:\n%s", w.whoWaitsInVain(), w)
+}
+
+// deleteLostPods does what kubelet would in the end, for a Pod whose sandbox has gone with an earlier boot of its node.
+func (w *world) deleteLostPods() {
+	for _, object := range byName(w.api.pods) {
+		hasIt := func(m *machine) bool {
+			return slices.ContainsFunc(m.pods, func(p pod) bool { return p.need.For.Name == object.Name })
+		}
+		if w.api.nodes[object.Spec.NodeName].IsReady && !slices.ContainsFunc(w.machines, hasIt) {
+			delete(w.editAPI().pods, object.Name)
+		}
+	}
 }
 
 // passTime ends the cooldowns that the cluster keeps, and lets each monitor call the roll again.

@@ -146,7 +146,8 @@ func (p *plan) migrationSource(a asker, addr netip.Addr) (s source, isMigration 
 	if !a.isTarget || l == nil || l.Spec.VMI != a.vmi || p.isLeaving(l) {
 		return s, false
 	}
-	s = source{addr: addr, isFree: l.UID != "" && !p.isPromised(a.r, addr), joins: l}
+	// It does not queue: the target of a migration that has failed may have asked earlier, and waits for the lease to go.
+	s = source{addr: addr, isFree: l.UID != "", joins: l}
 	if slices.ContainsFunc(l.Holders(), func(h v1alpha1.Holder) bool { return h.Node == a.node }) { // a node has one file for an address
 		s.isFree, s.steps = false, p.release(l, true)
 		s.answer = waiting(fmt.Sprintf("the virtual machine's earlier pod on node %s still has %s", a.node, addr))

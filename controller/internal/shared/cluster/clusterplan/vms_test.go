@@ -38,6 +38,18 @@ func TestMigrationHasOneLease(t *testing.T) {
 	s.want(fmt.Sprint(len(s.api.leases), s.holders()), "1 [a b]")
 }
 
+func TestFailedMigrationsTargetHoldsUpNoOther(t *testing.T) {
+	s := tell(t, specOf(1, noCooldown), 0)
+	s.run(0, wish{vm: vmStarts})
+	s.do(func(w *world) {
+		for _, node := range []int{1, 2} {
+			m := w.editMachine(node)
+			m.pods = append(m.pods, w.newPod(m, wish{vm: vmMigrates}))
+		}
+	})
+	s.want(fmt.Sprint(s.holders()), "[a c]")
+}
+
 func TestOldReturnDropsNoNewHold(t *testing.T) {
 	s := midMigration(t)
 	l := s.api.leases["r.10.0.0.1"]
