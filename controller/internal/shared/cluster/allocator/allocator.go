@@ -29,7 +29,7 @@ const (
 	mostUrgent, mostOthers = 32, 8
 	// retryPause follows a step that has failed, and laterPause one that must wait for a pod to end.
 	retryPause, laterPause = 300 * time.Millisecond, 5 * time.Second
-	// betweenPodReads is the mean time between two such steps, however many there are.
+	// betweenPodReads is the mean time between two steps that read Pods in vain, however many there are.
 	betweenPodReads = 50 * time.Millisecond
 	// tick is how often it plans though nothing has changed, since calls, recalls and cooldowns run out.
 	tick = time.Second

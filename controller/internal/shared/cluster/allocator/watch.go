@@ -17,7 +17,6 @@ import (
 	"github.com/ipamlocal/ipam-local/controller/api/v1alpha1"
 	"github.com/ipamlocal/ipam-local/controller/internal/fleet/installed"
 	"github.com/ipamlocal/ipam-local/controller/internal/kube/resource"
-	"github.com/ipamlocal/ipam-local/controller/internal/shared/cluster/clusterplan"
 	"github.com/ipamlocal/ipam-local/controller/internal/shared/foreign"
 )
 
@@ -90,11 +89,7 @@ func (a *Allocator) showBrokenWatches(ctx context.Context, now time.Time) {
 		return
 	}
 	message := "no lease is made and the counts are stale, since the monitor has yet to list each " + slices.Min(slices.Collect(maps.Keys(a.broken))) + "; see its log"
-	for _, r := range a.view.Ranges() {
-		if r.Status.Message != message {
-			a.start(ctx, []clusterplan.Step{clusterplan.SetStatus{Range: r, Status: clusterplan.NotReady(r, v1alpha1.Listing, message, now)}})
-		}
-	}
+	a.start(ctx, a.view.ShowNotReady(v1alpha1.Listing, message, now))
 }
 
 func (a *Allocator) replaceNodes(all []*foreign.Node) {

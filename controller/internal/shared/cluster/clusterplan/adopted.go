@@ -12,15 +12,19 @@ import (
 
 // This file decides when an adopted lease, or one pod of it, has ended.
 
-// anyPodHas asks the API server whether one of the pods still shows the address.
+// podHas asks the API server whether a pod still shows the address.
+func podHas(ctx context.Context, c Cluster, adopted v1alpha1.AdoptedPod, addr netip.Addr) (bool, error) {
+	pod, err := c.GetPod(ctx, adopted.Namespace, adopted.Name)
+	if err != nil {
+		return false, resource.UnlessNotFound(err)
+	}
+	return string(pod.UID) == string(adopted.UID) && (pod.Has(addr) || (adopted.InGuest && !pod.HasEnded())), nil
+}
+
 func anyPodHas(ctx context.Context, c Cluster, pods []v1alpha1.AdoptedPod, addr netip.Addr) (bool, error) {
 	for _, adopted := range pods {
-		pod, err := c.GetPod(ctx, adopted.Namespace, adopted.Name)
-		if err == nil && string(pod.UID) == string(adopted.UID) && (pod.Has(addr) || (adopted.InGuest && !pod.HasEnded())) {
-			return true, nil
-		}
-		if resource.UnlessNotFound(err) != nil {
-			return false, err
+		if isShown, err := podHas(ctx, c, adopted, addr); isShown || err != nil {
+			return isShown, err
 		}
 	}
 	return false, nil
@@ -97,8 +101,8 @@ func (s EndDuplicate) Subject() string { return "pods of " + s.Lease.Name }
 // Take implements [Step]. If no pod is left, the lease stays as it is until its node has returned it.
 func (s EndDuplicate) Take(ctx context.Context, c Cluster) (Outcome, error) {
 	var left []v1alpha1.AdoptedPod
-	for i, pod := range s.OnLink {
-		isShown, err := anyPodHas(ctx, c, s.OnLink[i:i+1], s.Lease.Addr())
+	for _, pod := range s.OnLink {
+		isShown, err := podHas(ctx, c, pod, s.Lease.Addr())
 		if err != nil {
 			return nil, err
 		}

@@ -135,12 +135,17 @@ func (p *plan) showWait() {
 	if !p.isListed || !p.everyone.isOlderThan(recallLasts, p.now) {
 		return
 	}
-	message := p.describeWait()
-	for _, r := range p.ranges {
+	p.add(p.ShowNotReady(v1alpha1.AwaitingNodes, p.describeWait(), p.now)...)
+}
+
+// ShowNotReady returns a step for each range whose status has yet to give this message.
+func (v *View) ShowNotReady(reason, message string, now time.Time) (steps []Step) {
+	for _, r := range v.ranges {
 		if r.Object.Status.Message != message {
-			p.add(SetStatus{r.Object, NotReady(r.Object, v1alpha1.AwaitingNodes, message, p.now)})
+			steps = append(steps, SetStatus{r.Object, NotReady(r.Object, reason, message, now)})
 		}
 	}
+	return steps
 }
 
 func (t *tally) conflict() finding {
